@@ -1,0 +1,1 @@
+"""The compiler's output as plain data, and the description of the device it was made for."""

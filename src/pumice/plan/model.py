@@ -1,0 +1,202 @@
+"""A compiled program: buffers, sizes and dispatches. Nothing here knows an operator."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pumice.plan.dtypes import DType
+from pumice.plan.sizes import Size
+from pumice.plan.target import Feature, Target
+from pumice.plan.tree import Tree
+
+Blob: TypeAlias = NDArray[np.uint8]
+"""Flat bytes: a packed weight, the initial value of some state, a SPIR-V module or its Slang source."""
+
+PADDING = 16
+"""Every tensor's memory is rounded up to this many bytes, and is never empty, so the widest load stays inside."""
+
+STATUS_BYTES = 16
+"""The status buffer's words: 1 + the failed check's number (0 if none), then the low and high word of its value."""
+
+
+class Space(Enum):
+    """Which kind of buffer a window looks into, and so what its `buffer` numbers."""
+
+    WEIGHTS = "weights"  # Plan.weights
+    STATE = "state"  # Plan.state
+    ARENA = "arena"  # Segment.arenas
+    INPUT = "input"  # Segment.inputs; only read
+    OUTPUT = "output"  # Segment.outputs; only written
+    STATUS = "status"  # One buffer, zeroed before each segment that has checks
+
+
+@dataclass(frozen=True)
+class Window:
+    """A range of bytes bound to a kernel."""
+
+    space: Space
+    buffer: int
+    offset: Size
+    size: Size
+    writes: bool = False
+
+
+@dataclass(frozen=True)
+class Placement:
+    blob: str
+    offset: int
+
+
+@dataclass(frozen=True)
+class Block:
+    """A device buffer that lives as long as the program. Bytes that no blob covers are zero."""
+
+    size: int
+    contents: tuple[Placement, ...]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A compute shader: entry point `main`, storage buffers 0, 1, ... of set 0, and 32-bit push constants."""
+
+    name: str
+    spirv: str  # A blob's name.
+    source: str  # A blob's name.
+    bindings: int
+    constants: int
+    invocations: int
+    shared_bytes: int = 0
+    features: frozenset[Feature] = frozenset()
+    subgroup_size: int | None = None  # The width it was written for, to be pinned where the device allows.
+
+
+@dataclass(frozen=True)
+class Origin:
+    """An operator of the user's model."""
+
+    op: str  # Such as "aten.linear.default".
+    source: str = ""  # "file.py:line"
+    module: str = ""  # The submodule's qualified name.
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    kernel: int
+    windows: tuple[Window, ...]
+    constants: tuple[Size, ...]
+    groups: tuple[Size, Size, Size]  # Skipped when any is zero.
+    barrier: bool  # Wait for everything before it. This holds even when the dispatch itself is skipped.
+    guard: Size = 1  # When zero, the dispatch and its barrier are left out.
+    indirect: Window | None = None  # Three words on the device that replace `groups`.
+    origins: tuple[Origin, ...] = ()
+    flops: Size = 0
+
+
+@dataclass(frozen=True)
+class Check:
+    """What a failed device-side check means. `message` may contain {value} and {bound}."""
+
+    message: str
+    bound: Size = 0
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A run of GPU work. Its inputs and outputs number `Method.values`, each a row-major buffer of its own."""
+
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    arenas: tuple[Size, ...]
+    dispatches: tuple[Dispatch, ...]
+    checks: tuple[Check, ...] = ()
+
+
+@dataclass(frozen=True)
+class HostCall:
+    """An operator left to PyTorch. `arguments` is the pair (args, kwargs); its leaves are `inputs`, in order."""
+
+    origin: Origin
+    reason: str
+    arguments: Tree
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]  # The flattened results.
+
+
+@dataclass(frozen=True)
+class HostValue:
+    """Something that a method holds on the host: an argument, a result, or a value between two stages."""
+
+    name: str
+    dtype: DType
+    shape: tuple[Size, ...]
+    number: bool = False  # A Python number, not a tensor. A segment sees it as a tensor of no dimensions.
+    size: Size | None = None  # For an integer or Boolean number: what it equals.
+    blob: str | None = None  # For a constant that a host call reads: its bytes.
+
+
+@dataclass(frozen=True)
+class Symbol:
+    """A dynamic size, bound once `value` exists: its extent along `dim` equals scale * symbol + shift."""
+
+    name: str
+    low: int
+    high: int | None
+    value: int
+    dim: int | None  # None when the value is a number, which is then used in place of an extent.
+    scale: int = 1
+    shift: int = 0
+
+
+@dataclass(frozen=True)
+class Condition:
+    """Must be nonzero, or the call is an InputError. Tested as soon as all its symbols are bound."""
+
+    holds: Size
+    message: str
+
+
+@dataclass(frozen=True)
+class WriteBack:
+    """An argument that the model mutates, and its final value."""
+
+    input: int
+    value: int
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    values: tuple[HostValue, ...]
+    arguments: Tree  # The pair (args, kwargs); its leaves are `inputs`, in order.
+    inputs: tuple[int, ...]
+    results: Tree  # Its leaves are `outputs`, in order.
+    outputs: tuple[int, ...]  # May repeat a value, or name an input.
+    stages: tuple[Segment | HostCall, ...]
+    symbols: tuple[Symbol, ...] = ()
+    conditions: tuple[Condition, ...] = ()
+    write_backs: tuple[WriteBack, ...] = ()
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A whole program for one target."""
+
+    target: Target
+    precision: str
+    kernels: tuple[Kernel, ...]
+    weights: tuple[Block, ...]
+    state: tuple[Block, ...]
+    methods: tuple[Method, ...]
+    notes: tuple[str, ...] = ()  # What the compiler wants the user to know, for the report.
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """What a `.pumice` file holds: a plan for each target, and their blobs, named by content."""
+
+    plans: tuple[Plan, ...]
+    blobs: Mapping[str, Blob]

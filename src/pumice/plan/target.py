@@ -1,0 +1,68 @@
+"""What a device can do. The compiler reads only this, never a live device, so a test can shrink any limit."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+from pumice.plan.dtypes import DType
+
+
+class Feature(Enum):
+    """An optional ability of a device that a kernel may rely on."""
+
+    INT8 = "shaderInt8"
+    INT16 = "shaderInt16"
+    INT64 = "shaderInt64"
+    FLOAT16 = "shaderFloat16"
+    FLOAT64 = "shaderFloat64"
+    STORAGE8 = "storageBuffer8BitAccess"
+    STORAGE16 = "storageBuffer16BitAccess"
+    SUBGROUP_OPS = "subgroupArithmetic"  # With shuffles and votes, in compute shaders.
+    SUBGROUP_PINNING = "subgroupSizeControl"  # With full subgroups.
+    FLOAT_CONTROLS = "shaderSignedZeroInfNanPreserveFloat32"
+    MEMORY_MODEL = "vulkanMemoryModel"
+    INTEGER_DOT = "shaderIntegerDotProduct"
+    MATRIX = "cooperativeMatrix"
+    MATRIX2 = "cooperativeMatrix2NV"  # Every part of VK_NV_cooperative_matrix2.
+
+
+@dataclass(frozen=True)
+class MatrixShape:
+    """One subgroup-wide multiply-add of the matrix units: (m x k) times (k x n)."""
+
+    m: int
+    n: int
+    k: int
+    operand: DType
+    accumulator: DType
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The defaults are the least that Vulkan 1.1 allows."""
+
+    bindings: int = 4  # Storage buffers in one kernel.
+    buffer_range: int = 1 << 27  # Bytes in one binding.
+    allocation: int = 1 << 30  # Bytes in one buffer.
+    offset_alignment: int = 256
+    push_constant_bytes: int = 128
+    groups: int = 65535  # Workgroups along each axis of a dispatch.
+    invocations: int = 128  # Threads in a workgroup, which is always one-dimensional.
+    shared_bytes: int = 1 << 14
+    image_extent: int = 4096  # Texels along each side of a 2-d image.
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    vulkan: tuple[int, int] = (1, 1)
+    features: frozenset[Feature] = frozenset()
+    limits: Limits = Limits()
+    subgroup_size: int | None = None  # The width that kernels may count on; None where it is unknown or varies.
+    matrix_shapes: tuple[MatrixShape, ...] = ()
+    cores: int = 8  # Compute units to fill with workgroups. A hint for speed, never for correctness.
+    vendor_id: int = 0
+    driver: str = ""  # Name and version, which key stored timings.
+    software: bool = False
+
+    def has(self, *features: Feature) -> bool:
+        return self.features.issuperset(features)
