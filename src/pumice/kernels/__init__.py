@@ -1,0 +1,1 @@
+"""IR to Slang to SPIR-V."""

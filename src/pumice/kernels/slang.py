@@ -1,0 +1,117 @@
+"""Slang to SPIR-V, through the disk cache and on several threads.
+
+Arithmetic is precise: Slang and the driver may neither reorder nor contract it. A kernel that wants a fused
+multiply-add writes `mad(a, b, c)`. Slang does fold `x - x` to zero, so a kernel that means it writes `x + -x`.
+"""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+from pumice import cache, progress
+from pumice.errors import LoweringError
+from pumice.kernels import libslang, spirv
+
+SHADERS = Path(__file__).parent / "shaders"
+
+# A compiler takes as long to start as ten kernels take to compile, and holds about 150 MB.
+_KERNELS_PER_THREAD = 8
+_MAX_THREADS = 8
+_KERNELS_PER_SESSION = 16  # A session never frees a source, so it is replaced now and then.
+
+_DEPENDENCY = re.compile(
+    r'^\s*(?:__exported\s+)?(?:import|__include|#\s*include)\s+"?([\w./-]+?)(?:\.slang)?[";]', re.M
+)
+
+
+class _Compiler:
+    def __init__(self) -> None:
+        self._slang = libslang.GlobalSession()
+        self._session: libslang.Session | None = None
+        self._version = (0, 0)
+
+    def compile(self, source: str, version: tuple[int, int]) -> bytes:
+        if self._session and (version != self._version or self._session.compiled >= _KERNELS_PER_SESSION):
+            self._session.close()
+            self._session = None
+        if not self._session:
+            self._session, self._version = self._slang.session(version, [SHADERS]), version
+        try:
+            return self._session.compile(source)
+        except libslang.SlangError as error:
+            raise LoweringError(
+                "Slang rejected a kernel that Pumice generated. That is a bug in Pumice: please report it with the "
+                f"folder that PUMICE_DEBUG=DIR writes.\n{str(error).rstrip()}"
+            ) from None
+
+    def close(self) -> None:
+        if self._session:
+            self._session.close()
+        self._slang.close()
+
+
+_idle: list[_Compiler] = []
+
+
+@contextmanager
+def _borrowed_compiler() -> Iterator[_Compiler]:
+    try:
+        compiler = _idle.pop()
+    except IndexError:
+        compiler = _Compiler()
+    try:
+        yield compiler
+    finally:
+        _idle.append(compiler)
+
+
+def _close_spare_compilers() -> None:
+    spare = _idle[1:]
+    for compiler in spare:
+        try:
+            _idle.remove(compiler)
+        except ValueError:  # Another thread has just borrowed it.
+            continue
+        compiler.close()
+
+
+def _dependencies(source: str, found: dict[str, str]) -> dict[str, str]:
+    """The text of every hand-written file that `source` reaches, by name."""
+    for name in _DEPENDENCY.findall(source):
+        if name not in found and (path := SHADERS / f"{name}.slang").is_file():
+            found[name] = path.read_text(encoding="utf-8")
+            _dependencies(found[name], found)
+    return found
+
+
+def _threads(kernels: int) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min(cores, kernels // _KERNELS_PER_THREAD, _MAX_THREADS))
+
+
+def compile_all(sources: Sequence[str], spirv_version: tuple[int, int]) -> list[bytes]:
+    """The SPIR-V of each source, a compute shader with the entry point `main` that may import from `shaders/`."""
+    # These modules' own text stands for the options that Slang gets, and for what is done to its output.
+    recipe = (Path(file).read_bytes() for file in (__file__, libslang.__file__, spirv.__file__))
+    settings = cache.key(libslang.version(), str(spirv_version), *recipe)
+    keys = {source: cache.key(settings, source, *_dependencies(source, {}).values()) for source in set(sources)}
+    modules = {source: module for source, key in keys.items() if (module := cache.read("kernels", key))}
+    missing = [source for source in dict.fromkeys(sources) if source not in modules]
+
+    def compile_one(source: str) -> bytes:
+        with _borrowed_compiler() as compiler:
+            module = spirv.forbid_contraction(spirv.narrow_capabilities(compiler.compile(source, spirv_version)))
+        cache.write("kernels", keys[source], module)
+        return module
+
+    pool = ThreadPoolExecutor(_threads(len(missing)))
+    try:
+        compiled = progress.track(pool.map(compile_one, missing), "Compiling kernels", len(missing))
+        modules.update(zip(missing, compiled, strict=True))
+    finally:
+        pool.shutdown(cancel_futures=True)
+        _close_spare_compilers()
+    return [modules[source] for source in sources]

@@ -1,0 +1,162 @@
+"""What a SPIR-V module needs of a device, read from the module itself so that there is one truth."""
+
+import math
+import struct
+from collections.abc import Iterable, Iterator
+from enum import IntEnum
+
+from pumice.errors import LoweringError
+from pumice.plan.target import Feature
+
+_HEADER_WORDS = 5
+_WORKGROUP_STORAGE = 4
+_PRESERVE_CAPABILITY = 4466
+_PRESERVE_MODE = 4461
+_NO_CONTRACTION = 42
+_FLOAT_ARITHMETIC = (129, 131, 133, 136, 142)  # OpFAdd, OpFSub, OpFMul, OpFDiv and OpVectorTimesScalar.
+_STORAGE_ONLY = {4434: 4433, 4449: 4448}  # UniformAndStorageBuffer{16,8}BitAccess to StorageBuffer{16,8}BitAccess.
+
+
+class Op(IntEnum):
+    EXTENSION = 10
+    ENTRY_POINT = 15
+    EXECUTION_MODE = 16
+    CAPABILITY = 17
+    TYPE_VOID = 19
+    TYPE_BOOL = 20
+    TYPE_INT = 21
+    TYPE_FLOAT = 22
+    TYPE_VECTOR = 23
+    TYPE_MATRIX = 24
+    TYPE_ARRAY = 28
+    TYPE_STRUCT = 30
+    TYPE_POINTER = 32
+    CONSTANT = 43
+    VARIABLE = 59
+    DECORATE = 71
+
+
+# Capabilities by their numbers in the SPIR-V specification. None stands for what every Vulkan 1.1 device has.
+_FEATURES: dict[int, Feature | None] = {
+    0: None,  # Matrix
+    1: None,  # Shader
+    50: None,  # ImageQuery
+    61: None,  # GroupNonUniform
+    9: Feature.FLOAT16,
+    10: Feature.FLOAT64,
+    11: Feature.INT64,
+    22: Feature.INT16,
+    39: Feature.INT8,
+    **dict.fromkeys((62, 63, 64, 65, 66), Feature.SUBGROUP_OPS),  # Vote, arithmetic, ballot and both shuffles.
+    4433: Feature.STORAGE16,
+    4448: Feature.STORAGE8,
+    _PRESERVE_CAPABILITY: Feature.FLOAT_CONTROLS,
+    **dict.fromkeys((5345, 5346), Feature.MEMORY_MODEL),
+    **dict.fromkeys((6016, 6017, 6018, 6019), Feature.INTEGER_DOT),
+    6022: Feature.MATRIX,
+    **dict.fromkeys((5430, 5431, 5432, 5433, 5434, 5439), Feature.MATRIX2),
+}
+
+Instruction = tuple[int, tuple[int, ...]]
+
+
+def _words(data: bytes) -> tuple[int, ...]:
+    return struct.unpack(f"<{len(data) // 4}I", data)
+
+
+def instructions(spirv: bytes) -> Iterator[Instruction]:
+    """Each instruction's opcode and operands."""
+    words, at = _words(spirv), _HEADER_WORDS
+    while at < len(words):
+        length = words[at] >> 16
+        yield words[at] & 0xFFFF, words[at + 1 : at + length]
+        at += length
+
+
+def _assemble(header: bytes, code: Iterable[Instruction]) -> bytes:
+    words = [word for op, operands in code for word in ((len(operands) + 1) << 16 | op, *operands)]
+    return header[: 4 * _HEADER_WORDS] + struct.pack(f"<{len(words)}I", *words)
+
+
+def _capabilities(spirv: bytes) -> Iterator[int]:
+    for op, operands in instructions(spirv):
+        if op != Op.CAPABILITY:
+            return
+        yield operands[0]
+
+
+def narrow_capabilities(spirv: bytes) -> bytes:
+    """Slang asks for narrow types in uniform buffers too, which kernels never use and many devices lack."""
+    declared = list(_capabilities(spirv))
+    code = [(int(Op.CAPABILITY), (c,)) for c in dict.fromkeys(_STORAGE_ONLY.get(c, c) for c in declared)]
+    return _assemble(spirv, code) + spirv[4 * (_HEADER_WORDS + 2 * len(declared)) :]
+
+
+def forbid_contraction(spirv: bytes) -> bytes:
+    """Marks float arithmetic exact. Without that a driver may simplify `x - (x - 1)`, and fuse or reorder at will."""
+    code = list(instructions(spirv))
+    marks = [(int(Op.DECORATE), (operands[1], _NO_CONTRACTION)) for op, operands in code if op in _FLOAT_ARITHMETIC]
+    at = next(at for at, (op, _) in enumerate(code) if op == Op.DECORATE or Op.TYPE_VOID <= op <= Op.TYPE_POINTER)
+    return _assemble(spirv, code[:at] + marks + code[at:])
+
+
+def required_features(spirv: bytes) -> frozenset[Feature]:
+    capabilities = set(_capabilities(spirv))
+    if unknown := capabilities - _FEATURES.keys():
+        raise LoweringError(
+            f"A kernel needs the SPIR-V capabilities {sorted(unknown)}, which no target describes. "
+            "That is a bug in Pumice: please report it."
+        )
+    return frozenset(feature for capability in capabilities if (feature := _FEATURES[capability]))
+
+
+def _round_up(size: int, alignment: int) -> int:
+    return math.ceil(size / alignment) * alignment
+
+
+def _struct_layout(members: list[tuple[int, int]]) -> tuple[int, int]:
+    end = 0
+    for size, alignment in members:
+        end = _round_up(end, alignment) + size
+    return end, max((alignment for _, alignment in members), default=1)
+
+
+def shared_bytes(spirv: bytes) -> int:
+    """The workgroup memory that Vulkan charges a kernel at most: its variables, laid out as in a storage buffer."""
+    layouts: dict[int, tuple[int, int]] = {}  # A type's size and alignment.
+    constants: dict[int, int] = {}
+    variables = []
+    for instruction in instructions(spirv):
+        match instruction:
+            case Op.CONSTANT, (_, name, value, *_):
+                constants[name] = value
+            case Op.TYPE_BOOL, (name,):
+                layouts[name] = 4, 4
+            case Op.TYPE_INT | Op.TYPE_FLOAT, (name, bits, *_):
+                layouts[name] = bits // 8, bits // 8
+            case Op.TYPE_VECTOR, (name, element, count):
+                layouts[name] = layouts[element][0] * count, layouts[element][0] * _round_up(count, 2)
+            case Op.TYPE_MATRIX, (name, column, count):
+                layouts[name] = _round_up(*layouts[column]) * count, layouts[column][1]
+            case Op.TYPE_ARRAY, (name, element, length) if element in layouts and length in constants:
+                layouts[name] = _round_up(*layouts[element]) * constants[length], layouts[element][1]
+            case Op.TYPE_STRUCT, (name, *members) if all(member in layouts for member in members):
+                size, alignment = _struct_layout([layouts[member] for member in members])
+                layouts[name] = _round_up(size, alignment), alignment
+            case Op.TYPE_POINTER, (name, storage, pointee) if storage == _WORKGROUP_STORAGE:
+                layouts[name] = layouts[pointee]
+            case Op.VARIABLE, (pointer, _, storage, *_) if storage == _WORKGROUP_STORAGE:
+                variables.append(layouts[pointer])
+    return _struct_layout(variables)[0]
+
+
+def preserve_special_values(spirv: bytes) -> bytes:
+    """Obliges the driver to honour NaN, infinity and the sign of zero in fp32, which it may otherwise assume away."""
+    if _PRESERVE_CAPABILITY in _capabilities(spirv):
+        return spirv
+    code = list(instructions(spirv))
+    entry = next(at for at, (op, _) in enumerate(code) if op == Op.ENTRY_POINT)
+    code.insert(entry + 1, (Op.EXECUTION_MODE, (code[entry][1][1], _PRESERVE_MODE, 32)))
+    if _words(spirv[4:8])[0] < 0x10400:  # The extension is part of SPIR-V 1.4.
+        code.insert(len(list(_capabilities(spirv))), (Op.EXTENSION, _words(b"SPV_KHR_float_controls\0\0")))
+    return _assemble(spirv, [(Op.CAPABILITY, (_PRESERVE_CAPABILITY,)), *code])
