@@ -1,0 +1,1 @@
+"""Times Pumice beside PyTorch on CUDA. Run `python -m benchmarks --help` in the checkout."""
