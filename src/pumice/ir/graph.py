@@ -1,0 +1,273 @@
+"""The graph of one method: tensors, and the nodes that write them. Each tensor is written by one node."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from functools import cached_property
+from typing import Any, ClassVar, Self
+
+from numpy.typing import NDArray
+
+from pumice.ir import ops
+from pumice.ir.index import Expr, Index, Shape, Var, product
+from pumice.ir.rewrite import Rewriter
+from pumice.ir.scalar import Load, Placeholder, Scalar, loads
+from pumice.plan.dtypes import DType
+from pumice.plan.model import Origin
+from pumice.plan.tree import Tree
+
+RESULT = Placeholder("result", DType.F32)
+"""In a template's stores: what the template computed for this position."""
+
+SCORE = Placeholder("score", DType.F32)
+"""In `Attention.score`: the plain dot product of a query and a key."""
+
+
+class Role(Enum):
+    TEMPORARY = "temporary"
+    INPUT = "input"  # Comes from the host: an argument, or a host call's result.
+    OUTPUT = "output"  # Goes to the host. Kernels only write it.
+    CONSTANT = "constant"
+    STATE = "state"  # A mutable buffer, as the call finds it.
+
+
+@dataclass(frozen=True)
+class HostForm:
+    """A tensor as the host sees it, which for a complex tensor or a Python number is not as kernels do."""
+
+    dtype: DType
+    shape: Shape
+    number: bool = False
+    size: Index | None = None  # What a number equals.
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    name: str
+    shape: Shape
+    dtype: DType
+    role: Role = Role.TEMPORARY
+    data: NDArray[Any] | None = None  # Of a constant, or the initial state. bfloat16 is held as its bits.
+    host: HostForm | None = None  # Of whatever the host holds.
+
+    @cached_property
+    def numel(self) -> Index:
+        return product(self.shape)
+
+    def __getitem__(self, index: Sequence[Index]) -> Load:
+        return Load(self, tuple(0 if extent == 1 else i for i, extent in zip(index, self.shape, strict=True)))
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class Store:
+    """`tensor[index] = value` where `guard` holds. No two positions of a node may write one element.
+
+    With a `base`, the tensor takes over that tensor's memory, so what is not written keeps its old value.
+    """
+
+    tensor: Tensor
+    index: tuple[Index, ...]
+    value: Scalar
+    guard: Scalar = ops.TRUE
+    base: Tensor | None = None
+
+    @property
+    def expressions(self) -> tuple[Scalar, ...]:
+        positions = (x.value for i in self.index if isinstance(i, Expr) for x in i.lookups)
+        return self.value, self.guard, *positions
+
+    def rewritten(self, rewrite: Rewriter) -> Store:
+        index = tuple(map(rewrite.index, self.index))
+        return Store(self.tensor, index, rewrite(self.value), rewrite(self.guard), self.base)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Node:
+    """Does its `stores` at every position of its `axes`."""
+
+    axes: tuple[Var, ...]
+    stores: tuple[Store, ...]
+    origins: tuple[Origin, ...] = ()
+
+    OPERANDS: ClassVar[tuple[str, ...]] = ()  # The fields that a template multiplies.
+    EXPRESSIONS: ClassVar[tuple[str, ...]] = ()  # The other fields that are scalars.
+
+    @property
+    def operands(self) -> tuple[Scalar, ...]:
+        return tuple(getattr(self, field) for field in self.OPERANDS)
+
+    @property
+    def expressions(self) -> tuple[Scalar, ...]:
+        own = (getattr(self, field) for field in self.OPERANDS + self.EXPRESSIONS)
+        return *own, *(x for store in self.stores for x in store.expressions)
+
+    @cached_property
+    def loads(self) -> list[Load]:
+        return loads(*self.expressions)
+
+    @cached_property
+    def reads(self) -> tuple[Tensor, ...]:
+        bases = (store.base for store in self.stores if store.base)
+        return tuple(dict.fromkeys((*(load.tensor for load in self.loads), *bases)))
+
+    @property
+    def writes(self) -> tuple[Tensor, ...]:
+        return tuple(dict.fromkeys(store.tensor for store in self.stores))
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    def rewritten(self, rewrite: Rewriter) -> Self:
+        fields = {field: rewrite(getattr(self, field)) for field in self.OPERANDS + self.EXPRESSIONS}
+        return self.replace(stores=tuple(store.rewritten(rewrite) for store in self.stores), **fields)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Loops(Node):
+    """Pointwise work, reductions and scatters. The last axis runs fastest."""
+
+    pinned: bool = False  # Its result must be in memory: fusion may not recompute it in its readers.
+
+    @property
+    def is_definition(self) -> bool:
+        """Whether it writes all of one tensor, each element from its own position."""
+        store = self.stores[0]
+        plain = len(self.stores) == 1 and store.base is None and store.guard is ops.TRUE
+        return plain and store.index == self.axes and store.tensor.shape == tuple(x.extent for x in self.axes)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Softmax(Node):
+    """RESULT is the softmax of `logit` along one axis. It lasts only until attention has been recognised."""
+
+    along: Var
+    logit: Scalar
+    safe: bool = False  # A row that is all -inf gives zeros, not NaN.
+
+    EXPRESSIONS = ("logit",)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class MatMul(Node):
+    """With axes (batch, m, n), RESULT is the sum over `k` of a(batch, m, k) * b(batch, k, n).
+
+    The operands are float32 expressions, so this is also every convolution and transform. They are rounded to
+    `precision` as they are loaded, and the sum is float32.
+    """
+
+    k: Var
+    a: Scalar
+    b: Scalar
+    precision: DType = DType.F32
+    exact: bool = False  # Stays float32 in an fp16 program.
+
+    OPERANDS = ("a", "b")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Attention(Node):
+    """With axes (batch, i, e), RESULT is the sum over `j` of softmax_j(score) * value(batch, j, e).
+
+    `score` is an expression of batch, i, j and SCORE, the sum over `d` of query(batch, i, d) * key(batch, j, d):
+    scaling, masks and biases are all in it. Heads are part of the batch.
+    """
+
+    j: Var
+    d: Var
+    query: Scalar
+    key: Scalar
+    value: Scalar
+    score: Scalar
+    safe: bool = False  # A row that is all -inf gives zeros, not NaN.
+    precision: DType = DType.F32
+
+    OPERANDS = ("query", "key", "value")
+    EXPRESSIONS = ("score",)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Check(Node):
+    """Fails the call with an InputError if `failed` holds anywhere. `message` may contain {value} and {bound}."""
+
+    failed: Scalar
+    value: Scalar
+    message: str
+    bound: Index = 0
+    stores: tuple[Store, ...] = ()
+
+    EXPRESSIONS = ("failed", "value")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class HostCall(Node):
+    """An operator left to PyTorch. The leaves of `arguments` are `inputs`."""
+
+    reason: str
+    arguments: Tree
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    axes: tuple[Var, ...] = ()
+    stores: tuple[Store, ...] = ()
+
+    @cached_property
+    def reads(self) -> tuple[Tensor, ...]:
+        return tuple(dict.fromkeys(self.inputs))
+
+    @property
+    def writes(self) -> tuple[Tensor, ...]:
+        return self.outputs
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Nodes in an order that can run. What reaches no output, state or check is dead."""
+
+    nodes: tuple[Node, ...]
+    updates: tuple[tuple[Tensor, Tensor], ...] = ()  # Each state that the method changes, and its new value.
+    notes: tuple[str, ...] = ()
+
+    def with_nodes(self, nodes: Iterable[Node]) -> Graph:
+        return dataclasses.replace(self, nodes=tuple(nodes))
+
+    @cached_property
+    def writer(self) -> dict[Tensor, Node]:
+        return {tensor: node for node in self.nodes for tensor in node.writes}
+
+    @cached_property
+    def readers(self) -> dict[Tensor, list[Node]]:
+        found: dict[Tensor, list[Node]] = {}
+        for node in self.nodes:
+            for tensor in node.reads:
+                found.setdefault(tensor, []).append(node)
+        return found
+
+
+@dataclass(frozen=True)
+class Signature:
+    """How a method meets its caller. The leaves of `arguments` are `inputs`, and those of `results` are `outputs`."""
+
+    name: str
+    arguments: Tree
+    inputs: tuple[Tensor, ...]
+    results: Tree
+    outputs: tuple[Tensor, ...]
+    write_backs: tuple[tuple[Tensor, Tensor], ...] = ()  # Each mutated input, and its final value.
+    conditions: tuple[Condition, ...] = ()
+
+
+@dataclass(frozen=True)
+class Condition:
+    """Something that the sizes must satisfy: `margin` is at least zero."""
+
+    margin: Index
+    message: str
+
+
+def define(tensor: Tensor, axes: tuple[Var, ...], value: Scalar, origins: tuple[Origin, ...] = ()) -> Loops:
+    return Loops(axes=axes, stores=(Store(tensor, axes, value),), origins=origins)

@@ -1,0 +1,278 @@
+"""The primitives of scalar expressions, and constructors that simplify as they build.
+
+Operands share one dtype; Python numbers and indices take that of the scalars beside them. Arithmetic on a narrow
+type is done in 32 bits and converted back, so it wraps or rounds as in PyTorch.
+
+    add sub mul neg abs min max   min and max give NaN if either operand is; on bool, add and max are "or"
+    div                           floats: correctly rounded; integers: truncated, and unspecified for a zero divisor
+    and or xor not shl shr        logical on bool; shifts count from 0 to the width - 1, and shr keeps the sign
+    eq lt le isnan                give bool
+    select cast bitcast
+
+Any other name is a function of that name in `kernels/shaders/math.slang`, whose result has its operands' dtype.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from pumice.ir.algebra import unflatten
+from pumice.ir.index import INT32_MAX, Expr, Index, Lookup, Var, product, terms
+from pumice.ir.ranges import clamp, interval, known_le, known_within
+from pumice.ir.scalar import Apply, Const, Fold, IndexValue, Number, Operand, Placeholder, Reduce, ReduceKind, Scalar
+from pumice.plan.dtypes import DType
+
+_WIDE = {DType.U8: DType.I32, DType.I8: DType.I32, DType.I16: DType.I32, DType.F16: DType.F32, DType.BF16: DType.F32}
+_PREDICATES = ("eq", "lt", "le", "isnan")
+_ON_BOOL = {"add": "or", "max": "or", "mul": "and", "min": "and"}
+_FOLDED: dict[str, Callable[..., Number]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "neg": operator.neg,
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "eq": operator.eq,
+    "lt": operator.lt,
+    "le": operator.le,
+}
+_UNROLLED = 4  # A reduction this short is written out, and then fuses like any other arithmetic.
+
+
+def computed_in(dtype: DType) -> DType:
+    """The type in which arithmetic on `dtype` is done."""
+    return _WIDE.get(dtype, dtype)
+
+
+def integer_range(dtype: DType) -> tuple[int, int]:
+    if dtype is DType.BOOL:
+        return 0, 1
+    limits = np.iinfo(dtype.value)
+    return int(limits.min), int(limits.max)
+
+
+def const(value: Number, dtype: DType) -> Const:
+    """A number, rounded or wrapped into a dtype."""
+    if dtype is DType.BOOL:
+        return Const(repr(bool(value)), dtype)
+    if dtype.is_integer:
+        low, high = integer_range(dtype)
+        whole = int(value) if math.isfinite(value) else low
+        return Const(repr((whole - low) % (high - low + 1) + low), dtype)
+    with np.errstate(over="ignore"):
+        rounded = np.array(float(value)).astype("float32" if dtype is DType.BF16 else dtype.value)
+        if dtype is DType.BF16 and math.isfinite(rounded):
+            bits = int(rounded.view(np.uint32))
+            rounded = np.array((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000, np.uint32).view(np.float32)
+    return Const(repr(float(rounded)), dtype)
+
+
+TRUE, FALSE = const(True, DType.BOOL), const(False, DType.BOOL)
+
+
+def scalar(value: Operand, dtype: DType) -> Scalar:
+    """A number, an index or another scalar as a scalar of the given dtype."""
+    if isinstance(value, Scalar):
+        return cast(value, dtype)
+    return cast(IndexValue(value, DType.I32), dtype) if isinstance(value, Expr) else const(value, dtype)
+
+
+def as_index(value: Scalar) -> Index | None:
+    """The index that an integer scalar is known to equal, if there is one."""
+    if isinstance(value, IndexValue):
+        return value.index
+    if isinstance(value, Const) and value.dtype in (DType.I32, DType.I64) and abs(value.value) <= INT32_MAX:
+        return int(value.value)
+    return None
+
+
+def to_index(value: Scalar, extent: Index) -> Index:
+    """A number, truncated and clamped into 0 .. extent - 1, as an index."""
+    if (known := as_index(value)) is not None:
+        return clamp(known, 0, extent - 1)
+    if computed_in(value.dtype) is not DType.I32:
+        # Clamped before it is narrowed, or a huge value could wrap into range. 2**31 - 128 is exact as a float.
+        wide = cast(value, computed_in(value.dtype))
+        value = minimum(maximum(wide, 0), 2**31 - 128) if value.dtype is not DType.BOOL else value
+    return Lookup(maximum(minimum(cast(value, DType.I32), extent - 1), 0), 0, extent - 1)
+
+
+def cast(value: Scalar, dtype: DType) -> Scalar:
+    """Converts as PyTorch does: floats truncate, integers wrap, and anything but zero is true."""
+    if value.dtype is dtype:
+        return value
+    if isinstance(value, Const):
+        return const(value.value, dtype)
+    if isinstance(value, IndexValue):
+        if dtype in (DType.I32, DType.I64):
+            return IndexValue(value.index, dtype)
+        value = IndexValue(value.index, DType.I32)
+    elif isinstance(value, Apply) and value.op == "cast" and _holds(value.dtype, value.arguments[0].dtype):
+        return cast(value.arguments[0], dtype)
+    return Apply("cast", (value,), dtype)
+
+
+def _holds(wide: DType, narrow: DType) -> bool:
+    """Whether every value of `narrow` is one of `wide`."""
+    if narrow is DType.BOOL:
+        return True
+    if wide.is_integer and narrow.is_integer:
+        (a, b), (c, d) = integer_range(wide), integer_range(narrow)
+        return a <= c and d <= b
+    return wide.is_float and narrow.is_float and wide.itemsize > narrow.itemsize
+
+
+def bitcast(value: Scalar, dtype: DType) -> Scalar:
+    """The same bits as another type of the same width, which is 32 or 64 bits."""
+    return value if value.dtype is dtype else Apply("bitcast", (value,), dtype)
+
+
+def apply(op: str, *operands: Operand) -> Scalar:
+    arguments = _unify(op, operands)
+    dtype = arguments[0].dtype
+    if dtype in _WIDE or (dtype is DType.BOOL and op in ("lt", "le")):
+        result = apply(op, *(cast(x, _WIDE.get(dtype, DType.I32)) for x in arguments))
+        return result if op in _PREDICATES else cast(result, dtype)
+    if dtype is DType.BOOL:
+        op = _ON_BOOL.get(op, op)
+    result_dtype = DType.BOOL if op in _PREDICATES else dtype
+    if op in _FOLDED and all(isinstance(x, Const) for x in arguments):
+        return const(_FOLDED[op](*(x.value for x in arguments if isinstance(x, Const))), result_dtype)
+    simpler = _simplify(op, arguments, dtype)
+    return Apply(op, arguments, result_dtype) if simpler is None else simpler
+
+
+def _unify(op: str, operands: Sequence[Operand]) -> tuple[Scalar, ...]:
+    dtypes = {x.dtype for x in operands if isinstance(x, Scalar)} or {DType.I32}
+    if len(dtypes) > 1:
+        raise TypeError(f"{op} of mixed dtypes {sorted(map(str, dtypes))}")
+    (dtype,) = dtypes
+    if not dtype.is_float and any(isinstance(x, float) for x in operands):
+        raise TypeError(f"{op} of {dtype} and a Python float")
+    return tuple(scalar(x, dtype) for x in operands)
+
+
+def _simplify(op: str, arguments: tuple[Scalar, ...], dtype: DType) -> Scalar | None:
+    if len(arguments) == 1:
+        (x,) = arguments
+        if op == "isnan" and (not dtype.is_float or isinstance(x, Const)):
+            return const(isinstance(x, Const) and math.isnan(x.value), DType.BOOL)
+        if op == "not" and isinstance(x, Const):
+            return const(not x.value if dtype is DType.BOOL else ~x.value, dtype)
+        return x.arguments[0] if op == "not" and isinstance(x, Apply) and x.op == "not" else None
+    if len(arguments) != 2:
+        return None
+    a, b = arguments
+    if (i := as_index(a)) is not None and (j := as_index(b)) is not None:
+        if (folded := _on_indices(op, i, j, dtype)) is not None:
+            return folded
+    for x, y in ((a, b), (b, a)) if op in ("add", "mul", "and", "or") else ((a, b),):
+        if not isinstance(y, Const):
+            continue
+        if dtype is DType.BOOL and op in ("and", "or"):
+            return x if y.value == (op == "and") else y
+        # Adding 0.0 is kept, since it turns -0.0 into 0.0.
+        if (op in ("mul", "div") and y.value == 1) or (op in ("add", "sub", "shl", "shr") and y.text == "0"):
+            return x
+    return None
+
+
+def _on_indices(op: str, a: Index, b: Index, dtype: DType) -> Scalar | None:
+    """Keeps arithmetic on positions symbolic, where ranges can decide it and 32 bits are enough."""
+    if op in ("add", "sub", "mul"):
+        result: Index = _FOLDED[op](a, b)
+        return scalar(result, dtype) if _fits(result) else None
+    if op not in ("lt", "le", "eq") or not _fits(a - b):
+        return None
+    if op == "eq":
+        if a == b or known_le(a + 1, b) or known_le(b + 1, a):
+            return const(a == b, DType.BOOL)
+        return Apply("eq", (scalar(a, DType.I32), scalar(b, DType.I32)), DType.BOOL)
+    return less(a, b + 1 if op == "le" else b)
+
+
+def _fits(index: Index) -> bool:
+    low, high = interval(index)
+    return low >= -INT32_MAX - 1 and high <= INT32_MAX
+
+
+def less(a: Index, b: Index) -> Scalar:
+    """a < b, for indices."""
+    if known_le(a + 1, b) or known_le(b, a):
+        return const(known_le(a + 1, b), DType.BOOL)
+    # Without the common factor, the lanes of an aligned vector ask one and the same question.
+    difference = (a - b) // math.gcd(*(coefficient for atoms, coefficient in terms(a - b) if atoms))
+    return Apply("lt", (scalar(difference, DType.I32), const(0, DType.I32)), DType.BOOL)
+
+
+def within(index: Index, extent: Index) -> Scalar:
+    """0 <= index < extent."""
+    return TRUE if known_within(index, extent) else less(-1, index) & less(index, extent)
+
+
+def all_of(conditions: Sequence[Scalar]) -> Scalar:
+    return functools.reduce(operator.and_, conditions, TRUE)
+
+
+def where(condition: Scalar, chosen: Operand, otherwise: Operand) -> Scalar:
+    a, b = _unify("select", (chosen, otherwise))
+    if isinstance(condition, Const):
+        return a if condition.value else b
+    return a if a is b else Apply("select", (condition, a, b), a.dtype)
+
+
+def eq(a: Operand, b: Operand) -> Scalar:
+    return apply("eq", a, b)
+
+
+def minimum(a: Operand, b: Operand) -> Scalar:
+    return apply("min", a, b)
+
+
+def maximum(a: Operand, b: Operand) -> Scalar:
+    return apply("max", a, b)
+
+
+def isnan(value: Scalar) -> Scalar:
+    return apply("isnan", value)
+
+
+def identity(kind: ReduceKind, dtype: DType) -> Const:
+    """The result of reducing nothing."""
+    if kind in ("add", "mul"):
+        return const(kind == "mul", dtype)
+    low, high = (-math.inf, math.inf) if dtype.is_float else integer_range(dtype)
+    return const(low if kind == "max" else high, dtype)
+
+
+def reduce(kind: ReduceKind, shape: Sequence[Index], body: Callable[[tuple[Index, ...]], Scalar]) -> Scalar:
+    """Combines `body` over every position of a shape. Narrow types accumulate, and come back, in 32 bits."""
+    var = Var(product(shape), "r")
+
+    def term(offset: Index) -> Scalar:
+        value = body(unflatten(offset, shape))
+        return cast(value, computed_in(value.dtype))
+
+    if var.extent == 0:
+        return identity(kind, term(0).dtype)
+    if isinstance(var.extent, int) and var.extent <= _UNROLLED:
+        return functools.reduce(functools.partial(apply, kind), map(term, range(var.extent)))
+    return Reduce(kind, var, term(var))
+
+
+def fold(
+    limit: Index,
+    initial: Sequence[Scalar],
+    update: Callable[[Index, tuple[Scalar, ...]], Sequence[Scalar]],
+    count: Index | None = None,
+) -> tuple[Scalar, ...]:
+    """A sequential loop, `state = update(i, state)`, of `count` rounds. That may be data; `limit` is its bound."""
+    var = Var(limit, "k")
+    carried = tuple(Placeholder("carried", value.dtype) for value in initial)
+    updated = tuple(cast(new, old.dtype) for new, old in zip(update(var, carried), carried, strict=True))
+    rounds = limit if count is None else count
+    return tuple(Fold(var, rounds, carried, tuple(initial), updated, result) for result in range(len(carried)))

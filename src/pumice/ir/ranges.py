@@ -1,0 +1,158 @@
+"""What can be proved about an index from the ranges of its variables and sizes."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+
+from pumice.ir.index import (
+    Atom,
+    Binary,
+    Div,
+    Index,
+    Lookup,
+    Max,
+    Min,
+    Mod,
+    Symbol,
+    Var,
+    is_size,
+    product,
+    terms,
+    total,
+)
+
+CACHE_SIZE = 1 << 15
+
+
+@functools.lru_cache(CACHE_SIZE)
+def interval(index: Index) -> tuple[int, int]:
+    """The least and greatest value, for any sizes."""
+    match index:
+        case int():
+            return index, index
+        case Symbol():
+            return index.low, index.high
+        case Var():
+            return 0, max(interval(index.extent)[1] - 1, 0)
+        case Lookup():
+            low = interval(index.low)[0]
+            return low, max(low, interval(index.high)[1])
+        case Binary():
+            (a, b), (c, d) = interval(index.left), interval(index.right)
+            if isinstance(index, Min):
+                return min(a, c), min(b, d)
+            if isinstance(index, Max):
+                return max(a, c), max(b, d)
+            c, d = max(c, 1), max(d, 1)
+            if isinstance(index, Div):
+                return min(a // c, a // d), max(b // c, b // d)
+            return 0, min(b, d - 1) if a >= 0 else d - 1
+    least = greatest = 0
+    for atoms, coefficient in index.terms:
+        low = high = coefficient
+        for atom in atoms:
+            corners = [x * y for x in (low, high) for y in interval(atom)]
+            low, high = min(corners), max(corners)
+        least, greatest = least + low, greatest + high
+    return least, greatest
+
+
+@functools.lru_cache(CACHE_SIZE)
+def extremes(index: Index) -> tuple[Index, Index]:
+    """The least and greatest value as expressions of the dynamic sizes."""
+    if is_size(index):
+        return index, index
+    match index:
+        case Var():
+            return 0, index.extent - 1
+        case Lookup():
+            return index.low, index.high
+        case Div():
+            low, high = extremes(index.left)
+            return low // index.right, high // index.right
+        case Mod():
+            return 0, index.right - 1
+        case Min() | Max():
+            (a, b), (c, d) = extremes(index.left), extremes(index.right)
+            pick = minimum if isinstance(index, Min) else maximum
+            return pick(a, c), pick(b, d)
+    lows, highs = [], []
+    for atoms, coefficient in terms(index):
+        if len(atoms) > 1 and any(interval(atom)[0] < 0 for atom in atoms):
+            low, high = interval(product(atoms))
+        else:
+            low, high = (product(extremes(atom)[side] for atom in atoms) for side in (0, 1))
+        lows.append((low if coefficient > 0 else high) * coefficient)
+        highs.append((high if coefficient > 0 else low) * coefficient)
+    return total(lows), total(highs)
+
+
+def known_le(a: Index, b: Index) -> bool:
+    """Whether a <= b is certain. False also means "cannot tell"."""
+    return _nonnegative(b - a)
+
+
+def known_within(index: Index, extent: Index) -> bool:
+    return known_le(0, index) and known_le(index, extent - 1)
+
+
+@functools.lru_cache(CACHE_SIZE)
+def _nonnegative(index: Index) -> bool:
+    low, high = interval(index)
+    if low >= 0 or high < 0:
+        return low >= 0
+    if not is_size(index):
+        return _nonnegative(extremes(index)[0])
+    # Count each atom up from its least value: if no coefficient is then negative, neither is the sum.
+    if all(c >= 0 for _, c in terms(map_atoms(index, lambda atom: atom + interval(atom)[0]))):
+        return True
+    for atoms, coefficient in terms(index):
+        if len(atoms) == 1 and isinstance(choice := atoms[0], Min | Max):
+            cases = (_nonnegative(index + (operand - choice) * coefficient) for operand in choice.operands)
+            return any(cases) if isinstance(choice, Max) == (coefficient > 0) else all(cases)
+    return False
+
+
+def minimum(a: Index, b: Index) -> Index:
+    return a if known_le(a, b) else b if known_le(b, a) else Min(a, b)
+
+
+def maximum(a: Index, b: Index) -> Index:
+    return b if known_le(a, b) else a if known_le(b, a) else Max(a, b)
+
+
+def clamp(index: Index, low: Index, high: Index) -> Index:
+    return minimum(maximum(index, low), high)
+
+
+def map_atoms(index: Index, replace: Callable[[Atom], Index]) -> Index:
+    return total(product(map(replace, atoms)) * coefficient for atoms, coefficient in terms(index))
+
+
+def evaluate(index: Index, values: Mapping[Atom, int]) -> int:
+    """The value where the given atoms are as given, other sizes are at their hints, and all else is at its least."""
+    match index:
+        case int():
+            return index
+        case Symbol():
+            return values.get(index, index.hint)
+        case Var():
+            return values.get(index, 0)
+        case Lookup():
+            return evaluate(index.low, values)
+        case Binary():
+            a, b = evaluate(index.left, values), evaluate(index.right, values)
+            if isinstance(index, Min | Max):
+                return min(a, b) if isinstance(index, Min) else max(a, b)
+            return 0 if b == 0 else a // b if isinstance(index, Div) else a % b
+    return sum(c * math.prod(evaluate(atom, values) for atom in atoms) for atoms, c in index.terms)
+
+
+def hint(size: Index) -> int:
+    """A size's value for the example inputs. For heuristics only."""
+    return evaluate(size, {})
+
+
+def step(index: Index, var: Var) -> int:
+    """About how far an index moves when `var` goes up by one. For heuristics only."""
+    return abs(evaluate(index, {var: 1}) - evaluate(index, {}))

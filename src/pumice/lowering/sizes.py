@@ -1,0 +1,147 @@
+"""PyTorch's symbolic numbers as indices and scalars."""
+
+import functools
+import math
+from collections.abc import Mapping
+from fractions import Fraction
+from typing import Any
+
+import sympy
+import torch
+
+from pumice.ir import ops
+from pumice.ir.index import INT32_MAX, Index, Symbol, product, total
+from pumice.ir.ranges import clamp, known_le, maximum, minimum
+from pumice.ir.scalar import Scalar
+from pumice.lowering.value import Declined
+from pumice.plan.dtypes import DType
+
+_ROUNDINGS = ("TruncToInt", "FloorToInt", "floor", "CeilToInt", "ceiling")
+_SAMPLED_SIZES = 4096
+
+
+class Sizes:
+    """Translates the expressions of one exported program, given each symbol's range."""
+
+    def __init__(self, ranges: Mapping[Any, tuple[int | None, int | None]], fixed: Mapping[str, int]) -> None:
+        self._ranges = ranges
+        self._fixed = fixed
+        self._symbols: dict[Any, Index] = {}
+
+    def index(self, number: Any) -> Index:
+        """An integer, or a Boolean as 0 or 1."""
+        if isinstance(number, int):
+            return int(number)
+        node = number.node
+        for symbol in node.expr.free_symbols - self._symbols.keys():
+            self._symbols[symbol] = self._symbol(symbol, node.shape_env)
+        return self._translate(node.expr)
+
+    def shape(self, tensor: torch.Tensor) -> tuple[Index, ...]:
+        return tuple(map(self.index, tensor.shape))
+
+    def _symbol(self, symbol: Any, environment: Any) -> Index:
+        if symbol.name in self._fixed:
+            return self._fixed[symbol.name]
+        if not symbol.is_integer:
+            raise Declined("depends on a number that only the host has")
+        low, high = self._ranges.get(symbol) or bounds_of(environment.var_to_range[symbol])
+        low, high = -INT32_MAX if low is None else low, INT32_MAX if high is None else min(high, INT32_MAX)
+        examples = getattr(environment, "backed_var_to_val", None) or getattr(environment, "var_to_val", {})
+        example = int(examples.get(symbol, 256))
+        return Symbol(symbol.name, low, high, min(max(example, low), high))
+
+    def _translate(self, expr: Any) -> Index:
+        if expr.is_Integer or expr in (sympy.true, sympy.false):
+            return int(expr) if expr.is_Integer else int(bool(expr))
+        if expr.is_Symbol:
+            return self._symbols[expr]
+        name = type(expr).__name__
+        if name in _ROUNDINGS:
+            return self._rounded(expr, up="eil" in name)
+        operands = [self._translate(operand) for operand in expr.args]
+        match name, operands:
+            case "Add", _:
+                return total(operands)
+            case "Mul" | "And", _:
+                return product(operands)
+            case "Max" | "Or", _:
+                return functools.reduce(maximum, operands)
+            case "Min", _:
+                return functools.reduce(minimum, operands)
+            case "Pow" | "PowByNatural", [base, int(power)] if power >= 0:
+                return product([base] * power)
+            case "FloorDiv" | "CleanDiv", [a, b] if known_le(0, b) or known_le(b, 0):
+                return a // b if known_le(0, b) else -a // -b
+            case "Mod" | "PythonMod", [a, b] if known_le(0, b):
+                return a % b
+            case "Abs", [a]:
+                return maximum(a, -a)
+            case "Identity", [a]:
+                return a
+            case "Not", [a]:
+                return 1 - a
+            case "Equality" | "Unequality", [a, b]:
+                equal = _at_most(a, b) * _at_most(b, a)
+                return equal if name == "Equality" else 1 - equal
+            case "LessThan" | "StrictLessThan", [a, b]:
+                return _at_most(a + int(name != "LessThan"), b)
+            case "GreaterThan" | "StrictGreaterThan", [a, b]:
+                return _at_most(b + int(name != "GreaterThan"), a)
+        raise Declined(f"has a size, {expr}, that is not integer arithmetic")
+
+    def _rounded(self, expr: Any, *, up: bool) -> Index:
+        """A size scaled by a float, as in resampling. The float becomes a fraction that rounds the same way."""
+        numerator, denominator = self._ratio(expr.args[0])
+        if not known_le(0, denominator) or (type(expr).__name__ == "TruncToInt" and not known_le(0, numerator)):
+            raise Declined(f"has a size, {expr}, that is not integer arithmetic")
+        return -(-numerator // denominator) if up else numerator // denominator
+
+    def _ratio(self, expr: Any) -> tuple[Index, Index]:
+        if expr.is_Number:
+            fraction = _as_fraction(float(expr))
+            return fraction.numerator, fraction.denominator
+        name = type(expr).__name__
+        if name not in ("ToFloat", "Mul", "Add", "IntTrueDiv", "FloatTrueDiv"):
+            return self._translate(expr), 1
+        (a, b), *others = map(self._ratio, expr.args)
+        for c, d in others:
+            a, b = (a * c, b * d) if name == "Mul" else (a * d + c * b, b * d) if name == "Add" else (a * d, b * c)
+        return a, b
+
+    def real(self, number: Any) -> Scalar:
+        """A float that depends on sizes, worked out on the device."""
+        for symbol in number.node.expr.free_symbols - self._symbols.keys():
+            self._symbols[symbol] = self._symbol(symbol, number.node.shape_env)
+        return self._real(number.node.expr)
+
+    def _real(self, expr: Any) -> Scalar:
+        if expr.is_Number or expr.is_integer:
+            return ops.scalar(float(expr) if expr.is_Number else self._translate(expr), DType.F32)
+        name, operands = type(expr).__name__, [self._real(operand) for operand in expr.args]
+        if name in ("Add", "Mul", "Max", "Min"):
+            return functools.reduce(functools.partial(ops.apply, name.lower()), operands)
+        if name == "ToFloat":
+            return operands[0]
+        if name in ("IntTrueDiv", "FloatTrueDiv"):
+            return operands[0] / operands[1]
+        if name in ("FloatPow", "Pow", "OpaqueUnaryFn_sqrt", "OpaqueUnaryFn_log", "OpaqueUnaryFn_exp"):
+            return ops.apply(name.rpartition("_")[2].removeprefix("Float").lower(), *operands)
+        raise Declined(f"uses a number, {expr}, that kernels cannot work out")
+
+
+def bounds_of(value_range: Any) -> tuple[int | None, int | None]:
+    low, high = (int(x) if isinstance(x, sympy.Integer) else None for x in (value_range.lower, value_range.upper))
+    return low, high
+
+
+def _at_most(a: Index, b: Index) -> Index:
+    return clamp(b - a + 1, 0, 1)
+
+
+@functools.lru_cache(256)
+def _as_fraction(scale: float) -> Fraction:
+    fraction = Fraction(scale).limit_denominator(1 << 20)
+    if any(math.floor(size * scale) != math.floor(size * fraction) for size in range(_SAMPLED_SIZES)):
+        raise Declined(f"scales a dynamic size by {scale}, whose rounding integers cannot follow")
+    return fraction
