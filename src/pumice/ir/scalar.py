@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from pumice.ir.graph import Tensor
 
 Number: TypeAlias = bool | int | float
-Operand: TypeAlias = "Scalar | Number | Expr"
 ReduceKind: TypeAlias = Literal["add", "mul", "max", "min"]
 
 
@@ -89,6 +88,9 @@ class Scalar:
         from pumice.ir.printing import show
 
         return show(self)
+
+
+Operand: TypeAlias = Scalar | Number | Expr
 
 
 @dataclass(frozen=True, eq=False, repr=False)
