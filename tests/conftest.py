@@ -75,3 +75,17 @@ def pytest_report_header():
 def _seeded():
     if torch := sys.modules.get("torch"):
         torch.manual_seed(0)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """Any message from the layer fails the test. One that expects messages drains them itself."""
+    from pumice.vulkan import drain_validation_messages
+
+    try:
+        result = yield
+    finally:
+        messages = drain_validation_messages()
+    if messages:
+        pytest.fail("The validation layer objects:\n" + "\n".join(messages[:5]), pytrace=False)
+    return result
