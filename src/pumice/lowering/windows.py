@@ -1,0 +1,30 @@
+"""What convolutions and pools share: windows that slide along the spatial axes."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from pumice.ir import ops
+from pumice.ir.index import Index, product
+from pumice.ir.scalar import ReduceKind, Scalar
+from pumice.lowering.value import Position
+
+T = TypeVar("T")
+
+_WRITTEN_OUT = 27  # Up to 5x5 or 3x3x3, straight-line code lets neighbouring taps share their bounds tests.
+
+
+def per_axis(values: Sequence[T] | T, axes: int) -> tuple[T, ...]:
+    """An argument that may give one value for all axes."""
+    given = tuple(values) if isinstance(values, Sequence) else (values,)
+    return given * axes if len(given) == 1 else given
+
+
+def over_window(kind: ReduceKind, taps: Sequence[Index], term: Callable[[Position], Scalar]) -> Scalar:
+    """As `ops.reduce`, with a small window written out tap by tap."""
+    extents = [extent for extent in taps if isinstance(extent, int)]
+    if not isinstance(count := product(taps), int) or not 0 < count <= _WRITTEN_OUT:
+        return ops.reduce(kind, taps, term)
+    values = map(term, itertools.product(*map(range, extents)))
+    return functools.reduce(functools.partial(ops.apply, kind), (ops.cast(x, ops.computed_in(x.dtype)) for x in values))
