@@ -82,6 +82,9 @@ class Store:
         positions = (x.value for i in self.index if isinstance(i, Expr) for x in i.lookups)
         return self.value, self.guard, *positions
 
+    def guarded(self, condition: Scalar) -> Store:
+        return dataclasses.replace(self, guard=self.guard & condition)
+
     def rewritten(self, rewrite: Rewriter) -> Store:
         index = tuple(map(rewrite.index, self.index))
         return Store(self.tensor, index, rewrite(self.value), rewrite(self.guard), self.base)

@@ -153,6 +153,11 @@ def hint(size: Index) -> int:
     return evaluate(size, {})
 
 
+def typical(size: Index) -> int:
+    """The value to plan for. Examples are often small, so this leans from the hint towards the upper bound."""
+    return size if isinstance(size, int) else max(hint(size), min(interval(size)[1], 128))
+
+
 def step(index: Index, var: Var) -> int:
     """About how far an index moves when `var` goes up by one. For heuristics only."""
     return abs(evaluate(index, {var: 1}) - evaluate(index, {}))

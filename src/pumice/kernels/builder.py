@@ -1,0 +1,155 @@
+"""Assembles one kernel: bindings, push constants, generated functions, and a hand-written skeleton or a main."""
+
+from collections.abc import Mapping, Sequence
+
+from pumice.ir import ops
+from pumice.ir.algebra import ceil_div
+from pumice.ir.graph import Condition, Node, Role, Store
+from pumice.ir.index import Atom, Index, Var
+from pumice.ir.ranges import known_le, minimum
+from pumice.ir.rewrite import Rewriter
+from pumice.ir.scalar import Placeholder, Scalar
+from pumice.kernels.emitter import Emitter
+from pumice.kernels.indices import spell_size
+from pumice.kernels.launch import STATUS, Launch
+from pumice.kernels.spelling import type_name
+from pumice.kernels.storage import Storage, unit_type
+from pumice.plan.target import Target
+
+_SOFTWARE_LOOP_LIMIT = 65535  # Mesa's software driver silently leaves a thread's loops after this many rounds.
+
+
+class KernelBuilder:
+    """A template asks for functions that load its operands and store its results, then names its skeleton."""
+
+    def __init__(self, node: Node, target: Target) -> None:
+        self.target = target
+        self.storage = Storage(target, {store.tensor: store.base for store in node.stores if store.base})
+        self._constants: list[Index] = []
+        self._definitions: list[str] = []
+        self._conditions: list[Condition] = []
+
+    def push(self, size: Index) -> str:
+        """A push constant that the host sets to this size."""
+        if size not in self._constants:
+            self._constants.append(size)
+        return f"sizes.s{self._constants.index(size)}"
+
+    def size(self, size: Index) -> str:
+        """A Slang `int` expression that is valid anywhere in the kernel, and constant if the size is."""
+        return spell_size(size, self.push)
+
+    def define(self, text: str) -> None:
+        self._definitions.append(text)
+
+    def scratch(self, element: str) -> str:
+        """An array in shared memory with an element for each thread."""
+        declaration = f"groupshared {element} scratch_{element}[INVOCATIONS];"
+        if declaration not in self._definitions:
+            self.define(declaration)
+        return f"scratch_{element}"
+
+    def constants(self, **values: Index | bool) -> None:
+        """Names for the skeleton. Those of dynamic sizes are not compile-time constants."""
+        for name, value in values.items():
+            if isinstance(value, int):
+                self.define(f"static const {type(value).__name__} {name} = {str(value).lower()};")
+            else:
+                self.define(f"#define {name} ({self.size(value)})")
+
+    def function(self, name: str, parameters: Sequence[Var | Placeholder], values: Sequence[Scalar]) -> None:
+        """Defines `name(parameters)`, which gives one to four values. Neighbouring loads become one.
+
+        Each variable's argument must lie within its extent, which is all that keeps unclamped loads in bounds.
+        """
+        body = self.emitter(parameters)
+        kind = type_name(values[0].dtype) + (str(len(values)) if len(values) > 1 else "")
+        body.line(f"return {kind}({', '.join(body.values(values))});")
+        self._define_function(kind, name, parameters, body)
+
+    def packed_function(self, name: str, parameters: Sequence[Var | Placeholder], values: Sequence[Scalar]) -> None:
+        """As `function`, for 2, 4 or 8 floats given as halves in a uint, uint2 or uint4.
+
+        Halves that come straight from memory, masked or not, are never converted.
+        """
+        body = self.emitter(parameters)
+        kind = unit_type(2 * len(values))
+        body.line(f"return {kind}({', '.join(body.packed_halves(values))});")
+        self._define_function(kind, name, parameters, body)
+
+    def store_function(self, name: str, parameters: Sequence[Var | Placeholder], stores: Sequence[Store]) -> None:
+        """Defines `void name(parameters)`, which does the stores. Neighbouring ones become one."""
+        body = self.emitter(parameters)
+        body.store(stores)
+        self._define_function("void", name, parameters, body)
+
+    def emitter(self, parameters: Sequence[Var | Placeholder]) -> Emitter:
+        return Emitter(self, {parameter: f"p{i}" for i, parameter in enumerate(parameters)})
+
+    def _define_function(self, kind: str, name: str, parameters: Sequence[Var | Placeholder], body: Emitter) -> None:
+        types = ("int" if isinstance(x, Var) else type_name(x.dtype) for x in parameters)
+        signature = ", ".join(f"{kind} p{i}" for i, kind in enumerate(types))
+        self.define(f"[ForceInline] {kind} {name}({signature})\n{{\n{body.text}\n}}")
+
+    def loops(self, rounds: Index) -> None:
+        """Declares how many times a thread goes round a loop, so that no driver can cut it short unnoticed."""
+        if self.target.software and not known_le(rounds, _SOFTWARE_LOOP_LIMIT):
+            message = "the sizes need a longer loop than a software Vulkan driver runs; use a GPU, or smaller inputs"
+            self._conditions.append(Condition(_SOFTWARE_LOOP_LIMIT - rounds, message))
+
+    def state_guard(self, store: Store) -> Scalar:
+        """State changes only while no check has failed."""
+        if store.tensor.role is not Role.STATE:
+            return ops.TRUE
+        return ops.eq(STATUS[(0,)], 0)
+
+    def finish(
+        self,
+        name: str,
+        *,
+        groups: Index,
+        invocations: int,
+        skeleton: str | None = None,
+        subgroups: bool = False,
+        flops: Index = 0,
+    ) -> Launch:
+        """The skeleton sees INVOCATIONS, GROUPS, and `int group_index(uint3 id)`, which may come out past GROUPS.
+
+        `subgroups` says that the kernel counts on the target's subgroup size.
+        """
+        side = 1 << self.target.limits.groups.bit_length() - 1
+        planes = ceil_div(groups, side * side) if side < 1 << 15 else 1
+        grid = (minimum(groups, side), minimum(ceil_div(groups, side), side), planes)
+        terms = [f"id.{axis} * {side**i}" for i, axis in enumerate("xyz") if not known_le(grid[i], 1)]
+        own, self._definitions = self._definitions, []
+        self.constants(INVOCATIONS=invocations, GROUPS=groups)
+        self.define(f"int group_index(uint3 id) {{ return int({' + '.join(terms) or 0}); }}")
+        fields = "".join(f" int s{i};" for i in range(len(self._constants)))
+        parts = [
+            "import math;",
+            *self.storage.declarations(),
+            f"struct Sizes {{{fields} }};\n[[vk::push_constant]] ConstantBuffer<Sizes> sizes;" if fields else "",
+            *self._definitions,
+            *own,
+            f'#include "{skeleton}.slang"' if skeleton else "",
+        ]
+        return Launch(
+            name,
+            "\n".join(filter(None, parts)) + "\n",
+            self.storage.bindings,
+            tuple(self._constants),
+            grid,
+            invocations,
+            self.target.subgroup_size if subgroups else None,
+            flops,
+            tuple(self._conditions),
+        )
+
+
+def at_each(values: Sequence[Scalar], places: Sequence[Mapping[Atom | Scalar, Index | Scalar]]) -> list[Scalar]:
+    """The values with each of several substitutions: the way to make a vector of neighbours."""
+    return [rewrite(value) for rewrite in map(Rewriter, places) for value in values]
+
+
+def stores_at_each(stores: Sequence[Store], places: Sequence[Mapping[Atom | Scalar, Index | Scalar]]) -> list[Store]:
+    return [store.rewritten(rewrite) for rewrite in map(Rewriter, places) for store in stores]

@@ -1,0 +1,247 @@
+"""Scalar expressions to Slang statements.
+
+There is no vectoriser as such. A generator hands over the expressions of several neighbouring positions at once;
+what they share is computed once, and loads and stores that turn out adjacent and aligned are made as one.
+"""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from pumice.ir import ops
+from pumice.ir.algebra import ceil_div, known_multiple
+from pumice.ir.graph import Store, Tensor
+from pumice.ir.index import Atom, Binary, Index, Lookup, Var, constant_term
+from pumice.ir.ranges import known_within, maximum
+from pumice.ir.scalar import Apply, Const, Fold, IndexValue, Load, Placeholder, Reduce, Scalar
+from pumice.kernels import storage
+from pumice.kernels.indices import spell_binary, spell_size
+from pumice.kernels.reductions import Team, emit_fold, emit_reductions
+from pumice.kernels.spelling import literal, primitive, type_name
+from pumice.plan.dtypes import DType
+
+if TYPE_CHECKING:
+    from pumice.kernels.builder import KernelBuilder
+
+
+class Emitter:
+    """The body of one function."""
+
+    def __init__(self, kernel: KernelBuilder, names: Mapping[Var | Placeholder, str]) -> None:
+        self.kernel = kernel
+        self.team: Team | None = None  # The threads that share reductions, while all of them are here together.
+        self.rounds: Index = 1  # How many times the current block runs.
+        self.names: ChainMap[Hashable, Any] = ChainMap(dict(names))
+        self._lines: list[str] = []
+        self._count = 0
+
+    @property
+    def text(self) -> str:
+        return "\n".join(self._lines)
+
+    def line(self, text: str) -> None:
+        self._lines.append("    " * len(self.names.maps) + text)
+
+    def let(self, kind: str, value: str) -> str:
+        name = self.fresh()
+        self.line(f"{kind} {name} = {value};")
+        return name
+
+    def fresh(self) -> str:
+        self._count += 1
+        return f"v{self._count}"
+
+    @contextmanager
+    def block(self, header: str) -> Iterator[None]:
+        self.line(f"{header} {{")
+        outer = self.names, self.team, self.rounds
+        self.names, self.team = self.names.new_child(), None
+        yield
+        self.names, self.team, self.rounds = outer
+        self.line("}")
+
+    @contextmanager
+    def loop(self, var: Var, *, start: str = "0", stride: int = 1, count: Index | None = None) -> Iterator[None]:
+        name = self.fresh()
+        end = self.index(var.extent if count is None else count)
+        with self.block(f"for (int {name} = {start}; {name} < {end}; {name} += {stride})"):
+            self.names[var] = name
+            if count is None or count == var.extent:
+                self.rounds *= ceil_div(var.extent, stride)
+                self.kernel.loops(self.rounds)
+            yield
+
+    # Values
+
+    def values(self, roots: Sequence[Scalar]) -> list[str]:
+        self.prepare(roots)
+        return [self.names[root] for root in roots]
+
+    def prepare(self, roots: Iterable[Scalar]) -> None:
+        """Computes every part of these expressions whose variables exist by now, which hoists it out of loops.
+
+        Parts go in waves, each of what needs only earlier waves' loops, so that loads are issued early and
+        independent reductions share a loop.
+        """
+        waves: dict[int, list[Scalar]] = {}
+        wave: dict[Scalar, int] = {}
+        for node in self._missing(roots):
+            wave[node] = max((wave[x] + isinstance(x, Reduce) * self._ready(x) for x in node.children if x in wave), default=0)
+            if self._ready(node):
+                waves.setdefault(wave[node], []).append(node)
+        for _, nodes in sorted(waves.items()):
+            wanted = {_place(node) for node in nodes if isinstance(node, Load)}
+            for node in nodes:
+                if node not in self.names and not isinstance(node, Reduce):
+                    self.names[node] = self._compute(node, wanted)
+            emit_reductions(self, [node for node in nodes if isinstance(node, Reduce) and node not in self.names])
+
+    def _ready(self, node: Scalar) -> bool:
+        return all(x in self.names for x in node.free)
+
+    def _missing(self, roots: Iterable[Scalar]) -> Iterator[Scalar]:
+        seen: set[Scalar] = set()
+        stack = [(root, False) for root in roots][::-1]
+        while stack:
+            node, expanded = stack.pop()
+            if expanded:
+                yield node
+            elif node not in seen and node not in self.names:
+                seen.add(node)
+                stack.append((node, True))
+                stack.extend((child, False) for child in reversed(node.children))
+
+    def _compute(self, node: Scalar, wanted: set[tuple[Tensor, Index, int]]) -> str:
+        match node:
+            case Const():
+                return literal(node)
+            case IndexValue():
+                return self.let(type_name(node.dtype), f"{type_name(node.dtype)}({self.index(node.index)})")
+            case Load():
+                return self.let(type_name(node.dtype), storage.decode(node.dtype, self._words(node, wanted)))
+            case Fold():
+                return emit_fold(self, node)
+        assert isinstance(node, Apply)
+        return self.let(type_name(node.dtype), primitive(node, [self.names[x] for x in node.arguments], self.kernel.target))
+
+    def index(self, index: Index) -> str:
+        return spell_size(index, self._atom)
+
+    def _atom(self, atom: Atom) -> str:
+        if atom.is_size:
+            return self.kernel.push(atom)
+        if isinstance(atom, Lookup):
+            return self.values([atom.value])[0]
+        if atom not in self.names:
+            assert isinstance(atom, Binary), f"{atom} is used outside its loop"
+            self.names[atom] = self.let("int", spell_binary(atom, self.index(atom.left), self.index(atom.right)))
+        name: str = self.names[atom]
+        return name
+
+    # Loads
+
+    def _words(self, load: Load, wanted: set[tuple[Tensor, Index, int]]) -> list[str]:
+        """The words that hold an element, read along with as many wanted neighbours as alignment allows."""
+        tensor, base, shift = _place(load)
+        itemsize = tensor.dtype.itemsize
+        size = storage.WIDEST
+        while size > max(itemsize, 4):
+            count = size // itemsize
+            start = shift - shift % count
+            halves = {2 * i // count for i in range(count) if (tensor, base, start + i) in wanted}
+            if known_multiple(base, count) and (len(halves) == 2 or (tensor, size, (base + start) // count) in self.names):
+                break
+            size //= 2
+        count = size // itemsize
+        unit = self._unit(tensor, size, load.index[0])
+        if not known_multiple(base, count):
+            return [f"({unit} >> ({self.index(load.index[0] % count)}) * {8 * itemsize})"]
+        first, bits = divmod(shift % count * itemsize * 8, 32)
+        words = [f"{unit}.{part}" for part in "xyzw"[first : first + max(itemsize // 4, 1)]] if size > 4 else [unit]
+        if size > 4 or itemsize < 4:
+            self.names[load, "word"] = words[0], bits
+        return [f"({words[0]} >> {bits})"] if bits else words
+
+    def _unit(self, tensor: Tensor, size: int, offset: Index) -> str:
+        count = size // tensor.dtype.itemsize
+        key = (tensor, size, offset // count)
+        if key not in self.names:
+            at = self.index(offset // count)
+            if not known_within(offset, tensor.numel):
+                at = f"min(uint({at}), uint({self.index(maximum(ceil_div(tensor.numel, count) - 1, 0))}))"
+            self.names[key] = self.let(storage.unit_type(size), self.kernel.storage.read(tensor, size, at))
+        name: str = self.names[key]
+        return name
+
+    def packed_halves(self, values: Sequence[Scalar]) -> list[str]:
+        """Each two floats as one word of halves."""
+        self.prepare(values)
+        return [self._pair(low, high) for low, high in zip(values[::2], values[1::2], strict=True)]
+
+    def _pair(self, low: Scalar, high: Scalar) -> str:
+        match low, high:
+            case Apply("cast" | "narrow", (a,)), Apply("cast" | "narrow", (b,)) if _only_moves(low, high):
+                return self._pair(a, b)
+            case Apply("select", (condition, a, c)), Apply("select", (same, b, d)) if condition is same:
+                return f"select({self.names[condition]}, {self._pair(a, b)}, {self._pair(c, d)})"
+            case Const(text="0.0"), Const(text="0.0"):
+                return "0u"
+            case Load(), Load() if low.dtype is DType.F16:
+                word, bits = self.names.get((low, "word"), ("", 16))
+                if bits == 0 and self.names.get((high, "word")) == (word, 16):
+                    return str(word)
+        return storage.encode(DType.F16, [self.names[low], self.names[high]])[0]
+
+    # Stores
+
+    def store(self, stores: Sequence[Store]) -> None:
+        """Everything is read before anything is written, unless guards differ."""
+        by_guard: dict[Scalar, list[Store]] = {}
+        for store in stores:
+            by_guard.setdefault(store.guard & self.kernel.state_guard(store), []).append(store)
+        by_guard.pop(ops.FALSE, None)
+        if self.team or any(store.base for store in stores):
+            self.prepare(x for group in by_guard.values() for store in group for x in store.expressions)
+        for guard, group in by_guard.items():
+            if guard is ops.TRUE:
+                self._write(group)
+            else:
+                with self.block(f"if ({self.values([guard])[0]})"):
+                    self._write(group)
+
+    def _write(self, stores: Sequence[Store]) -> None:
+        self.prepare(x for store in stores for x in store.expressions)
+        left = {_place(store.tensor[store.index]): store.value for store in stores}
+        while left:
+            tensor, base, shift = next(iter(left))
+            dtype = tensor.dtype
+            count = storage.WIDEST // dtype.itemsize
+            while True:
+                run = [(tensor, base, shift - shift % count + i) for i in range(count)]
+                whole = count * dtype.itemsize >= 4 and known_multiple(base, count) and all(x in left for x in run)
+                if whole or count == 1:
+                    break
+                count //= 2
+            values = [left.pop(place) for place in run]
+            if dtype is DType.F16 and count > 1:
+                words = self.packed_halves(values)
+            else:
+                words = storage.encode(dtype, self.values(values))
+            unit = self.index((base + shift) // count)
+            for line in self.kernel.storage.write(tensor, count * dtype.itemsize, unit, words):
+                self.line(line)
+
+
+def _place(load: Load) -> tuple[Tensor, Index, int]:
+    """A flat load's tensor, and its offset as a variable part and a constant."""
+    (offset,) = load.index
+    return load.tensor, offset - constant_term(offset), constant_term(offset)
+
+
+def _only_moves(*casts: Scalar) -> bool:
+    """Whether these conversions leave a value's half-precision bits as they are."""
+    return all(isinstance(x, Apply) and (x.op == "narrow" or x.arguments[0].dtype is DType.F16) and x.dtype.is_float
+               and x.dtype is not DType.BF16 for x in casts)

@@ -1,0 +1,140 @@
+"""Loops inside a kernel: reductions, by one thread or shared among several, and folds."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from pumice.ir import ops
+from pumice.ir.algebra import ceil_div, known_multiple
+from pumice.ir.index import Index, Var
+from pumice.ir.rewrite import Rewriter
+from pumice.ir.scalar import Apply, Fold, Placeholder, Reduce, Scalar
+from pumice.kernels.spelling import literal, type_name
+from pumice.plan.dtypes import DType
+from pumice.plan.target import Feature, Target
+
+if TYPE_CHECKING:
+    from pumice.kernels.emitter import Emitter
+
+UNROLLED_ELEMENTS = 48
+"""A thread's share of a row is written out up to this many elements, which then stay in registers between passes."""
+
+_SHUFFLED = (DType.F32, DType.I32, DType.U32, DType.BOOL)  # Shuffling wider types is a further feature.
+
+
+@dataclass(frozen=True)
+class Team:
+    """The neighbouring threads that work on one row. Each takes `width` elements at a time."""
+
+    lane: Var
+    size: int
+    width: int
+
+    def width_for(self, extent: Index) -> int:
+        width = self.width
+        while not known_multiple(extent, width):
+            width //= 2
+        return width
+
+    def unrolled(self, extent: Index) -> list[tuple[Index, Scalar]] | None:
+        """This thread's positions along a short row, each with whether it exists."""
+        width = self.width_for(extent)
+        rounds = ceil_div(extent, self.size * width)
+        if not isinstance(rounds, int) or rounds * width > UNROLLED_ELEMENTS:
+            return None
+        starts = [(i * self.size + self.lane) * width for i in range(rounds)]
+        return [(start + part, ops.less(start, extent)) for start in starts for part in range(width)]
+
+
+def has_shuffles(target: Target) -> bool:
+    return target.has(Feature.SUBGROUP_OPS) and target.subgroup_size is not None
+
+
+def emit_reductions(body: Emitter, reductions: Sequence[Reduce]) -> None:
+    """Reductions that do not depend on each other. Those of one length run together and share their loads."""
+    groups: dict[tuple[Index, bool], list[Reduce]] = {}
+    for node in reductions:
+        shared = body.team is not None and body.team.lane not in node.free
+        groups.setdefault((node.var.extent, shared), []).append(node)
+    for (extent, shared), group in groups.items():
+        team = body.team if shared else None
+        totals = [Placeholder("total", node.dtype) for node in group]
+        for total, node in zip(totals, group, strict=True):
+            body.names[total] = body.let(type_name(node.dtype), literal(ops.identity(node.kind, node.dtype)))
+        if team and (positions := team.unrolled(extent)):
+            _accumulate(body, group, totals, positions)
+        else:
+            width = team.width_for(extent) if team else 1
+            var = Var(extent // width, "r")
+            with body.loop(var, start=body.index(team.lane) if team else "0", stride=team.size if team else 1):
+                _accumulate(body, group, totals, [(var * width + part, ops.TRUE) for part in range(width)])
+        if team and team.size > 1:
+            _combine(body, team, group, totals)
+        for total, node in zip(totals, group, strict=True):
+            body.names[node] = body.names[total]
+
+
+def _accumulate(
+    body: Emitter, group: Sequence[Reduce], totals: Sequence[Placeholder], positions: Sequence[tuple[Index, Scalar]]
+) -> None:
+    running: list[Scalar] = list(totals)
+    for position, exists in positions:
+        rewrite = Rewriter({node.var: position for node in group})
+        running = [ops.where(exists, _step(x, total, rewrite(x.body)), total) for x, total in zip(group, running, strict=True)]
+    for total, name in zip(totals, body.values(running), strict=True):
+        body.line(f"{body.names[total]} = {name};")
+
+
+def _step(node: Reduce, total: Scalar, term: Scalar) -> Scalar:
+    if node.kind == "add" and node.dtype is DType.F32 and isinstance(term, Apply) and term.op == "mul":
+        return ops.apply("mad", *term.arguments, total)
+    return ops.apply(node.kind, total, term)
+
+
+def _combine(body: Emitter, team: Team, group: Sequence[Reduce], totals: Sequence[Placeholder]) -> None:
+    """Leaves every thread of the team with the same totals. The order is fixed, so replays agree to the bit."""
+    target = body.kernel.target
+    subgroup = (target.subgroup_size or 1) if has_shuffles(target) else 1
+
+    def merge(node: Reduce, total: Placeholder, other: str) -> None:
+        mine, theirs = Placeholder("mine", node.dtype), Placeholder("theirs", node.dtype)
+        body.names[mine], body.names[theirs] = body.names[total], body.let(type_name(node.dtype), other)
+        body.line(f"{body.names[total]} = {body.values([ops.apply(node.kind, mine, theirs)])[0]};")
+
+    for node, total in zip(group, totals, strict=True):
+        name = body.names[total]
+        shuffled = min(subgroup, team.size) if node.dtype in _SHUFFLED else 1
+        for bit in range(shuffled.bit_length() - 1):
+            merge(node, total, f"WaveShuffle({name}, int(WaveGetLaneIndex() ^ {1 << bit}))")
+        if shuffled == team.size:
+            continue
+        # One array of each type serves the whole kernel, so each use waits until the last has been read.
+        parts = body.kernel.scratch(type_name(node.dtype))
+        spacing = shuffled
+        while spacing < team.size:
+            radix = min(team.size // spacing, 8)
+            body.line("GroupMemoryBarrierWithGroupSync();")
+            body.line(f"{parts}[thread] = {name};")
+            body.line("GroupMemoryBarrierWithGroupSync();")
+            first = body.let("int", f"thread & ~{spacing * radix - 1}")
+            body.line(f"{name} = {parts}[{first}];")
+            for i in range(1, radix):
+                merge(node, total, f"{parts}[{first} + {i * spacing}]")
+            spacing *= radix
+
+
+def emit_fold(body: Emitter, node: Fold) -> str:
+    """Runs the loop, unless another of its results already did."""
+    key = (node.var, node.count, node.initial, node.updated)
+    if key not in body.names:
+        names = [body.let(type_name(x.dtype), name) for x, name in zip(node.carried, body.values(node.initial), strict=True)]
+        with body.loop(node.var, count=node.count):
+            body.names.update(zip(node.carried, names, strict=True))
+            copies = [body.let(type_name(x.dtype), new) for x, new in zip(node.carried, body.values(node.updated), strict=True)]
+            for name, copy in zip(names, copies, strict=True):
+                body.line(f"{name} = {copy};")
+        body.names[key] = names
+    name: str = body.names[key][node.result]
+    return name

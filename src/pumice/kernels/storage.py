@@ -1,0 +1,112 @@
+"""How kernels reach memory: tensors are 32-bit words, read and written one, two or four at a time.
+
+Narrow types are unpacked from words, so only a store of less than a word needs a device's 8- and 16-bit features.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from pumice.ir.graph import Tensor
+from pumice.kernels.launch import Binding
+from pumice.plan.dtypes import DType
+from pumice.plan.target import Feature, Target
+
+WIDEST = 16
+"""Bytes in the widest load or store."""
+
+_UNITS = {16: "uint4", 8: "uint2", 4: "uint", 2: "uint16_t", 1: "uint8_t"}
+_NARROW_STORES = {2: (Feature.STORAGE16, Feature.INT16), 1: (Feature.STORAGE8, Feature.INT8)}
+_DECODE = {
+    DType.BOOL: "({} & 255u) != 0u",
+    DType.U8: "int({} & 255u)",
+    DType.I8: "int({} << 24) >> 24",
+    DType.I16: "int({} << 16) >> 16",
+    DType.F16: "f16tof32({})",
+    DType.BF16: "asfloat({} << 16)",
+    DType.I32: "int({})",
+    DType.U32: "{}",
+    DType.F32: "asfloat({})",
+    DType.I64: "int64_t(uint64_t({}) | uint64_t({}) << 32)",
+    DType.F64: "asdouble({}, {})",
+}
+_ENCODE = {
+    DType.BOOL: ("select({}, 1u, 0u)",),
+    DType.U8: ("uint({})",),
+    DType.I8: ("(uint({}) & 255u)",),
+    DType.I16: ("(uint({}) & 65535u)",),
+    DType.F16: ("f32tof16({})",),
+    DType.BF16: ("(asuint({}) >> 16)",),
+    DType.I32: ("uint({})",),
+    DType.U32: ("{}",),
+    DType.F32: ("asuint({})",),
+    DType.I64: ("uint({})", "uint({} >> 32)"),
+    DType.F64: ("uint(bit_cast<uint2>({}).x)", "uint(bit_cast<uint2>({}).y)"),
+}
+
+
+def unit_type(size: int) -> str:
+    return _UNITS[size]
+
+
+def decode(dtype: DType, words: Sequence[str]) -> str:
+    """An element from its words. A narrow one is in the low bits, with anything above it."""
+    return _DECODE[dtype].format(*words)
+
+
+def encode(dtype: DType, elements: Sequence[str]) -> list[str]:
+    """The words that hold some neighbouring elements."""
+    parts = [form.format(element) for element in elements for form in _ENCODE[dtype]]
+    count, bits = max(4 // dtype.itemsize, 1), 8 * dtype.itemsize
+    if dtype is DType.F16 and len(elements) > 1:
+        return [f"packHalf2x16(float2({a}, {b}))" for a, b in zip(elements[::2], elements[1::2], strict=True)]
+    words = (parts[i : i + count] for i in range(0, len(parts), count))
+    return [" | ".join(f"{part} << {i * bits}" if i else part for i, part in enumerate(word)) for word in words]
+
+
+@dataclass
+class _Slot:
+    number: int
+    writes: bool = False
+    views: dict[str, None] = field(default_factory=dict)
+
+
+class Storage:
+    """One kernel's bindings. A tensor gets one when it is first used, and a view for each type it is used as."""
+
+    def __init__(self, target: Target, aliases: Mapping[Tensor, Tensor]) -> None:
+        self._target = target
+        self._aliases = aliases
+        self._slots: dict[Tensor, _Slot] = {}
+
+    def view(self, tensor: Tensor, element: str, *, writes: bool = False) -> str:
+        """The name of the tensor's memory as a buffer of any Slang type."""
+        slot = self._slots.setdefault(self._aliases.get(tensor, tensor), _Slot(len(self._slots)))
+        slot.writes |= writes
+        slot.views[element] = None
+        return _view_name(slot, element)
+
+    def read(self, tensor: Tensor, size: int, unit: str) -> str:
+        """The tensor's `unit`-th run of `size` bytes, which is 4, 8 or 16."""
+        return f"{self.view(tensor, _UNITS[size])}[{unit}]"
+
+    def write(self, tensor: Tensor, size: int, unit: str, words: Sequence[str]) -> list[str]:
+        if size >= 4 or self._target.has(*_NARROW_STORES[size]):
+            return [f"{self.view(tensor, _UNITS[size], writes=True)}[{unit}] = {_UNITS[size]}({', '.join(words)});"]
+        # Other threads own the rest of this word. Integer atomics give one result in any order.
+        word = f"{self.view(tensor, 'uint', writes=True)}[uint({unit}) / {4 // size}]"
+        shift = f"(uint({unit}) % {4 // size} * {8 * size})"
+        return [f"InterlockedAnd({word}, ~({256**size - 1}u << {shift}));", f"InterlockedOr({word}, {words[0]} << {shift});"]
+
+    def declarations(self) -> Iterator[str]:
+        for slot in self._slots.values():
+            for element in slot.views:
+                kind = "RWStructuredBuffer" if slot.writes else "StructuredBuffer"
+                yield f"[[vk::binding({slot.number})]] {kind}<{element}> {_view_name(slot, element)};"
+
+    @property
+    def bindings(self) -> tuple[Binding, ...]:
+        return tuple(Binding(tensor, slot.writes) for tensor, slot in self._slots.items())
+
+
+def _view_name(slot: _Slot, element: str) -> str:
+    return f"buffer{slot.number}_{element}"
