@@ -7,7 +7,7 @@ import ctypes
 import functools
 import importlib.util
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from ctypes import POINTER, Structure, byref, c_bool, c_char_p, c_int32, c_int64, c_size_t, c_uint32, c_void_p
 from pathlib import Path
@@ -139,15 +139,16 @@ def _result_of(owner: _Object, slot: int, *arguments: Any) -> Iterator[_Object]:
 class Session:
     """Compiles for one SPIR-V version. It parses an imported module once, and keeps every source until it is closed."""
 
-    def __init__(self, handle: _Object) -> None:
-        self._handle = handle
+    def __init__(self, handle: _Object, folder: Path) -> None:
+        self._handle, self._folder = handle, folder
         self.compiled = 0
 
     def compile(self, source: str) -> bytes:
         self.compiled += 1
         name = f"kernel{self.compiled}".encode()
+        path = os.fsencode(self._folder / f"kernel{self.compiled}.slang")  # Imports are first sought beside it.
         with _Object() as diagnostics:  # ISession::loadModuleFromSourceString. The session owns the module.
-            module = self._handle.call(20, _Object, name, name + b".slang", source.encode(), byref(diagnostics))
+            module = self._handle.call(20, _Object, name, path, source.encode(), byref(diagnostics))
             if not module:
                 raise SlangError(diagnostics.contents().decode(errors="replace"))
         with ExitStack() as stack:
@@ -170,7 +171,7 @@ class GlobalSession:
         if _library().slang_createGlobalSession(c_int64(0), byref(self._handle)) < 0:
             raise LoweringError(f"The Slang compiler at {library_path()} does not start. Reinstall slangpy.")
 
-    def session(self, spirv_version: tuple[int, int], search_paths: Sequence[Path]) -> Session:
+    def session(self, spirv_version: tuple[int, int], folder: Path) -> Session:
         profile = "spirv_{}_{}".format(*spirv_version)
         options = (_Option * 2)(
             # Higher levels run spirv-opt, which folds x * 0 and (x + c) - c. Drivers optimize anyway.
@@ -189,15 +190,15 @@ class GlobalSession:
             targets=ctypes.pointer(target),
             target_count=1,
             matrix_layout=_ROW_MAJOR,
-            search_paths=(c_char_p * len(search_paths))(*map(os.fsencode, search_paths)),
-            search_path_count=len(search_paths),
+            search_paths=(c_char_p * 1)(os.fsencode(folder)),
+            search_path_count=1,
             options=options,
             option_count=len(options),
         )
         handle = _Object()  # IGlobalSession::createSession
         if not target.profile or self._handle.call(3, c_int32, byref(description), byref(handle)) < 0:
             raise LoweringError(f"Slang {version()} cannot compile for {profile}. Upgrade slangpy.")
-        return Session(handle)
+        return Session(handle, folder)
 
     def close(self) -> None:
         self._handle.release()

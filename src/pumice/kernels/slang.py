@@ -38,7 +38,7 @@ class _Compiler:
             self._session.close()
             self._session = None
         if not self._session:
-            self._session, self._version = self._slang.session(version, [SHADERS]), version
+            self._session, self._version = self._slang.session(version, SHADERS), version
         try:
             return self._session.compile(source)
         except libslang.SlangError as error:
