@@ -19,3 +19,7 @@ class InputError(PumiceError):
 
 class FileFormatError(PumiceError):
     """A file is damaged, foreign or too new, or a program cannot be written as one."""
+
+
+class PumiceWarning(UserWarning):
+    """Something works, but probably not as the user hoped."""

@@ -1,5 +1,6 @@
 """A compiled program: buffers, sizes and dispatches. Nothing here knows an operator."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
@@ -113,6 +114,7 @@ class Segment:
     arenas: tuple[Size, ...]
     dispatches: tuple[Dispatch, ...]
     checks: tuple[Check, ...] = ()
+    late_checks: bool = False  # A check can fail after state was written, so the runtime keeps a copy to go back to.
 
 
 @dataclass(frozen=True)
@@ -200,3 +202,8 @@ class Bundle:
 
     plans: tuple[Plan, ...]
     blobs: Mapping[str, Blob]
+
+
+def blob_name(data: Blob) -> str:
+    """A name that only these bytes have. SHA-256 is the fastest hash at hand: processors have instructions for it."""
+    return hashlib.sha256(np.ascontiguousarray(data).data).hexdigest()[:32]

@@ -1,6 +1,5 @@
 """Integer expressions over a method's dynamic sizes, evaluated when a command buffer is recorded."""
 
-import functools
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -38,4 +37,27 @@ def evaluate(size: Size, sizes: Mapping[str, int]) -> int:
         return size
     if isinstance(size, str):
         return sizes[size]
-    return functools.reduce(_OPERATORS[size.op], (evaluate(operand, sizes) for operand in size.operands))
+    function, (first, *others) = _OPERATORS[size.op], size.operands
+    result = evaluate(first, sizes)
+    for operand in others:
+        result = function(result, operand if isinstance(operand, int) else evaluate(operand, sizes))
+    return result
+
+
+def symbols_in(size: Size) -> frozenset[str]:
+    if isinstance(size, SizeOp):
+        return frozenset().union(*map(symbols_in, size.operands))
+    return frozenset([size] if isinstance(size, str) else [])
+
+
+_INFIX = {"add": " + ", "mul": "*", "floordiv": "//", "mod": "%", "eq": " == ", "le": " <= "}
+
+
+def size_text(size: Size, *, nested: bool = False) -> str:
+    """As Python would write it."""
+    if not isinstance(size, SizeOp):
+        return str(size)
+    if size.op not in _INFIX:
+        return f"{size.op}({', '.join(map(size_text, size.operands))})"
+    text = _INFIX[size.op].join(size_text(operand, nested=True) for operand in size.operands)
+    return f"({text})" if nested else text

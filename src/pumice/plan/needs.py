@@ -1,0 +1,62 @@
+"""What a plan needs of a device, and which of a file's plans suits a device best."""
+
+from collections.abc import Collection, Sequence
+
+from pumice.errors import DeviceError
+from pumice.plan.model import Plan, Segment
+from pumice.plan.target import Feature, Target
+
+_NEWEST_NEEDED = (1, 3)  # The Vulkan version that runs the newest SPIR-V.
+
+
+def needed_features(plan: Plan) -> frozenset[Feature]:
+    return frozenset().union(*(kernel.features for kernel in plan.kernels))
+
+
+def unmet_needs(plan: Plan, device: Target, subgroup_sizes: Collection[int]) -> list[str]:
+    """`subgroup_sizes` are the widths that the device can promise a kernel."""
+    features = needed_features(plan)
+    missing = sorted(feature.value for feature in features - device.features)
+    if (version := min(plan.target.vulkan, _NEWEST_NEEDED)) > device.vulkan:
+        missing.append(f"Vulkan {version[0]}.{version[1]} (it has {device.vulkan[0]}.{device.vulkan[1]})")
+    widths = {kernel.subgroup_size for kernel in plan.kernels if kernel.subgroup_size}
+    missing += [f"subgroups of {width} threads" for width in sorted(widths.difference(subgroup_sizes))]
+    if Feature.MATRIX in features & device.features:
+        shapes = (shape for shape in plan.target.matrix_shapes if shape not in device.matrix_shapes)
+        missing += [f"{s.m}x{s.n}x{s.k} matrices of {s.operand} into {s.accumulator}" for s in shapes]
+
+    limits, kernels = device.limits, plan.kernels
+    segments = [stage for method in plan.methods for stage in method.stages if isinstance(stage, Segment)]
+    # A dispatch with a guard may be meant for sizes that this device will never be given.
+    dispatches = [dispatch for segment in segments for dispatch in segment.dispatches if dispatch.guard == 1]
+    windows = [window for dispatch in dispatches for window in dispatch.windows]
+    amounts = (
+        ("buffers in a kernel", [kernel.bindings for kernel in kernels], limits.bindings),
+        ("threads in a workgroup", [kernel.invocations for kernel in kernels], limits.invocations),
+        ("bytes of shared memory", [kernel.shared_bytes for kernel in kernels], limits.shared_bytes),
+        ("bytes of push constants", [4 * kernel.constants for kernel in kernels], limits.push_constant_bytes),
+        ("bytes in a buffer", [block.size for block in plan.weights + plan.state], limits.allocation),
+        ("bytes in a binding", [window.size for window in windows], limits.buffer_range),
+    )
+    for what, uses, limit in amounts:
+        most = max((use for use in uses if isinstance(use, int)), default=0)
+        if most > limit:
+            missing.append(f"{most:,} {what} (it has {limit:,})")
+    if plan.target.limits.offset_alignment % limits.offset_alignment:
+        missing.append(
+            f"bindings at multiples of {plan.target.limits.offset_alignment} bytes (it has {limits.offset_alignment})"
+        )
+    return missing
+
+
+def best_plan(plans: Sequence[Plan], device: Target, subgroup_sizes: Collection[int]) -> Plan:
+    """Of those that can run: one made for this very device, or else the first whose target has the most features."""
+    unmet = [unmet_needs(plan, device, subgroup_sizes) for plan in plans]
+    runnable = [plan for plan, missing in zip(plans, unmet, strict=True) if not missing]
+    if runnable:
+        return max(runnable, key=lambda plan: (plan.target.name == device.name, len(plan.target.features)))
+    reasons = (f"For {plan.target.name!r} it lacks {', '.join(lack)}." for plan, lack in zip(plans, unmet, strict=True))
+    raise DeviceError(
+        f"{device.name} cannot run this program. {' '.join(reasons)} Compile it again on this machine, or with "
+        'targets=["android"], which runs on nearly any device.'
+    )

@@ -1,0 +1,131 @@
+"""Everything that a program holds on its device."""
+
+import collections
+import contextlib
+import threading
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from pumice.errors import DeviceError, PumiceError
+from pumice.plan.model import STATUS_BYTES, Blob, Block, Plan, Space
+from pumice.plan.steps import padded
+from pumice.runtime.courier import courier_of
+from pumice.runtime.pool import Pool
+from pumice.runtime.workspace import Layout, Policy, Workspace
+from pumice.vulkan.device import Device
+from pumice.vulkan.memory import Buffer, Memory, Range
+from pumice.vulkan.pipelines import build_pipelines
+from pumice.vulkan.stream import Stream
+
+if TYPE_CHECKING:
+    from pumice.runtime.recording import Recording
+
+RECORDINGS = 64
+"""How many sets of sizes keep their command buffers."""
+
+
+class Engine:
+    """Calls take turns under `lock`: they share the state and the workspace, and one of them fills a GPU anyway."""
+
+    def __init__(self, plan: Plan, blobs: Mapping[str, Blob], device: Device) -> None:
+        device.ensure_usable()
+        self.device = device
+        self.lock = threading.RLock()
+        self.closed = False
+        self.policy = Policy.of(device)
+        self.stream = Stream(device)
+        self.workspace = Workspace(self.stream)
+        self.pools = {memory: Pool(device, memory) for memory in (Memory.HOST, Memory.DEVICE)}
+        self.recordings: collections.OrderedDict[Hashable, Recording] = collections.OrderedDict()
+        self.pipelines = build_pipelines(device, plan.kernels, blobs)
+
+        # The error word is zero between calls, so a call neither clears it nor copies it back.
+        status = Range(Buffer(device, STATUS_BYTES, Memory.SHARED), 0, STATUS_BYTES)
+        self.status_words = status.view().view(np.uint32)
+        self.status_words[:] = 0
+        self.lasting = {
+            Space.WEIGHTS: [self._allocate(block) for block in plan.weights],
+            Space.STATE: [self._allocate(block) for block in plan.state],
+            Space.STATUS: [status],
+        }
+        for block, place in zip(plan.weights, self.lasting[Space.WEIGHTS], strict=True):
+            courier_of(device).write(place, [(each.offset, blobs[each.blob]) for each in block.contents])
+        # Copies, because the file that these blobs come from may be overwritten before the next reset.
+        self._initial = [[(each.offset, blobs[each.blob].copy()) for each in block.contents] for block in plan.state]
+        self._backups: dict[int, Range] = {}
+        self.reset()
+
+    def ensure_open(self) -> None:
+        self.device.ensure_usable()
+        if self.closed:
+            raise PumiceError("This program is closed. Load or compile it again.")
+
+    def reset(self) -> None:
+        self.device.ensure_usable()  # Before the lock, which a fork may have copied while it was held.
+        with self.lock:
+            self.ensure_open()
+            for place, pieces in zip(self.lasting[Space.STATE], self._initial, strict=True):
+                courier_of(self.device).write(place, pieces)
+
+    def record(self, key: Hashable, make: Callable[[], "Recording"]) -> "Recording":
+        if len(self.recordings) >= RECORDINGS:
+            self.recordings.popitem(last=False)[1].close()
+        recording = self.recordings[key] = make()
+        return recording
+
+    def reserve(self, layout: Layout) -> None:
+        try:
+            self.workspace.reserve(layout.extents, self._forget_recordings)
+        except DeviceError:  # Give back what the failed call took, and what earlier and larger calls left.
+            self._forget_recordings()
+            self.workspace.clear()
+            self.workspace.reserve(layout.extents, self._forget_recordings)
+
+    def save_state(self, blocks: Collection[int]) -> None:
+        state = self.lasting[Space.STATE]
+        for number in blocks:
+            if number not in self._backups:
+                self._backups[number] = self._allocate(Block(state[number].size, ()))
+        with self.stream.transfers() as commands:
+            for number in blocks:
+                commands.copy(state[number], self._backups[number])
+
+    def restore_state(self, blocks: Collection[int]) -> None:
+        with self.stream.transfers() as commands:
+            for number in blocks:
+                commands.copy(self._backups[number], self.lasting[Space.STATE][number])
+
+    @contextlib.contextmanager
+    def transaction(self, blocks: Collection[int]) -> Iterator[None]:
+        """Puts these blocks of state back if the body fails."""
+        self.save_state(blocks)
+        try:
+            yield
+        except BaseException:
+            if not self.device.failure:
+                self.restore_state(blocks)
+            raise
+
+    def close(self) -> None:
+        with contextlib.nullcontext() if self.device.failure else self.lock:
+            self.closed = True
+            self._forget_recordings()
+            self.workspace.clear()
+            self.status_words = self.status_words[:0].copy()
+            for pool in self.pools.values():
+                pool.close()
+            for places in (*self.lasting.values(), self._backups.values()):
+                for place in places:
+                    place.buffer.close()
+            self.lasting.clear()
+            self.stream.close()
+            self.pipelines, self._initial = [], []  # Other programs may share the pipelines.
+
+    def _allocate(self, block: Block) -> Range:
+        return Range(Buffer(self.device, padded(block.size), Memory.DEVICE), 0, padded(block.size))
+
+    def _forget_recordings(self) -> None:
+        while self.recordings:
+            self.recordings.popitem()[1].close()

@@ -1,0 +1,54 @@
+"""From a plan's steps to the device's launches, refusing any that would leave a buffer or pass a limit."""
+
+import struct
+from collections.abc import Callable, Mapping, Sequence
+
+from pumice.errors import FileFormatError, InputError
+from pumice.plan.model import PADDING
+from pumice.plan.steps import Span, Step
+from pumice.vulkan.commands import Launch
+from pumice.vulkan.device import Device
+from pumice.vulkan.memory import Range
+from pumice.vulkan.pipelines import Pipeline
+
+
+def check_limits(step: Step, device: Device, sizes: Mapping[str, int]) -> None:
+    """Comes before any allocation, so that a size that is too large is an InputError and not a lack of memory."""
+    largest = device.target.limits.buffer_range
+    if (size := max((span.size for span in step.spans), default=0)) > largest:
+        problem = f"needs {size:,} bytes in one binding, and {device.name} allows {largest:,}"
+    elif any(not -(1 << 31) <= constant < 1 << 31 for constant in step.constants):
+        problem = f"counts to {max(step.constants, key=abs):,}, which is past 32-bit indexing"
+    elif not isinstance(step.groups, Span) and any(map(int.__gt__, step.groups, device.group_limits)):
+        problem = f"needs {tuple(step.groups)} workgroups, and {device.name} allows {device.group_limits}"
+    else:
+        return
+    origins = step.dispatch.origins
+    culprit = " at ".join(filter(None, (origins[0].op, origins[0].source))) if origins else "a kernel"
+    at = f" ({', '.join(f'{name} = {size}' for name, size in sizes.items())})" if sizes else ""
+    raise InputError(
+        f"The inputs are too large{at}: {culprit} {problem}. Pass them in smaller parts, or compile with an upper "
+        "bound in dynamic_shapes=, so that large tensors are split."
+    )
+
+
+def launch_of(step: Step, pipelines: Sequence[Pipeline], whole: Callable[[Span], Range]) -> Launch:
+    """`whole` gives the range that a span looks into."""
+    pipeline = pipelines[step.dispatch.kernel]
+
+    def narrow(span: Span, alignment: int) -> Range:
+        outer = whole(span)
+        if span.size == 0:  # An empty tensor, which nothing reads; but Vulkan has no empty binding.
+            return outer.part(0, min(PADDING, outer.size))
+        if span.offset % alignment or not 0 <= span.offset < span.offset + span.size <= outer.size:
+            raise FileFormatError(
+                f"The plan is damaged: kernel {step.dispatch.kernel} binds {span.size} bytes at {span.offset} of "
+                f"{span.space.value} {span.buffer}, which has {outer.size} and is bound at multiples of {alignment}. "
+                "Compile the model again."
+            )
+        return outer.part(span.offset, span.size)
+
+    alignment = pipeline.device.target.limits.offset_alignment
+    ranges = [narrow(span, alignment) for span in step.spans]
+    groups = narrow(step.groups._replace(size=12), 4) if isinstance(step.groups, Span) else step.groups
+    return Launch(pipeline, ranges, struct.pack(f"<{len(step.constants)}i", *step.constants), groups, step.barrier)

@@ -1,0 +1,255 @@
+"""A segment at one set of sizes, recorded once and replayed for every call."""
+
+import ctypes
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pumice.errors import InputError
+from pumice.plan.model import HostValue, Segment, Space
+from pumice.plan.sizes import evaluate
+from pumice.plan.steps import Span, Step, bytes_of, shape_of, steps, written_state
+from pumice.runtime.arrays import STORAGE, Array
+from pumice.runtime.copying import THREADS, in_parallel
+from pumice.runtime.engine import Engine
+from pumice.runtime.launches import check_limits, launch_of
+from pumice.runtime.pool import Lease
+from pumice.runtime.tensors import DeviceTensor
+from pumice.runtime.workspace import Layout, Place, Use
+from pumice.vulkan.commands import HOST, TRANSFER, CommandBuffer, CommandPool, either, kernel_access
+from pumice.vulkan.memory import Memory, Range
+
+_PIECE_DISPATCHES = 2048
+_BUILT_IN = frozenset([np.ndarray, int, float, bool])  # What NumPy can assign from. The rest are torch tensors.
+
+
+@dataclass(frozen=True)
+class _Route:
+    """How an input or an output travels."""
+
+    index: int  # In the method's values.
+    spec: HostValue
+    shape: tuple[int, ...]
+    size: int
+    bound: Place  # What kernels see.
+    mapped: Place | None  # What the host sees: `bound`, a place copied to or from it, or None for a buffer of its own.
+
+
+class _Chunk(NamedTuple):
+    index: int
+    start: int
+    size: int
+    address: int
+    onward: CommandBuffer | None
+
+
+class Recording:
+    def __init__(
+        self,
+        engine: Engine,
+        specs: Sequence[HostValue],
+        segment: Segment,
+        sizes: Mapping[str, int],
+        resident: Collection[int],
+    ) -> None:
+        """`resident` are those of the segment's inputs and outputs that are DeviceTensors."""
+        self.steps = list(steps(segment.dispatches, sizes))
+        for step in self.steps:
+            check_limits(step, engine.device, sizes)
+        self._segment, self._sizes = segment, sizes
+        self._stream, self._workspace, self._status = engine.stream, engine.workspace, engine.status_words
+        self._pools = engine.pools
+        self._interruptible = not written_state(segment)
+
+        layout = Layout(engine.device.target.limits.allocation)
+        inputs = [_route_input(engine, layout, i, specs[i], sizes, i in resident) for i in segment.inputs]
+        outputs = [_route_output(engine, layout, i, specs[i], sizes, i in resident) for i in segment.outputs]
+        arenas = [layout.arena(number, evaluate(size, sizes)) for number, size in enumerate(segment.arenas)]
+        engine.reserve(layout)
+        ranges = {
+            **engine.lasting,
+            Space.ARENA: [self._workspace[place] for place in arenas],
+            Space.INPUT: [self._workspace[route.bound] for route in inputs],
+            Space.OUTPUT: [self._workspace[route.bound] for route in outputs],
+        }
+
+        def whole(span: Span) -> Range:
+            return ranges[span.space][span.buffer]
+
+        self.launches = [launch_of(step, engine.pipelines, whole) for step in self.steps]
+        self._pool = CommandPool(engine.device)
+        self._prepare_inputs(inputs, engine.policy.chunk)
+        self._reads = [(route.index, self._view(route), route.spec.number) for route in outputs if route.mapped]
+        self._loans = [
+            (route, Memory.DEVICE if route.index in resident else Memory.HOST) for route in outputs if not route.mapped
+        ]
+        self._record(inputs, outputs, engine.policy.piece_flops)
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def replay(self, values: list[Any]) -> None:
+        """Run on the segment's inputs among `values`, and store its outputs there."""
+        for index, view, address, size in self._writes:
+            value = values[index]
+            if type(value) in _BUILT_IN:
+                view[...] = value
+            else:
+                ctypes.memmove(address, value.data_ptr(), size)
+        try:
+            if self._is_plain:
+                self._stream.run(self._pieces[0])
+            else:
+                self._run_in_parts(values)
+            if self._segment.checks and self._status[0]:
+                raise self._failed_check()
+        except BaseException:
+            self._stream.drain()
+            if not self._stream.device.failure:
+                self._status[:] = 0
+            raise
+        for index, view, number in self._reads:
+            values[index] = view.item() if number else view.copy()
+
+    def _run_in_parts(self, values: list[Any]) -> None:
+        stream = self._stream
+        # Whatever can fail comes before any work, which may change the state.
+        leases = [self._pools[memory].lease(route.bound.size) for route, memory in self._loans]
+        if self._chunks:
+            self._send_chunks(values)
+        if self._arrivals:
+            with self._arriving as commands:
+                for route in self._arrivals:
+                    source = Range(values[route.index].lease.buffer, 0, route.size)
+                    commands.copy(source, self._workspace[route.bound])
+            stream.submit(commands)
+        *early, last = self._pieces
+        while early and self._interruptible:  # With no state to leave half written, Ctrl-C may come between them.
+            stream.run(early.pop(0))
+        if leases:
+            stream.submit(*early, last)
+            with stream.transfers() as commands:  # Recorded while the device works.
+                for (route, _), lease in zip(self._loans, leases, strict=True):
+                    commands.copy(self._workspace[route.bound].part(0, route.size), Range(lease.buffer, 0, route.size))
+        elif early:
+            stream.submit(*early, last)
+            stream.finish()
+        else:
+            stream.run(last)
+        for (route, memory), lease in zip(self._loans, leases, strict=True):
+            values[route.index] = self._result(route, memory, lease)
+
+    def _result(self, route: _Route, memory: Memory, lease: Lease) -> Any:
+        if memory is Memory.DEVICE:
+            return DeviceTensor(lease, route.shape, route.spec.dtype)
+        array = lease.buffer.view(0, route.size, lease).view(STORAGE[route.spec.dtype]).reshape(route.shape)
+        return array.copy() if self._pools[memory].overdrawn else array
+
+    def _send_chunks(self, values: list[Any]) -> None:
+        addresses = {}
+        for route, view in self._large:
+            value = values[route.index]
+            if type(value) is not np.ndarray:
+                addresses[route.index] = value.data_ptr()
+            elif value.flags.c_contiguous and value.dtype.isnative:
+                addresses[route.index] = value.ctypes.data
+            else:
+                view[...] = value
+
+        def send(chunk: _Chunk) -> None:
+            if chunk.index in addresses:
+                ctypes.memmove(chunk.address, addresses[chunk.index] + chunk.start, chunk.size)
+            if chunk.onward:
+                self._stream.submit(chunk.onward)
+
+        in_parallel(send, self._chunks)
+
+    def _failed_check(self) -> InputError:
+        number, value = int(self._status[0]) - 1, int(self._status[1:3].copy().view(np.int64)[0])
+        check = self._segment.checks[min(number, len(self._segment.checks) - 1)]
+        bound = evaluate(check.bound, self._sizes)
+        return InputError(check.message.replace("{value}", str(value)).replace("{bound}", str(bound)))
+
+    def _view(self, route: _Route) -> Array:
+        assert route.mapped
+        data = self._workspace[route.mapped].part(0, route.size).view()
+        return data.view(STORAGE[route.spec.dtype]).reshape(route.shape)
+
+    def _prepare_inputs(self, inputs: Sequence[_Route], least_chunk: int) -> None:
+        self._arrivals = [route for route in inputs if not route.mapped]
+        self._arriving = CommandBuffer(self._pool)
+        views = [(route, self._view(route)) for route in inputs if route.mapped and route.size]
+        self._large = [(route, view) for route, view in views if route.size >= 2 * least_chunk]
+        self._writes = [(r.index, view, view.ctypes.data, r.size) for r, view in views if r.size < 2 * least_chunk]
+        # Two rounds for each thread: the bus carries the first while they copy the second.
+        chunk = max(least_chunk, sum(route.size for route, _ in self._large) // (2 * THREADS))
+        self._chunks = []
+        for route, view in self._large:
+            step = -(-route.size // math.ceil(route.size / chunk) // 4096) * 4096
+            for start in range(0, route.size, step):
+                size, onward = min(step, route.size - start), None
+                if route.mapped and route.mapped != route.bound:
+                    with CommandBuffer(self._pool) as onward:
+                        source, destination = self._workspace[route.mapped], self._workspace[route.bound]
+                        onward.copy(source.part(start, size), destination.part(start, size))
+                self._chunks.append(_Chunk(route.index, start, size, view.ctypes.data + start, onward))
+
+    def _record(self, inputs: Sequence[_Route], outputs: Sequence[_Route], piece_flops: int) -> None:
+        workspace, access = self._workspace, kernel_access(self.launches)
+        chunked = {route.index for route, _ in self._large}
+        pieces = list(_pieces(self.steps, piece_flops))
+        self._pieces = [CommandBuffer(self._pool) for _ in pieces]
+        for commands, piece in zip(self._pieces, pieces, strict=True):
+            with commands:
+                if piece is pieces[0] and any(route.mapped != route.bound for route in inputs):
+                    for route in inputs:
+                        if route.mapped and route.mapped != route.bound and route.index not in chunked:
+                            commands.copy(workspace[route.mapped], workspace[route.bound])
+                    commands.barrier(TRANSFER, access)
+                commands.launch(self.launches[piece], access)
+                if piece is pieces[-1]:
+                    copied = [(route.bound, route.mapped) for route in outputs if route.mapped != route.bound]
+                    commands.barrier(access, either(HOST, TRANSFER) if copied else HOST)
+                    for bound, mapped in copied:
+                        if mapped:
+                            commands.copy(workspace[bound], workspace[mapped])
+                    if any(mapped for _, mapped in copied):
+                        commands.barrier(TRANSFER, HOST)
+        self._is_plain = len(pieces) == 1 and not (self._chunks or self._arrivals or self._loans)
+
+
+def _route_input(
+    engine: Engine, layout: Layout, index: int, spec: HostValue, sizes: Mapping[str, int], resident: bool
+) -> _Route:
+    shape, size = shape_of(spec, sizes), bytes_of(spec, sizes)
+    if resident:
+        return _Route(index, spec, shape, size, layout.place(Use.EDGE, size), None)
+    if size <= engine.policy.direct_input:
+        place = layout.place(Use.DIRECT, size)
+        return _Route(index, spec, shape, size, place, place)
+    return _Route(index, spec, shape, size, layout.place(Use.EDGE, size), layout.place(Use.HOST, size))
+
+
+def _route_output(
+    engine: Engine, layout: Layout, index: int, spec: HostValue, sizes: Mapping[str, int], resident: bool
+) -> _Route:
+    shape, size = shape_of(spec, sizes), bytes_of(spec, sizes)
+    if resident or size >= engine.policy.lent_output:
+        return _Route(index, spec, shape, size, layout.place(Use.EDGE, size), None)
+    place = layout.place(Use.HOST, size)
+    bound = place if size <= engine.policy.direct_output else layout.place(Use.EDGE, size)
+    return _Route(index, spec, shape, size, bound, place)
+
+
+def _pieces(all_steps: Sequence[Step], most_flops: int) -> Iterator[slice]:
+    """Runs of steps, each a submission of its own. There is at least one."""
+    start = flops = 0
+    for end, step in enumerate(all_steps):
+        if end > start and (flops + step.flops > most_flops or end - start >= _PIECE_DISPATCHES):
+            yield slice(start, end)
+            start, flops = end, 0
+        flops += step.flops
+    yield slice(start, len(all_steps))

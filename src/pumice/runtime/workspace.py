@@ -1,0 +1,110 @@
+"""The memory that one call uses and the next overwrites: activations, and the way in and out."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple
+
+from pumice.errors import DeviceError
+from pumice.plan.steps import padded
+from pumice.vulkan.device import Device
+from pumice.vulkan.memory import Buffer, Memory, Range, has_shared_memory
+from pumice.vulkan.stream import Stream
+
+_ALIGNMENT = 256  # No device asks for more.
+_UNLIMITED = 1 << 62
+
+
+@dataclass(frozen=True)
+class Policy:
+    """How tensors travel, by their size in bytes."""
+
+    direct_input: int  # Up to this, the host writes where kernels read. Above it, the GPU copies from staging.
+    direct_output: int  # Up to this, kernels write where the host reads. Scattered writes over a bus are slow.
+    lent_output: int  # From this on, a result is the very memory that the GPU copied to.
+    chunk: int  # An input of two chunks or more is copied in threads, and each chunk is sent as soon as it is ready.
+    piece_flops: int  # Work in one submission: some tens of milliseconds, far under any driver's watchdog.
+
+    @staticmethod
+    def of(device: Device) -> "Policy":
+        if device.unified:
+            return Policy(_UNLIMITED, 512 << 10, 512 << 10, 2 << 20, 2 * 10**9 if device.target.software else 10**10)
+        direct_input = 256 << 10 if has_shared_memory(device) else -1
+        return Policy(direct_input, 16 << 10, 512 << 10, 1 << 20, device.target.cores * 4 * 10**9)
+
+
+class Use(Enum):
+    ARENA = "arena", Memory.DEVICE
+    EDGE = "inputs and outputs on the device", Memory.DEVICE
+    DIRECT = "inputs that the host writes in place", Memory.SHARED
+    HOST = "staged inputs and finished outputs", Memory.HOST
+
+    @property
+    def memory(self) -> Memory:
+        return self.value[1]
+
+
+Slot = tuple[Use, int]
+
+
+class Place(NamedTuple):
+    slot: Slot
+    offset: int
+    size: int
+
+
+class Layout:
+    """Packs one segment's tensors into as few buffers as the device allows."""
+
+    def __init__(self, largest_buffer: int) -> None:
+        self.extents: dict[Slot, int] = {}
+        self._largest = largest_buffer
+
+    def place(self, use: Use, size: int) -> Place:
+        size, number = padded(size), 0
+        while (offset := self.extents.get((use, number), 0)) and offset + size > self._largest:
+            number += 1
+        self.extents[use, number] = -(-(offset + size) // _ALIGNMENT) * _ALIGNMENT
+        return Place((use, number), offset, size)
+
+    def arena(self, number: int, size: int) -> Place:
+        size = self.extents[Use.ARENA, number] = padded(size)
+        return Place((Use.ARENA, number), 0, size)
+
+
+class Workspace:
+    """Buffers that every segment of a program shares, and that grow to the largest need so far."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+        self._buffers: dict[Slot, Buffer] = {}
+
+    def __getitem__(self, place: Place) -> Range:
+        return Range(self._buffers[place.slot], place.offset, place.size)
+
+    def reserve(self, extents: Mapping[Slot, int], before_freeing: Callable[[], None]) -> None:
+        for slot, size in extents.items():
+            old = self._buffers.get(slot)
+            if old is None or old.size < size:
+                if old:
+                    before_freeing()
+                    self._buffers.pop(slot).close()
+                # Room to spare, so that a size that creeps up does not reallocate on every call.
+                self._buffers[slot] = self._allocate(slot[0].memory, size, padded(old.size * 3 // 2) if old else 0)
+
+    def clear(self) -> None:
+        while self._buffers:
+            self._buffers.popitem()[1].close()
+
+    def _allocate(self, memory: Memory, needed: int, welcome: int) -> Buffer:
+        device, buffer = self._stream.device, None
+        if welcome > needed:
+            with contextlib.suppress(DeviceError):
+                buffer = Buffer(device, welcome, memory)
+        buffer = buffer or Buffer(device, needed, memory)
+        if device.adapter.instance.validate:
+            # Fresh memory is often zero, which would hide a kernel that reads what nothing wrote. These bits are NaN.
+            with self._stream.transfers() as commands:
+                commands.fill(Range(buffer, 0, buffer.size), 0xFFFFFFFF)
+        return buffer

@@ -1,0 +1,44 @@
+"""Vulkan's result codes as errors, and its two calling idioms."""
+
+import ctypes
+from collections.abc import Callable
+from typing import Any
+
+from pumice.errors import DeviceError
+from pumice.vulkan import bindings as vk
+from pumice.vulkan.ffi import array
+
+MEMORY_ADVICE = (
+    'Close programs that are no longer needed, use smaller inputs, or compile with precision="fp16" or quantize=.'
+)
+LOST_ADVICE = (
+    "The driver reset the GPU, or the GPU was removed. Load or compile the program again; if it happens again, "
+    "run `pumice selftest`."
+)
+_ADVICE = {
+    vk.ERROR_OUT_OF_DEVICE_MEMORY: f"The device is out of memory. {MEMORY_ADVICE}",
+    vk.ERROR_OUT_OF_HOST_MEMORY: f"The host is out of memory. {MEMORY_ADVICE}",
+    vk.ERROR_DEVICE_LOST: LOST_ADVICE,
+}
+
+
+def check(result: int, action: str) -> None:
+    if result < 0:
+        advice = _ADVICE.get(result, "Update the GPU's driver, or choose another device (see `pumice devices`).")
+        raise DeviceError(f"Vulkan could not {action} ({vk.RESULTS.get(result, result)}). {advice}")
+
+
+def create(function: Callable[..., int], parent: Any, info: Any, action: str) -> int:
+    """Call a vkCreate... function, and return the handle."""
+    handle = ctypes.c_uint64()
+    check(function(parent, info, None, ctypes.byref(handle)), action)
+    return handle.value
+
+
+def listed(function: Callable[..., int | None], element: Any, *arguments: Any) -> list[Any]:
+    """Call a function that first counts things and then lists them."""
+    count = ctypes.c_uint32()
+    check(function(*arguments, ctypes.byref(count), None) or 0, "describe its devices")
+    items = array(element, [element() for _ in range(count.value)])
+    check(function(*arguments, ctypes.byref(count), items) or 0, "describe its devices")
+    return list(items[: count.value])

@@ -1,0 +1,92 @@
+"""Submitting work and waiting for it."""
+
+import contextlib
+import ctypes
+import itertools
+import time
+from collections.abc import Iterator
+
+from pumice.errors import DeviceError
+from pumice.vulkan import bindings as vk
+from pumice.vulkan.commands import HOST, TRANSFER, CommandBuffer, CommandPool
+from pumice.vulkan.device import Device, Resource
+from pumice.vulkan.ffi import chain
+
+_POLL_SECONDS = 0.005  # Waking from a blocking wait takes some 25 µs, which is nothing beside this much work.
+
+
+class Stream(Resource):
+    """One caller's line to the device's queue. Its owner keeps threads from waiting on it at the same time."""
+
+    def __init__(self, device: Device) -> None:
+        super().__init__(device)
+        api = device.api
+        # Two fences take turns, so that one is reset while the device works towards the other.
+        self._fence, self._spare = (
+            ctypes.c_uint64(device.create(self, "fence", api.vkCreateFence, api.vkDestroyFence, chain(info)))
+            for info in (vk.FenceCreateInfo(), vk.FenceCreateInfo())
+        )
+        self._polls = not device.target.software  # A software driver needs the core that polling would take.
+        self._pool = CommandPool(device)
+        self.on_close(self._pool.close)
+        self._transfers = CommandBuffer(self._pool)
+
+    def submit(self, *batches: CommandBuffer) -> None:
+        """Start work, from any thread. The caller must follow with `run`, or with `drain` if it fails first."""
+        device = self.device
+        submissions = [batch.submission for batch in batches]
+        queue, one, no_fence = itertools.repeat(device.queue), itertools.repeat(1), itertools.repeat(0)
+        with device.queue_lock:
+            device.ensure_usable()
+            # No bytecode runs inside this `map`, so Ctrl-C cannot come between the batches.
+            results = list(map(device.api.vkQueueSubmit, queue, one, submissions, no_fence))
+        device.check(min(results, default=0), "submit work")
+
+    def run(self, batch: CommandBuffer) -> None:
+        """Submit, and wait for this and everything before it. Even if this raises, nothing is left in flight."""
+        device, fence, spare = self.device, self._fence, self._spare
+        api, handle = device.api, device.handle
+        try:
+            with device.queue_lock:
+                if device.failure:
+                    device.ensure_usable()
+                result = api.vkQueueSubmit(device.queue, 1, batch.submission, fence)
+            if result == vk.SUCCESS:
+                api.vkResetFences(handle, 1, ctypes.byref(spare))
+                self._fence, self._spare = spare, fence
+                result = vk.NOT_READY
+                if self._polls:
+                    status, now, deadline = api.vkGetFenceStatus, time.perf_counter, time.perf_counter() + _POLL_SECONDS
+                    while (result := status(handle, fence)) == vk.NOT_READY and now() < deadline:
+                        pass
+                while result in (vk.NOT_READY, vk.TIMEOUT):
+                    result = api.vkWaitForFences(handle, 1, ctypes.byref(fence), True, 10**9)
+            if result != vk.SUCCESS:
+                device.check(result, "run the program")
+        except BaseException:
+            self.drain()
+            raise
+
+    def finish(self) -> None:
+        """Wait for all that was submitted."""
+        with self.transfers():
+            pass
+
+    def drain(self) -> None:
+        """After an error or an interrupt: wait for whatever was submitted, and be ready for more."""
+        with contextlib.suppress(DeviceError):
+            try:
+                self.device.wait_idle()
+            finally:
+                if not self.device.failure:
+                    fences = (ctypes.c_uint64 * 2)(self._fence, self._spare)
+                    self.device.api.vkResetFences(self.device.handle, 2, fences)
+
+    @contextlib.contextmanager
+    def transfers(self) -> Iterator[CommandBuffer]:
+        """Copies and fills recorded in this block are run at its end."""
+        self.device.ensure_usable()
+        with self._transfers as commands:
+            yield commands
+            commands.barrier(TRANSFER, HOST)
+        self.run(commands)
