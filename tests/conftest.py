@@ -4,12 +4,15 @@ The tools come from `.env/vulkan`, which `scripts/test` makes, or else from the 
 tests run without them and the header says so, unless PUMICE_TEST_STRICT is set.
 """
 
+import atexit
 import ctypes
 import functools
+import json
 import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -23,12 +26,18 @@ VULKAN_FOR_SPIRV = {(1, 3): "vulkan1.1", (1, 4): "vulkan1.1spv1.4", (1, 5): "vul
 
 
 def _enable_layer():
+    os.environ["VK_LAYER_PATH"] = str(LAYER)
     if LAYER.is_relative_to(TOOLS):
         # The layer needs a newer C++ library than the system's, so it must be loaded before NumPy or PyTorch is.
-        ctypes.CDLL(str(TOOLS / "lib/libVkLayer_khronos_validation.so"))
+        ctypes.CDLL(library := str(TOOLS / "lib/libVkLayer_khronos_validation.so"))
         folders = [str(TOOLS / "lib"), *os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)]
         os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, dict.fromkeys(folders)))
-    os.environ["VK_LAYER_PATH"] = str(LAYER)
+        # That path serves only child processes. This one needs a manifest that says where the library is.
+        manifest = json.loads((LAYER / "VkLayer_khronos_validation.json").read_text())
+        manifest["layer"]["library_path"] = library
+        os.environ["VK_LAYER_PATH"] = folder = tempfile.mkdtemp()
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+        Path(folder, "validation.json").write_text(json.dumps(manifest))
     os.environ.setdefault("PUMICE_VALIDATE", "1")
 
 
