@@ -1,0 +1,106 @@
+"""Worker processes. One that dies, hangs or eats memory costs only the entry that it was on.
+
+They are forked from a parent that has imported OpInfo and never opens a device, so a new one is cheap.
+"""
+
+import collections
+import dataclasses
+import gc
+import multiprocessing
+import os
+import time
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import torch
+
+from conformance import trial
+from conformance.results import Result, Verdict
+
+
+def _serve(connection, options):
+    from pumice.vulkan import open_device
+
+    torch.set_num_threads(1)
+    machine = f"{open_device(options.get('device')).target.name}, PyTorch {torch.__version__.partition('+')[0]}"
+    while True:
+        result = trial.run(connection.recv(), options, connection.send)
+        connection.send(dataclasses.replace(result, machine=machine))
+
+
+class _Worker:
+    def __init__(self, options):
+        self.connection, theirs = multiprocessing.Pipe()
+        self.process = multiprocessing.get_context("fork").Process(target=_serve, args=(theirs, options), daemon=True)
+        self.process.start()
+        theirs.close()
+
+    def start(self, job):
+        self.job, self.step, self.heard = job, "drawing samples", time.monotonic()
+        self.connection.send(job)
+
+    @property
+    def gigabytes(self):
+        try:
+            pages = int(Path(f"/proc/{self.process.pid}/statm").read_text().split()[1])
+        except OSError:
+            return 0  # Not Linux, so there is no cap.
+        return pages * os.sysconf("SC_PAGE_SIZE") / 1e9
+
+    def poll(self, seconds, gigabytes):
+        """The job's result, once there is one."""
+        try:
+            while self.connection.poll():
+                if isinstance(message := self.connection.recv(), Result):
+                    return message
+                self.step, self.heard = message, time.monotonic()
+        except (EOFError, OSError):
+            self.process.join(5)
+            return self._failed(f"the process ended with status {self.process.exitcode}")
+        if time.monotonic() - self.heard > seconds:
+            return self._failed(f"no answer in {seconds:g} s")
+        return self._failed(f"used more than {gigabytes:g} GB") if self.gigabytes > gigabytes else None
+
+    def _failed(self, reason):
+        self.stop()
+        return Result(self.job, Verdict.CRASHED, f"{self.step}: {reason}")
+
+    def stop(self):
+        self.process.kill()
+        self.process.join()
+
+
+def _warm_up():
+    """Export imports much on first use, which every worker would otherwise do again."""
+    torch.set_num_threads(1)
+    torch.export.export(torch.nn.ReLU(), (torch.ones(2),)).run_decompositions()
+    gc.freeze()
+
+
+def results_of(jobs, options, *, workers, seconds, gigabytes, stop_after=float("inf")):
+    """Each job's result as it comes. After `stop_after` seconds, what has not finished is dropped."""
+    deadline = time.monotonic() + stop_after
+    _warm_up()
+    waiting, busy, idle = collections.deque(jobs), [], []
+    try:
+        while (waiting or busy) and time.monotonic() < deadline:
+            while waiting and len(busy) < workers:
+                busy.append(idle.pop() if idle else _Worker(options))
+                busy[-1].start(waiting.popleft())
+            wait([worker.connection for worker in busy], timeout=0.5)
+            for worker in list(busy):
+                if result := worker.poll(seconds, gigabytes):
+                    busy.remove(worker)
+                    # A lost device or a grown heap must not be charged to the next entry.
+                    if (
+                        worker.process.is_alive()
+                        and "DeviceError" not in result.detail
+                        and worker.gigabytes < gigabytes / 2
+                    ):
+                        idle.append(worker)
+                    else:
+                        worker.stop()
+                    yield result
+    finally:
+        for worker in busy + idle:
+            worker.stop()
