@@ -38,7 +38,8 @@ def to_json(value: object) -> str:
 def from_json(cls: type[T], text: str | bytes) -> T:
     """Raises FileFormatError, with the path to what is wrong."""
     try:
-        return typing.cast(T, _reader(cls)(parse_json(text)))
+        hint: Any = cls
+        return typing.cast(T, _reader(hint)(parse_json(text)))
     except _Mismatch as mismatch:
         raise FileFormatError(f"{cls.__name__.lower()}{mismatch.path} {mismatch}") from None
 

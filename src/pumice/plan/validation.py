@@ -185,7 +185,7 @@ class _MethodChecker:
         self._sizes(segment.arenas)
         self._sizes(check.bound for check in segment.checks)
         self._sizes(extent for index in segment.outputs for extent in self._value(index).shape)
-        extents = {
+        extents: dict[Space, list[int | None]] = {
             Space.WEIGHTS: _block_sizes(self._plan.weights),
             Space.STATE: _block_sizes(self._plan.state),
             Space.ARENA: [size if isinstance(size, int) else None for size in segment.arenas],

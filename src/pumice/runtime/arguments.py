@@ -118,4 +118,4 @@ class Argument:
         """The caller's own memory, even where float32 stands for bfloat16."""
         tensor = as_tensor(given, self.name)
         stands_in = dtype_name(tensor) != self.spec.dtype.value
-        return tensor if stands_in else to_storage(tensor, self.spec.dtype, self.name)  # type: ignore[no-any-return]
+        return tensor if stands_in else to_storage(tensor, self.spec.dtype, self.name)

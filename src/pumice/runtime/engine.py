@@ -13,6 +13,7 @@ from pumice.plan.model import STATUS_BYTES, Blob, Block, Plan, Space
 from pumice.plan.steps import padded
 from pumice.runtime.courier import courier_of
 from pumice.runtime.pool import Pool
+from pumice.runtime.snapshot import Snapshot
 from pumice.runtime.workspace import Layout, Policy, Workspace
 from pumice.vulkan.device import Device
 from pumice.vulkan.memory import Buffer, Memory, Range
@@ -54,7 +55,7 @@ class Engine:
             courier_of(device).write(place, [(each.offset, blobs[each.blob]) for each in block.contents])
         # Copies, because the file that these blobs come from may be overwritten before the next reset.
         self._initial = [[(each.offset, blobs[each.blob].copy()) for each in block.contents] for block in plan.state]
-        self._backups: dict[int, Range] = {}
+        self._undo = Snapshot(self.stream, self.lasting[Space.STATE])
         self.reset()
 
     def ensure_open(self) -> None:
@@ -83,29 +84,14 @@ class Engine:
             self.workspace.clear()
             self.workspace.reserve(layout.extents, self._forget_recordings)
 
-    def save_state(self, blocks: Collection[int]) -> None:
-        state = self.lasting[Space.STATE]
-        for number in blocks:
-            if number not in self._backups:
-                self._backups[number] = self._allocate(Block(state[number].size, ()))
-        with self.stream.transfers() as commands:
-            for number in blocks:
-                commands.copy(state[number], self._backups[number])
-
-    def restore_state(self, blocks: Collection[int]) -> None:
-        with self.stream.transfers() as commands:
-            for number in blocks:
-                commands.copy(self._backups[number], self.lasting[Space.STATE][number])
-
     @contextlib.contextmanager
     def transaction(self, blocks: Collection[int]) -> Iterator[None]:
         """Puts these blocks of state back if the body fails."""
-        self.save_state(blocks)
+        self._undo.save(blocks)
         try:
             yield
         except BaseException:
-            if not self.device.failure:
-                self.restore_state(blocks)
+            self._undo.restore(blocks)
             raise
 
     def close(self) -> None:
@@ -116,7 +102,8 @@ class Engine:
             self.status_words = self.status_words[:0].copy()
             for pool in self.pools.values():
                 pool.close()
-            for places in (*self.lasting.values(), self._backups.values()):
+            self._undo.close()
+            for places in self.lasting.values():
                 for place in places:
                     place.buffer.close()
             self.lasting.clear()

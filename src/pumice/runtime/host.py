@@ -84,7 +84,7 @@ def _resolve(op: str) -> Callable[..., Any]:
             return getattr(importlib.import_module(module), path[0])  # type: ignore[no-any-return]
         import torch
 
-        return functools.reduce(getattr, [module, *path], torch.ops)  # type: ignore[arg-type, return-value]
+        return functools.reduce(getattr, [module, *path], torch.ops)  # type: ignore[return-value]
     except ImportError:
         raise PumiceError(
             f"This program runs {op} on the host, which needs PyTorch. Install torch, or compile the model with "

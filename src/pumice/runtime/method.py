@@ -20,7 +20,7 @@ from pumice.runtime.recording import Recording
 from pumice.runtime.tensors import DeviceTensor, on_device, on_host
 
 Observer: TypeAlias = Callable[[Recording, list[Any]], None]
-"""Is given each segment in place of running it, with the method's values."""
+"""Runs each segment for a caller who looks after the state itself, and wants no argument written back."""
 
 _KNOWN_SHAPES = 256
 

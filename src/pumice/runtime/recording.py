@@ -39,7 +39,7 @@ class _Route:
 
 
 class _Chunk(NamedTuple):
-    index: int
+    value: int
     start: int
     size: int
     address: int
@@ -59,7 +59,7 @@ class Recording:
         self.steps = list(steps(segment.dispatches, sizes))
         for step in self.steps:
             check_limits(step, engine.device, sizes)
-        self._segment, self._sizes = segment, sizes
+        self._segment, self.sizes = segment, sizes
         self._stream, self._workspace, self._status = engine.stream, engine.workspace, engine.status_words
         self._pools = engine.pools
         self._interruptible = not written_state(segment)
@@ -160,8 +160,8 @@ class Recording:
                 view[...] = value
 
         def send(chunk: _Chunk) -> None:
-            if chunk.index in addresses:
-                ctypes.memmove(chunk.address, addresses[chunk.index] + chunk.start, chunk.size)
+            if chunk.value in addresses:
+                ctypes.memmove(chunk.address, addresses[chunk.value] + chunk.start, chunk.size)
             if chunk.onward:
                 self._stream.submit(chunk.onward)
 
@@ -170,7 +170,7 @@ class Recording:
     def _failed_check(self) -> InputError:
         number, value = int(self._status[0]) - 1, int(self._status[1:3].copy().view(np.int64)[0])
         check = self._segment.checks[min(number, len(self._segment.checks) - 1)]
-        bound = evaluate(check.bound, self._sizes)
+        bound = evaluate(check.bound, self.sizes)
         return InputError(check.message.replace("{value}", str(value)).replace("{bound}", str(bound)))
 
     def _view(self, route: _Route) -> Array:

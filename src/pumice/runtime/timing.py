@@ -1,0 +1,103 @@
+"""Timing dispatches by the device's own clock."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import Self, TypeAlias
+
+from pumice.plan.model import Blob, Dispatch, Kernel, Space
+from pumice.plan.steps import padded, steps
+from pumice.runtime.courier import courier_of
+from pumice.runtime.launches import check_limits, launch_of
+from pumice.vulkan.commands import HOST, CommandBuffer, CommandPool, Launch, Timestamps, kernel_access
+from pumice.vulkan.device import Device
+from pumice.vulkan.memory import Buffer, Memory, Range
+from pumice.vulkan.pipelines import Pipeline, build_pipelines
+from pumice.vulkan.stream import Stream
+
+BufferName: TypeAlias = tuple[Space, int]
+
+_MOST_LAUNCHES = 512  # In one sample.
+
+
+class Stopwatch:
+    """Launches recorded with timestamps: one at the end, or one after each, which makes them run one at a time."""
+
+    def __init__(self, stream: Stream, launches: Sequence[Launch], *, each: bool = False) -> None:
+        self._stream = stream
+        self._pool = CommandPool(stream.device)
+        self._timestamps = Timestamps(stream.device, 1 + (len(launches) if each else 1))
+        access = kernel_access(launches)
+        with CommandBuffer(self._pool) as self._commands:
+            self._commands.timestamp(self._timestamps, 0)
+            if each:
+                self._commands.launch([launch._replace(barrier=True) for launch in launches], access, self._timestamps)
+            else:
+                self._commands.launch(launches, access)
+                self._commands.timestamp(self._timestamps, 1)
+            self._commands.barrier(access, HOST)
+
+    def run(self) -> list[float]:
+        """The seconds up to each timestamp from the one before."""
+        self._stream.run(self._commands)
+        return self._timestamps.intervals()
+
+
+class Scratch:
+    """Buffers on which to run and time dispatches outside of any program, as the tuner does."""
+
+    def __init__(self, device: Device, buffers: Mapping[BufferName, int | Blob]) -> None:
+        """Each buffer is given by its bytes, or by how many zeros it holds."""
+        self._device = device
+        self._stream = Stream(device)
+        self._pipelines: list[Pipeline] = []
+        self._ranges = {}
+        for name, contents in buffers.items():
+            size = padded(contents if isinstance(contents, int) else contents.size)
+            self._ranges[name] = Range(Buffer(device, size, Memory.DEVICE), 0, size)
+            self.write(name, None if isinstance(contents, int) else contents)
+
+    def write(self, name: BufferName, data: Blob | None) -> None:
+        courier_of(self._device).write(self._ranges[name], [] if data is None else [(0, data)])
+
+    def read(self, name: BufferName) -> Blob:
+        return courier_of(self._device).read(self._ranges[name])
+
+    def load(self, kernels: Sequence[Kernel], blobs: Mapping[str, Blob]) -> None:
+        """Build the kernels that later dispatches number. Give all candidates at once: they are built in threads."""
+        self._pipelines = build_pipelines(self._device, kernels, blobs, save=False)
+
+    def run(self, dispatches: Sequence[Dispatch], sizes: Mapping[str, int]) -> float:
+        """Run once. Returns the seconds it took, a rough figure since caches are cold."""
+        return Stopwatch(self._stream, self._launches(dispatches, sizes)).run()[0]
+
+    def time(
+        self, dispatches: Sequence[Dispatch], sizes: Mapping[str, int], *, seconds: float = 0.001, samples: int = 5
+    ) -> float:
+        """The median seconds for one run and a barrier. Each sample repeats the run for about `seconds`."""
+        launches = self._launches(dispatches, sizes)
+        if not launches:
+            return 0.0
+        launches[0] = launches[0]._replace(barrier=True)
+        once = Stopwatch(self._stream, launches)
+        estimate = min(once.run() + once.run())
+        repeats = max(min(int(seconds / max(estimate, 1e-7)), _MOST_LAUNCHES // len(launches)), 1)
+        repeated = Stopwatch(self._stream, launches * repeats)
+        return statistics.median(repeated.run()[0] for _ in range(samples)) / repeats
+
+    def close(self) -> None:
+        self._pipelines = []
+        while self._ranges:
+            self._ranges.popitem()[1].buffer.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _launches(self, dispatches: Sequence[Dispatch], sizes: Mapping[str, int]) -> list[Launch]:
+        launches = []
+        for step in steps(dispatches, sizes):
+            check_limits(step, self._device, sizes)
+            launches.append(launch_of(step, self._pipelines, lambda span: self._ranges[span.space, span.buffer]))
+        return launches
