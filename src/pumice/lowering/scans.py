@@ -26,10 +26,15 @@ _LONGEST_PAIRED = 4096
 _SPARE_WORK = 1 << 22  # A GPU does this many steps in about the time that two more dispatches would take.
 
 
+def is_little_work(length: Index, steps: int) -> bool:
+    """Whether to do without a cleverer algorithm, if that takes so many steps in loops of this length."""
+    longest = interval(length)[1]
+    return longest <= _BLOCK or (longest <= _LONGEST_PAIRED and steps <= _SPARE_WORK)
+
+
 def pairs_are_cheap(x: Value, dim: int) -> bool:
     """Whether each element can afford to look at all the others along an axis."""
-    longest = interval(x.shape[dim])[1]
-    return longest <= _BLOCK or (longest <= _LONGEST_PAIRED and hint(x.numel * x.shape[dim]) <= _SPARE_WORK)
+    return is_little_work(x.shape[dim], hint(x.numel * x.shape[dim]))
 
 
 def scanned(kind: ScanKind, x: Value, dim: int) -> Value:

@@ -1,7 +1,7 @@
 """Operators that only rearrange. They are index arithmetic, and cost no dispatch."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from pumice.ir import ops
 from pumice.ir.index import Index
@@ -55,12 +55,23 @@ def slice_(x: Value, dim: int, start: Index | None, _end: object, step: Index) -
     return narrowed(x, dim, slice_start(start, x.shape[dim]), result().shape[dim], step)
 
 
-@lowers(aten.select.int, aten.select_copy.int, linear=True)
-def select(x: Value, dim: int, index: Index) -> Value:
+@lowers(aten.narrow_copy.default, linear=True)
+def narrow(x: Value, dim: int, start: Index, length: Index) -> Value:
     dim = normalize_dim(dim, x.rank)
+    return narrowed(x, dim, from_start(start, x.shape[dim]), length)
+
+
+def checked_position(index: Index, x: Value, dim: int) -> Index:
     index = from_start(index, x.shape[dim])
     for small, large in ((0, index), (index + 1, x.shape[dim])):
         require(small, large, f"an index is out of range for dimension {dim}")
+    return index
+
+
+@lowers(aten.select.int, aten.select_copy.int, linear=True)
+def select(x: Value, dim: int, index: Index) -> Value:
+    dim = normalize_dim(dim, x.rank)
+    index = checked_position(index, x, dim)
     return x.reindex(result().shape, lambda at: (*at[:dim], index, *at[dim:]))
 
 
@@ -83,15 +94,44 @@ def repeat(x: Value, _repeats: object) -> Value:
     return x.reindex(result().shape, lambda at: [i % n for i, n in zip(at[len(at) - x.rank :], x.shape, strict=True)])
 
 
-@lowers(aten.diagonal.default, aten.diagonal_copy.default, linear=True)
-def diagonal(x: Value, offset: int, dim1: int, dim2: int) -> Value:
+@lowers(aten.roll.default, linear=True)
+def roll(x: Value, shifts: Sequence[Index], dims: Sequence[int]) -> Value:
+    if x.numel == 0:
+        return x
+    if not dims or x.rank == 0:
+        return roll(x.reshape((x.numel,)), shifts, [0]).reshape(x.shape)
+
+    def source(at: Position) -> Position:
+        for shift, dim in zip(shifts, dims, strict=True):
+            at = replaced(at, normalize_dim(dim, x.rank), (at[dim] - shift) % x.shape[dim])
+        return at
+
+    return x.reindex(x.shape, source)
+
+
+@lowers(aten.tril.default, linear=True)
+def tril(x: Value, offset: Index) -> Value:
+    return Value(x.shape, x.dtype, lambda at: ops.where(ops.less(at[-2] + offset, at[-1]), 0, x[at]))
+
+
+@lowers(aten.triu.default, linear=True)
+def triu(x: Value, offset: Index) -> Value:
+    return Value(x.shape, x.dtype, lambda at: ops.where(ops.less(at[-1], at[-2] + offset), 0, x[at]))
+
+
+def diagonal_source(x: Value, offset: int, dim1: int, dim2: int) -> Callable[[Position], Sequence[Index]]:
     shifts = {normalize_dim(dim1, x.rank): max(-offset, 0), normalize_dim(dim2, x.rank): max(offset, 0)}
 
     def source(at: Position) -> list[Index]:
         others = iter(at)
         return [at[-1] + shifts[dim] if dim in shifts else next(others) for dim in range(x.rank)]
 
-    return x.reindex(result().shape, source)
+    return source
+
+
+@lowers(aten.diagonal.default, aten.diagonal_copy.default, linear=True)
+def diagonal(x: Value, offset: int, dim1: int, dim2: int) -> Value:
+    return x.reindex(result().shape, diagonal_source(x, offset, dim1, dim2))
 
 
 @lowers(aten.unfold, aten.unfold_copy, linear=True)
