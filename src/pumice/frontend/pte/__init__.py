@@ -12,7 +12,7 @@ from pathlib import Path
 
 from torch.export import ExportedProgram
 
-from pumice.errors import FileFormatError, LoweringError
+from pumice.errors import FileFormatError, LoweringError, PumiceWarning
 from pumice.frontend.pte.description import Description, MethodDescription, Step, describe_method
 from pumice.frontend.pte.export import Rebuilt, export
 from pumice.frontend.pte.flat import damaged
@@ -66,6 +66,7 @@ def _report_lost_state(file: Path, methods: Mapping[str, Linked], storage: Stora
         warnings.warn(
             f"{file} does not store the initial values of {len(blank)} mutable buffer(s), so they start as zeros. "
             "If that is wrong, export with InitializedMutableBufferPass, or compile the model itself.",
+            PumiceWarning,
             stacklevel=3,
         )
     for name, method in methods.items():
@@ -75,5 +76,6 @@ def _report_lost_state(file: Path, methods: Mapping[str, Linked], storage: Stora
                 "does not say which of its constants they are. As in ExecuTorch, every call starts from their initial "
                 "values. To keep state between calls, export with ExecuTorch 1.6 and alias_buffer_mutations=True, or "
                 "compile the model itself.",
+                PumiceWarning,
                 stacklevel=3,
             )

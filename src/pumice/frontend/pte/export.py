@@ -1,22 +1,13 @@
-"""Traces a routine into an ordinary exported program.
+"""Traces a routine into an ordinary exported program."""
 
-The file marks a tensor as bounded, but says neither which of its sizes vary nor how sizes depend on each other. So every
-size of a bounded input starts as its own symbol, and tracing at the upper limits finds what the operators demand: a size
-that meets a weight is fixed, sizes that meet each other become one, and what is left over is asserted in the graph.
-"""
-
-from collections.abc import Sequence
 from typing import Any
 
-import sympy
 import torch
 from torch import Tensor, nn
-from torch.export import Dim, ExportedProgram, ShapesCollection
-from torch.utils._sympy.interp import sympy_interp
-from torch.utils._sympy.reference import PythonReferenceAnalysis
+from torch.export import ExportedProgram, ShapesCollection
 
 from pumice.errors import LoweringError, PumiceError
-from pumice.frontend.pte import trees
+from pumice.frontend.pte import sizes, trees
 from pumice.frontend.pte.flat import damaged
 from pumice.frontend.pte.model import Method
 from pumice.frontend.pte.operators.integers import as_tensor
@@ -48,7 +39,7 @@ class Rebuilt(nn.Module):
             stated = variable.type if isinstance(variable, Variable) else None
             leaves.append(variable if stated is None else zeros(stated))
             if stated is not None and stated.bounded:
-                shapes[leaves[-1]] = {d: Dim.AUTO(min=1, max=n) for d, n in enumerate(stated.sizes) if n > 1}
+                shapes[leaves[-1]] = sizes.free_sizes(stated)
         args, kwargs = trees.fill(self._input_tree, leaves)
         return args, kwargs, shapes
 
@@ -58,7 +49,7 @@ class Rebuilt(nn.Module):
         values = {v: leaf for v, leaf in zip(routine.inputs, leaves, strict=True) if isinstance(v, Variable)}
         values.update({variable: getattr(self, name) for variable, name in routine.stored.items()})
         run(routine.steps, values)
-        _assert_relations(leaves)
+        sizes.assert_relations(leaves)
 
         targets = [values[variable] for variable in routine.updates]
 
@@ -79,7 +70,7 @@ class Rebuilt(nn.Module):
 def export(module: Rebuilt) -> ExportedProgram:
     args, kwargs, shapes = module.example()
     try:
-        return torch.export.export(module.eval(), args, kwargs, dynamic_shapes=shapes or None, strict=False)
+        program = torch.export.export(module.eval(), args, kwargs, dynamic_shapes=shapes or None, strict=False)
     except PumiceError:
         raise
     except Exception as error:
@@ -87,6 +78,8 @@ def export(module: Rebuilt) -> ExportedProgram:
             f"PyTorch cannot export what Pumice rebuilt from it ({type(error).__name__}: {str(error)[:300]}). "
             "Compile the model itself with pumice.compile(model, example_inputs)."
         ) from error
+    sizes.admit_ones(program)
+    return program
 
 
 def _input_tree(method: Method) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -96,31 +89,3 @@ def _input_tree(method: Method) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if isinstance(tree, tuple) and [type(part) for part in tree] == [tuple, dict]:
         return tree
     return tuple(map(trees.Leaf, range(count))), {}
-
-
-def _assert_relations(inputs: Sequence[Any]) -> None:
-    """Assert the demands on sizes that their bounds cannot express, such as being a multiple of 4."""
-    sizes = [size for x in inputs if isinstance(x, Tensor) for size in x.shape if isinstance(size, torch.SymInt)]
-    if not sizes:
-        return
-    shape_env = sizes[0].node.shape_env
-    symbols = {size.node.expr: size for size in reversed(sizes) if size.node.expr.is_Symbol}
-    names = {
-        size.node.expr: sympy.Symbol(f"input{number}.shape[{axis}]")
-        for number, x in reversed(list(enumerate(inputs)))
-        if isinstance(x, Tensor)
-        for axis, size in enumerate(x.shape)
-        if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol
-    }
-    for relation in dict.fromkeys(shape_env.replace(guard.expr) for guard in list(shape_env.guards)):
-        if _is_demand(relation) and shape_env.bound_sympy(relation).lower != sympy.true:
-            holds = sympy_interp(PythonReferenceAnalysis, symbols, relation)
-            stated = f"{relation.lhs.xreplace(names)} {relation.rel_op} {relation.rhs.xreplace(names)}"
-            torch.ops.aten._assert_scalar.default(holds, f"the sizes of the inputs must satisfy {stated}")
-
-
-def _is_demand(relation: sympy.Basic) -> bool:
-    """Tell what an operator needs from what the tracer assumes to settle strides: that no size is 0 or 1."""
-    if isinstance(relation, sympy.Le | sympy.Ge):
-        return not any(side.is_number and side <= 2 for side in relation.args)
-    return isinstance(relation, sympy.Eq)

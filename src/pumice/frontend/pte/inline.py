@@ -62,10 +62,9 @@ def pair(blob: Blob, arguments: Sequence[Value], known_inputs: int) -> Pairing:
 def _fits(inner: Value, outer: Value) -> bool:
     if not isinstance(inner, TensorValue) or not isinstance(outer, TensorValue):
         return not isinstance(inner, TensorValue) and not isinstance(outer, TensorValue)
-    if inner.dtype != outer.dtype and inner.dtype != _NARROW.get(outer.dtype):
-        # Old files do not mark force_fp16, and a blob may promote integers of mixed types to floats.
-        if not inner.dtype.is_floating_point:
-            return False
+    # A float fits anything: old files do not mark force_fp16, and a blob promotes integers of mixed types to floats.
+    if inner.dtype not in (outer.dtype, _NARROW.get(outer.dtype)) and not inner.dtype.is_floating_point:
+        return False
     return inner.sizes == outer.sizes or (outer.bounded and len(inner.sizes) == len(outer.sizes))
 
 

@@ -111,7 +111,7 @@ class _Linker:
             self._write(number, result, in_place=True)
 
     def _without_outs(self, call: Call, results: Sequence[int]) -> Sequence[int]:
-        """An out variant lists its results twice: as its last arguments, one by one or as a list, and then as itself."""
+        """An out variant lists its results twice: as its last arguments, singly or in a list, then as its own."""
         given = call.arguments[:-1]
         if results and given[-len(results) :] == tuple(results) and len(given) > len(results):
             return given[: -len(results)]

@@ -1,7 +1,7 @@
 """Rebuilds the nesting of a method's arguments and results.
 
-The file holds PyTorch's serialized tree specs. PyTorch's own reader would import whatever modules they name, so they are
-read here, and classes of the model's own become dicts and tuples.
+The file holds PyTorch's serialized tree specs. PyTorch's own reader would import whatever modules they name, so they
+are read here, and classes of the model's own become dicts and tuples.
 """
 
 import json

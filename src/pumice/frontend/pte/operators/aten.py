@@ -1,4 +1,4 @@
-"""Calls ATen operators, given as a file gives them: in out-variant or in-place form, with every argument by position."""
+"""Calls ATen operators as a file gives them: in out-variant or in-place form, with every argument by position."""
 
 import math
 from collections.abc import Sequence

@@ -114,7 +114,7 @@ def cached_attention(
         mask = mask.masked_fill(torch.arange(keys.shape[1]) > rows, -math.inf)
     q, keys, values = (x.transpose(1, 2) for x in (q, keys, values))
     scale = None if scale is None else float(scale)
-    grouped = bool(q.shape[1] != keys.shape[1])
+    grouped = int(q.shape[1]) != keys.shape[1]
     return functional.scaled_dot_product_attention(q, keys, values, mask, scale=scale, enable_gqa=grouped).transpose(
         1, 2
     )

@@ -1,5 +1,6 @@
 """Arithmetic on sizes, and on integers that a model reads out of a tensor."""
 
+import builtins
 import math
 import operator
 from collections.abc import Callable
@@ -82,15 +83,14 @@ def _arithmetic(function: Callable[..., Any]) -> Callable[..., Any]:
     return apply
 
 
-for _name, _function in {
-    **{name: getattr(operator, name) for name in ["mul", "floordiv", "truediv", "mod", "neg", "eq", "ne", "lt", "le", "gt", "ge"]},
-    **{name: getattr(torch, name) for name in ["sym_float", "sym_int", "sym_max", "sym_min", "sym_not", "sym_ite"]},
-    "ceil": math.ceil,
-    "floor": math.floor,
-    "trunc": math.trunc,
-    "round": round,
-}.items():
-    means(f"executorch_prim.{_name}")(_arithmetic(_function))
+for _module, _names in (
+    (operator, ("mul", "floordiv", "truediv", "mod", "neg", "eq", "ne", "lt", "le", "gt", "ge")),
+    (torch, ("sym_float", "sym_int", "sym_max", "sym_min", "sym_not", "sym_ite")),
+    (math, ("ceil", "floor", "trunc")),
+    (builtins, ("round",)),
+):
+    for _name in _names:
+        means(f"executorch_prim.{_name}")(_arithmetic(getattr(_module, _name)))
 
 
 @means("aten.slice_copy")

@@ -1,0 +1,90 @@
+"""Recovers a method's dynamic sizes.
+
+The file marks a tensor as bounded, but says neither which of its sizes vary nor how they depend on each other. So
+every size of a bounded input starts as a symbol of its own, and tracing at the upper limits finds what the operators
+demand: a size that meets a weight is fixed, sizes that meet each other become one, and the rest is asserted.
+"""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import SymInt, Tensor
+from torch.export import Dim, ExportedProgram
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+from torch.utils._sympy.value_ranges import ValueRanges
+
+from pumice.frontend.pte.model import TensorValue
+
+
+def free_sizes(bounded: TensorValue) -> dict[int, Any]:
+    return {axis: Dim.AUTO(min=1, max=limit) for axis, limit in enumerate(bounded.sizes) if limit > 1}
+
+
+def assert_relations(inputs: Sequence[Any]) -> None:
+    """While tracing, assert the demands on sizes that bounds cannot express, such as being a multiple of 4."""
+    symbols: dict[sympy.Symbol, SymInt] = {}
+    names = {}
+    for number, x in enumerate(inputs):
+        for axis, size in enumerate(x.shape if isinstance(x, Tensor) else ()):
+            if isinstance(size, SymInt) and size.node.expr.is_Symbol and size.node.expr not in symbols:
+                symbols[size.node.expr] = size
+                names[size.node.expr] = sympy.Symbol(f"input{number}.shape[{axis}]")
+    if not symbols:
+        return
+    shape_env = next(iter(symbols.values())).node.shape_env
+    for relation in _relations(shape_env):
+        is_bound = len(relation.free_symbols) == 1 and not isinstance(relation, sympy.Eq)
+        if not is_bound and not _avoids_one(relation) and shape_env.bound_sympy(relation).lower != sympy.true:
+            holds = sympy_interp(PythonReferenceAnalysis, symbols, relation)
+            stated = f"{relation.lhs.xreplace(names)} {relation.rel_op} {relation.rhs.xreplace(names)}"
+            torch.ops.aten._assert_scalar.default(holds, f"the sizes of the inputs must satisfy {stated}")
+
+
+def admit_ones(program: ExportedProgram) -> None:
+    """Take back the lower bounds that come only from the tracer's assumption that no size, derived or not, is 1."""
+    values = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
+    sizes = [size for x in values if isinstance(x, Tensor) for size in x.shape if isinstance(size, SymInt)]
+    if not sizes:
+        return
+    relations = [_allowing_one(relation) for relation in _relations(sizes[0].node.shape_env)]
+    ranges = program.range_constraints
+    lows = {}
+    for symbol in [size for size in ranges if size.is_Symbol]:
+        demands = [r for r in relations if r.free_symbols == {symbol} and not isinstance(r, sympy.Eq)]
+        lows[symbol] = _least(symbol, demands, int(ranges[symbol].lower))
+    for size, bounds in list(ranges.items()):
+        if size.free_symbols <= lows.keys():
+            ranges[size] = ValueRanges(max(1, min(bounds.lower, size.xreplace(lows))), bounds.upper)
+
+
+def _relations(shape_env: ShapeEnv) -> list[Any]:
+    """What tracing took to be true. That two sizes differ is left out: it only ever decides strides."""
+    guards = [part for guard in shape_env.guards for part in sympy.And.make_args(shape_env.replace(guard.expr))]
+    return [g for g in dict.fromkeys(guards) if isinstance(g, sympy.Eq | sympy.Le | sympy.Ge | sympy.Lt | sympy.Gt)]
+
+
+def _avoids_one(relation: Any) -> bool:
+    """Whether this says that a size is over 1, or orders strides, which is the same for products of sizes."""
+    if isinstance(relation, sympy.Eq):
+        return False
+    return bool(relation.lts == 2) or isinstance(relation, sympy.Lt | sympy.Gt)
+
+
+def _allowing_one(relation: Any) -> Any:
+    if isinstance(relation, sympy.Eq) or relation.lts != (1 if isinstance(relation, sympy.Lt | sympy.Gt) else 2):
+        return relation
+    return sympy.Ge(relation.gts, 1, evaluate=False)
+
+
+def _least(symbol: sympy.Symbol, demands: Sequence[Any], known: int) -> int:
+    """The least size that meets the demands, all of which hold from ``known`` up."""
+
+    def holds(size: int) -> bool:
+        return all(demand.xreplace({symbol: sympy.Integer(size)}).doit() == sympy.true for demand in demands)
+
+    return 1 + bisect_left(range(1, known), True, key=holds)
