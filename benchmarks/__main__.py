@@ -25,6 +25,11 @@ from benchmarks.suite import FULL, STANDARD, Row, Variant
 
 STEP_SECONDS = 90  # The longest that timing one process may take.
 _START = time.monotonic()
+_MACHINE = """
+import json, torch, pumice.vulkan
+cuda, target = torch.cuda.is_available(), pumice.vulkan.open_device().target
+print(json.dumps({"torch": torch.__version__, "cuda": cuda, "vulkan": target.name, "driver": target.driver}))
+"""
 
 
 def log(text):
@@ -103,11 +108,7 @@ def parse_arguments():
 
 def machine():
     """The versions and devices of this run."""
-    code = (
-        "import json, torch, pumice.vulkan as v; cuda = torch.cuda.is_available() and torch.cuda.get_device_name();"
-        "t = v.open_device().target; print(json.dumps(dict(torch=torch.__version__, cuda=cuda, vulkan=t.name, driver=t.driver)))"
-    )
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
+    done = subprocess.run([sys.executable, "-c", _MACHINE], capture_output=True, text=True, check=False)
     if done.returncode:
         sys.exit(done.stderr.strip().splitlines()[-1])
     return json.loads(done.stdout.splitlines()[-1])

@@ -48,9 +48,9 @@ def _cell(value):
 
 
 def _verdict(row):
-    return (
-        row.cosine is not None and f"{row.cosine:.7f}" + {True: "", False: " WRONG", None: " (ranked)"}[row.right]
-    ) or None
+    if row.cosine is None:
+        return None
+    return f"{row.cosine:.7f}" + {True: "", False: " WRONG", None: " (ranked)"}[row.right]
 
 
 def markdown(machine, rows):
@@ -97,9 +97,10 @@ def chart(rows):
     shapes = [f'<text x="{left}" y="20" font-weight="bold">Speed against PyTorch\'s best CUDA mode (1 is level)</text>']
     for number, (label, value) in enumerate(bars.items()):
         y, end = top + pitch * number, left + value * scale
+        colour = "#2b7a9b" if value >= 1 else "#c9703c"
         shapes += [
             f'<text x="{left - 8}" y="{y + 13}" text-anchor="end">{label}</text>',
-            f'<rect x="{left}" y="{y}" width="{end - left:.0f}" height="17" fill="{"#2b7a9b" if value >= 1 else "#c9703c"}"/>',
+            f'<rect x="{left}" y="{y}" width="{end - left:.0f}" height="17" fill="{colour}"/>',
             f'<text x="{max(end, left + scale) + 6:.0f}" y="{y + 13}">{value:.2f}</text>',
         ]
     shapes.append(f'<path d="M{left + scale:.0f} {top - 4}V{bottom}" stroke="#222" stroke-dasharray="3 3"/>')

@@ -1,0 +1,1 @@
+"""The `pumice` command. Whatever works on a saved file imports neither PyTorch nor the compiler."""
