@@ -1,6 +1,8 @@
 """Assembles one kernel: bindings, push constants, generated functions, and a hand-written skeleton or a main."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
 
 from pumice.ir import ops
 from pumice.ir.algebra import ceil_div
@@ -8,8 +10,8 @@ from pumice.ir.graph import Condition, Node, Role, Store
 from pumice.ir.index import Atom, Index, Var
 from pumice.ir.ranges import known_le, minimum
 from pumice.ir.rewrite import Rewriter
-from pumice.ir.scalar import Placeholder, Scalar
-from pumice.kernels.emitter import Emitter
+from pumice.ir.scalar import Placeholder, Scalar, loads
+from pumice.kernels.emitter import Emitter, Unit
 from pumice.kernels.indices import spell_size
 from pumice.kernels.launch import STATUS, Launch
 from pumice.kernels.spelling import type_name
@@ -17,6 +19,16 @@ from pumice.kernels.storage import Storage, unit_type
 from pumice.plan.target import Target
 
 _SOFTWARE_LOOP_LIMIT = 65535  # Mesa's software driver silently leaves a thread's loops after this many rounds.
+
+Parameters: TypeAlias = Sequence[Var | Placeholder]
+
+
+@dataclass(frozen=True)
+class Fetched:
+    """A Slang structure that holds memory as it was read."""
+
+    type: str
+    units: tuple[Unit, ...]
 
 
 class KernelBuilder:
@@ -57,38 +69,63 @@ class KernelBuilder:
             else:
                 self.define(f"#define {name} ({self.size(value)})")
 
-    def function(self, name: str, parameters: Sequence[Var | Placeholder], values: Sequence[Scalar]) -> None:
+    def fetch_function(self, name: str, parameters: Sequence[Var], values: Sequence[Scalar]) -> Fetched:
+        """Defines `Fetched_name fetch_name(parameters)`, which only starts the loads that these values need.
+
+        A function that is given the result takes it as a first argument, and is the first to wait for memory.
+        """
+        body = self.emitter(parameters)
+        body.prepare(loads(*values))
+        units = body.units
+        fields = "".join(f" {unit_type(size)} u{i};" for i, (_, size, _) in enumerate(units)) or " uint none;"
+        self.define(f"struct Fetched_{name} {{{fields} }};")
+        body.line(f"return {{{', '.join(units.values()) or '0u'}}};")
+        self._define_function(f"Fetched_{name}", f"fetch_{name}", parameters, body)
+        return Fetched(f"Fetched_{name}", tuple(units))
+
+    def function(
+        self, name: str, parameters: Parameters, values: Sequence[Scalar], fetched: Fetched | None = None
+    ) -> None:
         """Defines `name(parameters)`, which gives one to four values. Neighbouring loads become one.
 
         Each variable's argument must lie within its extent, which is all that keeps unclamped loads in bounds.
         """
-        body = self.emitter(parameters)
+        body = self.emitter(parameters, fetched)
         kind = type_name(values[0].dtype) + (str(len(values)) if len(values) > 1 else "")
         body.line(f"return {kind}({', '.join(body.values(values))});")
-        self._define_function(kind, name, parameters, body)
+        self._define_function(kind, name, parameters, body, fetched)
 
-    def packed_function(self, name: str, parameters: Sequence[Var | Placeholder], values: Sequence[Scalar]) -> None:
+    def packed_function(
+        self, name: str, parameters: Parameters, values: Sequence[Scalar], fetched: Fetched | None = None
+    ) -> None:
         """As `function`, for 2, 4 or 8 floats given as halves in a uint, uint2 or uint4.
 
         Halves that come straight from memory, masked or not, are never converted.
         """
-        body = self.emitter(parameters)
+        body = self.emitter(parameters, fetched)
         kind = unit_type(2 * len(values))
         body.line(f"return {kind}({', '.join(body.packed_halves(values))});")
-        self._define_function(kind, name, parameters, body)
+        self._define_function(kind, name, parameters, body, fetched)
 
-    def store_function(self, name: str, parameters: Sequence[Var | Placeholder], stores: Sequence[Store]) -> None:
+    def store_function(
+        self, name: str, parameters: Parameters, stores: Sequence[Store], fetched: Fetched | None = None
+    ) -> None:
         """Defines `void name(parameters)`, which does the stores. Neighbouring ones become one."""
-        body = self.emitter(parameters)
+        body = self.emitter(parameters, fetched)
         body.store(stores)
-        self._define_function("void", name, parameters, body)
+        self._define_function("void", name, parameters, body, fetched)
 
-    def emitter(self, parameters: Sequence[Var | Placeholder]) -> Emitter:
-        return Emitter(self, {parameter: f"p{i}" for i, parameter in enumerate(parameters)})
+    def emitter(self, parameters: Parameters, fetched: Fetched | None = None) -> Emitter:
+        body = Emitter(self, {parameter: f"p{i}" for i, parameter in enumerate(parameters)})
+        body.names.update({unit: f"fetched.u{i}" for i, unit in enumerate(fetched.units if fetched else ())})
+        return body
 
-    def _define_function(self, kind: str, name: str, parameters: Sequence[Var | Placeholder], body: Emitter) -> None:
+    def _define_function(
+        self, kind: str, name: str, parameters: Parameters, body: Emitter, fetched: Fetched | None = None
+    ) -> None:
         types = ("int" if isinstance(x, Var) else type_name(x.dtype) for x in parameters)
         signature = ", ".join(f"{kind} p{i}" for i, kind in enumerate(types))
+        signature = f"{fetched.type} fetched, {signature}" if fetched else signature
         self.define(f"[ForceInline] {kind} {name}({signature})\n{{\n{body.text}\n}}")
 
     def loops(self, rounds: Index) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pumice.ir import ops
 from pumice.ir.algebra import ceil_div, known_multiple
@@ -25,6 +25,14 @@ from pumice.plan.dtypes import DType
 
 if TYPE_CHECKING:
     from pumice.kernels.builder import KernelBuilder
+
+
+class Unit(NamedTuple):
+    """The `number`-th run of `size` bytes of a tensor."""
+
+    tensor: Tensor
+    size: int
+    number: Index
 
 
 class Emitter:
@@ -143,6 +151,11 @@ class Emitter:
 
     # Loads
 
+    @property
+    def units(self) -> dict[Unit, str]:
+        """The memory that has been read so far."""
+        return {key: name for key, name in self.names.items() if isinstance(key, Unit)}
+
     def _words(self, load: Load, wanted: set[tuple[Tensor, Index, int]]) -> list[str]:
         """The words that hold an element, read along with as many wanted neighbours as alignment allows."""
         tensor, base, shift = _place(load)
@@ -167,7 +180,7 @@ class Emitter:
 
     def _unit(self, tensor: Tensor, size: int, offset: Index) -> str:
         count = size // tensor.dtype.itemsize
-        key = (tensor, size, offset // count)
+        key = Unit(tensor, size, offset // count)
         if key not in self.names:
             at = self.index(offset // count)
             if not known_within(offset, tensor.numel):

@@ -2,23 +2,28 @@
 
 from collections.abc import Hashable, Iterator
 
-from pumice.ir.graph import Loops, Node
-from pumice.kernels import loops
+from pumice.ir.graph import Loops, MatMul, Node
+from pumice.kernels import loops, matmul
 from pumice.kernels.launch import Launch
+from pumice.kernels.matmul_tiling import Tiling
 from pumice.plan.target import Target
 
 
 def candidates(node: Node, target: Target) -> Iterator[Hashable]:
     """The ways to run a node, each a frozen dataclass. The first is the default; the rest are for tuning."""
+    if isinstance(node, MatMul):
+        return matmul.tilings(node, target)
     assert isinstance(node, Loops)
     return loops.schedules(node, target)
 
 
 def generate(node: Node, target: Target, choice: Hashable) -> Launch:
+    if isinstance(node, MatMul) and isinstance(choice, Tiling):
+        return matmul.generate_matmul(node, target, choice)
     assert isinstance(node, Loops) and isinstance(choice, loops.Schedule)
     return loops.generate_loops(node, target, choice)
 
 
 def has_template(node: Node, target: Target) -> bool:
     """Whether a template can run this product or attention. If not, it is composed from simpler nodes."""
-    return False
+    return isinstance(node, MatMul)

@@ -1,0 +1,131 @@
+"""Kernels for `MatMul` nodes: the functions through which `matmul.slang` reads operands and stores results."""
+
+from collections.abc import Iterator
+
+from pumice.ir import ops
+from pumice.ir.algebra import ceil_div
+from pumice.ir.graph import RESULT, MatMul
+from pumice.ir.index import Var
+from pumice.ir.ranges import interval, step, typical
+from pumice.ir.scalar import Placeholder, Scalar, loads
+from pumice.kernels.builder import KernelBuilder, at_each, stores_at_each
+from pumice.kernels.launch import Launch
+from pumice.kernels.matmul_costs import ranked
+from pumice.kernels.matmul_tensor import generate_tensor_matmul
+from pumice.kernels.matmul_tiling import Footprint, Problem, Tiling, fragment
+from pumice.plan.dtypes import DType
+from pumice.plan.target import Target
+
+
+def tilings(node: MatMul, target: Target) -> Iterator[Tiling]:
+    """The default, then others worth timing."""
+    return iter(ranked(problem(node), target))
+
+
+def problem(node: MatMul) -> Problem:
+    batch, rows, columns = (max(typical(axis.extent), 1) for axis in oriented(node).axes)
+    return Problem(batch, rows, columns, max(typical(node.k.extent), 1), node.precision is DType.F16)
+
+
+def oriented(node: MatMul) -> MatMul:
+    """The product, transposed if that makes the results of a row neighbours in memory."""
+    batch, m, n = node.axes
+    (offset,) = node.stores[0].index
+    if m in node.stores[0].tensor[(offset,)].free and step(offset, m) == 1 and step(offset, n) != 1:
+        return node.replace(axes=(batch, n, m), a=node.b, b=node.a)
+    return node
+
+
+def generate_matmul(node: MatMul, target: Target, tiling: Tiling) -> Launch:
+    node = oriented(node)
+    if tiling.form == "tensor":
+        return generate_tensor_matmul(node, target, tiling)
+    kernel, footprint = KernelBuilder(node, target), Footprint(tiling, target)
+    batch, m, n = node.axes
+    steps, down, across = (
+        ceil_div(axis.extent, size) for axis, size in ((node.k, tiling.depth), (m, tiling.rows), (n, tiling.columns))
+    )
+    results = tiling.rows * tiling.columns // footprint.invocations
+    narrow = all(store.tensor.dtype.itemsize < 4 for store in node.stores)
+    width = 8 if narrow and results >= 8 * footprint.passes and tiling.columns % 8 == 0 else 4
+    kernel.constants(
+        M=m.extent,
+        N=n.extent,
+        STEPS=steps,
+        TILES_DOWN=down,
+        TILES_ACROSS=across,
+        TILE_M=tiling.rows,
+        TILE_N=tiling.columns,
+        TILE_K=tiling.depth,
+        DOWN=tiling.down if tiling.form != "workgroup" else 1,
+        ACROSS=tiling.across if tiling.form != "workgroup" else 1,
+        SLICES=tiling.slices,
+        STAGES=min(tiling.stages, max(interval(steps)[1], 1)),
+        BUFFERS=tiling.buffers,
+        VECTOR=_vector(node),
+        A_ALONG_ROWS=_along_rows(node.a, m, node.k),
+        B_ALONG_ROWS=_along_rows(node.b, n, node.k),
+        SHARED_OPERANDS=footprint.operand_units,
+        SHARED_UNITS=footprint.shared_units,
+        RESULT_PADDING=footprint.result_padding,
+        PASSES=footprint.passes,
+        WIDTH=width,
+        EARLY=footprint.passes == 1 and results <= 16,
+    )
+    kernel.define(f"#define MATRIX_UNITS {int(tiling.form != 'scalar')}")
+    if tiling.form == "workgroup":
+        kernel.define("#define SCOPE MemoryScope.Workgroup")
+        kernel.constants(FRAGMENT_M=tiling.rows, FRAGMENT_N=tiling.columns, FRAGMENT_K=tiling.depth)
+    if tiling.form == "matrix" and (shape := fragment(target)):
+        kernel.define("#define SCOPE MemoryScope.Subgroup")
+        kernel.constants(FRAGMENT_M=shape.m, FRAGMENT_N=shape.n, FRAGMENT_K=shape.k)
+    _define_operand(kernel, "a", node, node.a, m, tiling.depth)
+    _define_operand(kernel, "b", node, node.b, n, tiling.depth)
+    _define_results(kernel, node, width)
+    kernel.loops(steps)
+    return kernel.finish(
+        "matmul",
+        groups=batch.extent * down * across,
+        invocations=footprint.invocations,
+        skeleton="matmul",
+        subgroups=tiling.form != "scalar",
+        flops=2 * batch.extent * m.extent * n.extent * node.k.extent,
+    )
+
+
+def _vector(node: MatMul) -> int:
+    return 8 if node.precision is DType.F16 else 4
+
+
+def _along_rows(operand: Scalar, row: Var, k: Var) -> bool:
+    """Whether the operand's rows, and not its depth, are what is contiguous in memory."""
+    read = [x for x in loads(operand) if row in x.free and k in x.free]
+    if not read:
+        return False
+    (offset,) = max(read, key=lambda x: typical(x.tensor.numel)).index
+    return step(offset, k) > 1 and step(offset, row) < step(offset, k)
+
+
+def _define_operand(kernel: KernelBuilder, name: str, node: MatMul, operand: Scalar, row: Var, depth: int) -> None:
+    # With the step apart from the vector, a convolution finds its tap once for the whole workgroup.
+    width = _vector(node)
+    number, vector = Var(ceil_div(node.k.extent, depth), "step"), Var(depth // width, "vector")
+    places = [number * depth + vector * width + i for i in range(width)]
+    values = at_each([operand], [{node.k: k} for k in places])
+    values = [ops.where(ops.less(k, node.k.extent), x, 0) for k, x in zip(places, values, strict=True)]
+    parameters = (node.axes[0], row, number, vector)
+    fetched = kernel.fetch_function(name, parameters, values)
+    define = kernel.packed_function if width == 8 else kernel.function
+    define(f"decode_{name}", parameters, values, fetched)
+
+
+def _define_results(kernel: KernelBuilder, node: MatMul, width: int) -> None:
+    batch, m, n = node.axes
+    run, results = Var(ceil_div(n.extent, width), "run"), [Placeholder("result", DType.F32) for _ in range(8)]
+    stores = [
+        store.guarded(ops.less(run * width + i, n.extent))
+        for i in range(width)
+        for store in stores_at_each(node.stores, [{n: run * width + i, RESULT: results[i]}])
+    ]
+    fetched = kernel.fetch_function("result", (batch, m, run), [x for store in stores for x in store.expressions])
+    kernel.store_function("store_result", (batch, m, run, *results), stores, fetched)

@@ -1,0 +1,93 @@
+"""The ways to cut a product into tiles, and what each takes of a device."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from pumice.plan.dtypes import DType
+from pumice.plan.target import Feature, MatrixShape, Target
+
+UNIT = 16
+"""Bytes in a unit of shared memory, and in one load."""
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A workgroup's share of a product, and how its workers divide it. A worker is a thread, or a subgroup."""
+
+    form: Literal["scalar", "matrix", "workgroup", "tensor"]
+    rows: int
+    columns: int
+    depth: int  # Taken in each step.
+    down: int
+    across: int
+    slices: int = 1  # Sets of down x across workers, each of which takes a part of the depth.
+    stages: int = 1  # Steps whose loads are in flight.
+    buffers: int = 1  # Steps that shared memory holds. With two, a step has one barrier.
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What the choice of a tiling depends on. Dynamic sizes are at typical values."""
+
+    batch: int
+    rows: int
+    columns: int
+    depth: int
+    half: bool
+
+
+def fragment(target: Target) -> MatrixShape | None:
+    """The device's largest multiply-add of halves into floats."""
+    if not target.has(Feature.MATRIX) or target.subgroup_size is None:
+        return None
+    usable = (x for x in target.matrix_shapes if (x.operand, x.accumulator) == (DType.F16, DType.F32))
+    return max((x for x in usable if x.k % 8 == x.n % 8 == 0), key=lambda x: x.m * x.n * x.k, default=None)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """A tiling's threads and shared memory on a target."""
+
+    tiling: Tiling
+    target: Target
+
+    @cached_property
+    def invocations(self) -> int:
+        t = self.tiling
+        return t.down * t.across * t.slices * (1 if t.form == "scalar" else self.target.subgroup_size or 1)
+
+    @cached_property
+    def operand_units(self) -> int:
+        t = self.tiling
+        if t.form == "scalar":
+            return t.buffers * ((t.rows + t.columns) * t.depth // 4 + t.rows + t.columns // 4)
+        return t.buffers * (t.rows + t.columns) * (t.depth // 8 + 1)
+
+    @property
+    def result_padding(self) -> int:
+        return 4 if self.tiling.form == "scalar" else 8
+
+    def result_units(self, passes: int) -> int:
+        t = self.tiling
+        return t.slices * t.rows // passes * (t.columns + self.result_padding) // 4
+
+    @cached_property
+    def passes(self) -> int:
+        """How many times shared memory is filled with results."""
+        t, shape = self.tiling, fragment(self.target)
+        bands = 1 if t.form == "workgroup" else t.rows // t.down // (shape.m if shape and t.form == "matrix" else 1)
+        for passes in range(1, bands):
+            few = t.rows * t.columns <= 16 * passes * self.invocations  # Or the epilogue's code would be long.
+            if bands % passes == 0 and few and self.result_units(passes) * UNIT <= self.target.limits.shared_bytes:
+                return passes
+        return bands
+
+    @cached_property
+    def shared_units(self) -> int:
+        return max(self.operand_units, self.result_units(self.passes))
+
+    @property
+    def fits(self) -> bool:
+        limits = self.target.limits
+        return self.invocations <= limits.invocations and self.shared_units * UNIT <= limits.shared_bytes

@@ -1,0 +1,167 @@
+// A workgroup computes one TILE_M x TILE_N tile of a product, TILE_K of the depth in each step.
+//
+// Operands go from memory to registers, then to shared memory, where the workers (threads or subgroups) multiply
+// them. STAGES steps are in flight in registers, since a small product mostly waits for memory. Where a tile is too
+// small to share out, SLICES sets of workers each take a part of every step, and are added up in a fixed order.
+//
+// The generator supplies, for X in a, b:
+//   fetch_X(batch, row, step, vector)         starts the loads of VECTOR neighbours along the depth
+//   decode_X(fetched, batch, row, step, vector)   waits for them, and gives 8 halves or 4 floats
+// and likewise fetch_result and store_result, for WIDTH neighbouring results of a row.
+
+groupshared uint4 shared[SHARED_UNITS];
+
+static const int VECTORS = TILE_K / VECTOR;
+static const int PITCH = (TILE_N + RESULT_PADDING) / 4;  // Of a row of results, which reuse the operands' memory.
+
+#if MATRIX_UNITS
+#include "matmul_matrix.slang"
+#else
+#include "matmul_scalar.slang"
+#endif
+
+// How the threads share the vectors of an operand's tile. Neighbouring threads read neighbouring memory.
+struct Share<let ROWS : int, let ALONG_ROWS : bool>
+{
+    static const int ROUNDS = (ROWS * VECTORS + INVOCATIONS - 1) / INVOCATIONS;
+    int row, vector;
+    bool exists;
+
+    __init(uint thread, uint round)
+    {
+        uint item = round * INVOCATIONS + thread;
+        row = int(ALONG_ROWS ? item % ROWS : round * (INVOCATIONS / VECTORS) + thread / VECTORS);
+        vector = int(ALONG_ROWS ? item / ROWS : thread % VECTORS);
+        exists = or((round + 1) * INVOCATIONS <= ROWS * VECTORS, item < ROWS * VECTORS);
+    }
+};
+typealias ShareA = Share<TILE_M, A_ALONG_ROWS>;
+typealias ShareB = Share<TILE_N, B_ALONG_ROWS>;
+
+struct Tile
+{
+    int batch, top, left;
+
+    // Rows past the edge repeat the last one. Their results are not stored.
+    int row(int offset) { return M % TILE_M == 0 ? top + offset : min(top + offset, M - 1); }
+    int column(int offset) { return N % TILE_N == 0 ? left + offset : min(left + offset, N - 1); }
+};
+
+struct Stage
+{
+    Fetched_a a[ShareA.ROUNDS];
+    Fetched_b b[ShareB.ROUNDS];
+
+    [ForceInline] [mutating] void fetch(Tile tile, int step, int thread)
+    {
+        [unroll] for (int i = 0; i < ShareA.ROUNDS; i++) {
+            let at = ShareA(thread, i);
+            if (at.exists) a[i] = fetch_a(tile.batch, tile.row(at.row), step, at.vector);
+        }
+        [unroll] for (int i = 0; i < ShareB.ROUNDS; i++) {
+            let at = ShareB(thread, i);
+            if (at.exists) b[i] = fetch_b(tile.batch, tile.column(at.row), step, at.vector);
+        }
+    }
+
+    [ForceInline] void share(Tile tile, int step, int thread, int buffer)
+    {
+        [unroll] for (int i = 0; i < ShareA.ROUNDS; i++) {
+            let at = ShareA(thread, i);
+            if (at.exists)
+                put(buffer + a_slot(at.row) + at.vector, decode_a(a[i], tile.batch, tile.row(at.row), step, at.vector));
+        }
+        [unroll] for (int i = 0; i < ShareB.ROUNDS; i++) {
+            let at = ShareB(thread, i);
+            if (at.exists)
+                put(buffer + b_slot(at.row) + at.vector, decode_b(b[i], tile.batch, tile.column(at.row), step, at.vector));
+        }
+    }
+};
+
+// The results leave in PASSES, each of as many rows as shared memory holds, so that they are stored as vectors.
+static const int PASS_ROWS = TILE_M / PASSES;
+static const int RUNS = TILE_N / WIDTH;
+static const int RESULT_ROUNDS = (PASS_ROWS * RUNS + INVOCATIONS - 1) / INVOCATIONS;
+
+struct Run
+{
+    int slot, row, run;
+    bool exists;
+
+    __init(Tile tile, int pass, uint item)
+    {
+        int down = int(item / RUNS), across = int(item % RUNS);
+        slot = down * PITCH + across * (WIDTH / 4);
+        row = tile.top + pass * PASS_ROWS + down;
+        run = tile.left / WIDTH + across;
+        exists = and(down < PASS_ROWS, and(row < M, run * WIDTH < N));
+    }
+};
+
+float4 sum_of_slices(int slot)
+{
+    float4 sum = asfloat(shared[slot]);
+    [unroll] for (int slice = 1; slice < SLICES; slice++)
+        sum += asfloat(shared[slot + slice * PASS_ROWS * PITCH]);
+    return sum;
+}
+
+[shader("compute")] [numthreads(INVOCATIONS, 1, 1)]
+void main(uint3 id: SV_GroupID, uint3 local: SV_GroupThreadID)
+{
+    uint group = group_index(id);
+    int thread = int(local.x);
+    if (group >= GROUPS) return;
+    Tile tile = {
+        int(group / TILES_ACROSS / TILES_DOWN), int(group / TILES_ACROSS % TILES_DOWN) * TILE_M, int(group % TILES_ACROSS) * TILE_N
+    };
+
+    Stage stages[STAGES];
+    [ForceUnroll] for (int s = 0; s < STAGES; s++)
+        if (s < STEPS) stages[s].fetch(tile, s, thread);
+
+    // With few results to a thread, what is added to them is read now, which saves a trip to memory at the end.
+    Fetched_result early[RESULT_ROUNDS];
+    if (EARLY) {
+        [unroll] for (int i = 0; i < RESULT_ROUNDS; i++) {
+            let at = Run(tile, 0, i * INVOCATIONS + thread);
+            if (at.exists) early[i] = fetch_result(tile.batch, at.row, at.run);
+        }
+    }
+
+    var worker = Worker(thread);
+    [loop] for (int first = 0; first < STEPS; first += STAGES) {
+        [ForceUnroll] for (int s = 0; s < STAGES; s++) {
+            int step = first + s;
+            if (STEPS % STAGES == 0 || step < STEPS) {
+                int buffer = (step & (BUFFERS - 1)) * (SHARED_OPERANDS / BUFFERS);
+                stages[s].share(tile, step, thread, buffer);
+                if (step + STAGES < STEPS) stages[s].fetch(tile, step + STAGES, thread);
+                GroupMemoryBarrierWithGroupSync();
+                worker.multiply(buffer);
+                if (BUFFERS == 1) GroupMemoryBarrierWithGroupSync();
+            }
+        }
+    }
+
+    [loop] for (int pass = 0; pass < PASSES; pass++) {
+        Fetched_result late[RESULT_ROUNDS];
+        if (!EARLY) {
+            [unroll] for (int i = 0; i < RESULT_ROUNDS; i++) {
+                let at = Run(tile, pass, i * INVOCATIONS + thread);
+                if (at.exists) late[i] = fetch_result(tile.batch, at.row, at.run);
+            }
+        }
+        if (BUFFERS == 2 || pass > 0) GroupMemoryBarrierWithGroupSync();
+        worker.share_results(pass);
+        GroupMemoryBarrierWithGroupSync();
+        [unroll] for (int i = 0; i < RESULT_ROUNDS; i++) {
+            let at = Run(tile, pass, i * INVOCATIONS + thread);
+            if (at.exists) {
+                float4 x = sum_of_slices(at.slot), y = WIDTH == 8 ? sum_of_slices(at.slot + 1) : x;
+                store_result(EARLY ? early[i] : late[i], tile.batch, at.row, at.run, x.x, x.y, x.z, x.w, y.x, y.y, y.z, y.w);
+            }
+        }
+    }
+}

@@ -1,0 +1,67 @@
+// The worker of matmul.slang for matrix units: a subgroup with ROWS x COLUMNS fragments of results.
+
+using namespace linalg;
+
+typealias FragmentA = CoopMat<half, SCOPE, FRAGMENT_M, FRAGMENT_K, CoopMatMatrixUse.MatrixA>;
+typealias FragmentB = CoopMat<half, SCOPE, FRAGMENT_K, FRAGMENT_N, CoopMatMatrixUse.MatrixB>;
+typealias Sum = CoopMat<float, SCOPE, FRAGMENT_M, FRAGMENT_N, CoopMatMatrixUse.MatrixAccumulator>;
+
+static const int ROWS = TILE_M / DOWN / FRAGMENT_M;
+static const int COLUMNS = TILE_N / ACROSS / FRAGMENT_N;
+static const int STRIDE = VECTORS + 1;  // Odd, so that the rows of a fragment lie in different banks.
+
+int a_slot(int row) { return row * STRIDE; }
+int b_slot(int column) { return a_slot(TILE_M + column); }
+void put(int slot, uint4 halves) { shared[slot] = halves; }
+
+uint subgroup_index()
+{
+    return spirv_asm { OpCapability GroupNonUniform; result:$$uint = OpLoad builtin(SubgroupId:uint) };
+}
+
+struct Worker
+{
+    int down, across, slice;
+    Sum sums[ROWS * COLUMNS];
+
+    __init(uint thread)
+    {
+        uint subgroup = subgroup_index();
+        across = int(subgroup % ACROSS);
+        down = int(subgroup / ACROSS % DOWN);
+        slice = int(subgroup / (ACROSS * DOWN) % SLICES);
+        [ForceUnroll] for (int i = 0; i < ROWS * COLUMNS; i++) sums[i] = Sum(0.0f);
+    }
+
+    [ForceInline] [mutating] void multiply(int buffer)
+    {
+        int start = buffer + slice * (FRAGMENT_K / 8);
+        int a_start = start + a_slot(down * FRAGMENT_M), b_start = start + b_slot(across * FRAGMENT_N);
+        [unroll] for (int unit = 0; unit < VECTORS; unit += SLICES * FRAGMENT_K / 8) {
+            FragmentB b[COLUMNS];
+            [ForceUnroll] for (int j = 0; j < COLUMNS; j++) {
+                int at = b_start + a_slot(j * ACROSS * FRAGMENT_N) + unit;
+                b[j] = FragmentB.Load<CoopMatMatrixLayout.ColumnMajor>(shared, at, STRIDE);
+            }
+            [ForceUnroll] for (int i = 0; i < ROWS; i++) {
+                let a = FragmentA.Load<CoopMatMatrixLayout.RowMajor>(shared, a_start + a_slot(i * DOWN * FRAGMENT_M) + unit, STRIDE);
+                [ForceUnroll] for (int j = 0; j < COLUMNS; j++)
+                    sums[i * COLUMNS + j] = coopMatMulAdd<float, false>(a, b[j], sums[i * COLUMNS + j]);
+            }
+        }
+    }
+
+    [ForceInline] void share_results(int pass)
+    {
+        static const int AT_ONCE = ROWS / PASSES;
+        [ForceUnroll] for (int i = 0; i < ROWS; i++) {
+            int row = ((slice * AT_ONCE + i % AT_ONCE) * DOWN + down) * FRAGMENT_M;
+            if (i / AT_ONCE == pass) {
+                [ForceUnroll] for (int j = 0; j < COLUMNS; j++) {
+                    int at = row * PITCH + (j * ACROSS + across) * (FRAGMENT_N / 4);
+                    sums[i * COLUMNS + j].Store<CoopMatMatrixLayout.RowMajor>(shared, at, PITCH);
+                }
+            }
+        }
+    }
+};

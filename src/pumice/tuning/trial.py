@@ -1,0 +1,129 @@
+"""One node on made-up data, so that its candidate kernels can be timed and compared."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pumice.ir import ranges
+from pumice.ir.graph import Node, Role, Tensor
+from pumice.ir.index import Atom, Index, Symbol
+from pumice.kernels.launch import STATUS, Launch
+from pumice.plan.dtypes import DType
+from pumice.plan.model import Blob, Dispatch, Kernel, Space, Window
+from pumice.plan.steps import padded
+from pumice.runtime.timing import Scratch
+from pumice.vulkan import Device
+
+_CACHE_BYTES = 80 << 20  # More than the last-level cache of nearly any GPU.
+_MOST_COPIES = 256
+_TOLERANCES = {DType.F16: 1e-2, DType.BF16: 3e-2}  # As shares of the largest result.
+
+
+class _TypicalSizes(dict[Atom, int]):
+    def get(self, atom: Atom, default: int) -> int:  # type: ignore[override]
+        return ranges.typical(atom) if isinstance(atom, Symbol) else default
+
+
+def _typical(size: Index) -> int:
+    return ranges.evaluate(size, _TypicalSizes())
+
+
+class Trial:
+    """`weights` is the size in bytes of all the model's constants.
+
+    A model's layers push each other's weights out of the device's cache. So that a kernel waits for memory here as
+    it will there, its runs go through copies of its constants that take as much room.
+    """
+
+    def __init__(self, node: Node, device: Device, weights: int = 0) -> None:
+        self._node = node
+        bases = {store.tensor: store.base for store in node.stores if store.base}
+        self._results = {tensor: bases.get(tensor, tensor) for tensor in node.writes}
+        self._data = {x: _contents(x) for x in dict.fromkeys((*node.reads, *self._results.values(), STATUS))}
+        self._names = {tensor: (Space.ARENA, i) for i, tensor in enumerate(self._data)}
+        alignment = device.target.limits.offset_alignment
+        self._strides = {
+            x: math.ceil(padded(data.size) / alignment) * alignment
+            for x, data in self._data.items()
+            if x.role is Role.CONSTANT
+        }
+        copies = min(weights, _CACHE_BYTES) // max(sum(self._strides.values()), 1)
+        self._copies = 1 if device.target.software else max(min(copies, _MOST_COPIES), 1)
+        buffers = {self._names[x]: data for x, data in self._data.items()}
+        for tensor, stride in self._strides.items():
+            buffers[self._names[tensor]] = np.tile(np.resize(self._data[tensor], stride), self._copies)
+        self._scratch = Scratch(device, buffers)
+        self._launches: Sequence[Launch] = ()
+
+    def load(self, launches: Sequence[Launch], kernels: Sequence[Kernel], blobs: dict[str, Blob]) -> None:
+        """Builds the candidates, which the other methods take by number."""
+        self._scratch.load(kernels, blobs)
+        self._launches = launches
+
+    def seconds(self, number: int) -> float:
+        dispatches = [self._dispatch(number, copy) for copy in range(self._copies)]
+        return self._scratch.time(dispatches, {}, seconds=3e-4, samples=3) / self._copies
+
+    def results(self, number: int) -> list[NDArray[np.generic]]:
+        for tensor in self._results.values():
+            self._scratch.write(self._names[tensor], self._data[tensor])
+        self._scratch.run([self._dispatch(number, 0)], {})
+        read = ((x, self._scratch.read(self._names[x])[: self._data[x].size]) for x in self._results.values())
+        return [_numbers(data, tensor.dtype) for tensor, data in read]
+
+    def agree(self, got: Sequence[NDArray[np.generic]], want: Sequence[NDArray[np.generic]]) -> bool:
+        """Whether two kernels' results differ by no more than another order of summation explains."""
+        precision = getattr(self._node, "precision", DType.F32)
+        for tensor, a, b in zip(self._results, got, want, strict=True):
+            if np.array_equal(a, b):
+                continue
+            if not tensor.dtype.is_float:
+                return False
+            share = max(_TOLERANCES.get(dtype, 1e-4) for dtype in (tensor.dtype, precision))
+            largest = np.abs(b, where=np.isfinite(b), out=np.zeros_like(b)).max()
+            if not np.allclose(a, b, rtol=0, atol=share * largest, equal_nan=True):
+                return False
+        return True
+
+    def _dispatch(self, number: int, copy: int) -> Dispatch:
+        launch = self._launches[number]
+        windows = tuple(
+            Window(*self._names[x.tensor], copy * self._strides.get(x.tensor, 0), padded(self._data[x.tensor].size))
+            for x in launch.bindings
+        )
+        x, y, z = map(_typical, launch.groups)
+        return Dispatch(number, windows, tuple(map(_typical, launch.constants)), (x, y, z), barrier=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._scratch.close()
+
+
+def _contents(tensor: Tensor) -> Blob:
+    """A constant's own bytes. Other floats are random; integers are one, which as a mask hides nothing."""
+    count = _typical(tensor.numel)
+    if tensor.data is not None and tensor.role is Role.CONSTANT:
+        data = np.ascontiguousarray(tensor.data)
+    elif tensor.dtype.is_float:
+        data = np.resize(_noise(tensor.dtype), count)
+    else:
+        data = np.full(count, tensor is not STATUS, tensor.dtype.value)
+    return data.reshape(-1).view(np.uint8)
+
+
+@functools.cache
+def _noise(dtype: DType) -> NDArray[np.generic]:
+    noise = np.random.default_rng(0).standard_normal(65521, np.float32) / 2  # A prime, so that no rows are alike.
+    return (noise.view(np.uint32) >> 16).astype(np.uint16) if dtype is DType.BF16 else noise.astype(dtype.value)
+
+
+def _numbers(data: Blob, dtype: DType) -> NDArray[np.generic]:
+    if dtype is DType.BF16:
+        return (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    return data.view(np.float16).astype(np.float32) if dtype is DType.F16 else data.view(dtype.value)
