@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -46,6 +47,7 @@ class Builder:
     results: tuple[Spec | None, ...] = ()
     active: Scalar = ops.TRUE  # False inside the branch that is not taken, whose checks must not fire.
     keep_fp32: bool = False
+    random_sites: Iterator[int] = field(default_factory=itertools.count)  # Numbers the operators that draw.
 
     @contextmanager
     def installed(self) -> Iterator[None]:

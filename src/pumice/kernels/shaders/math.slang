@@ -21,7 +21,7 @@ float infinity() { return asfloat(INFINITY_BITS); }
 float not_a_number() { return asfloat(0x7fc00000u); }
 bool is_finite(float x) { return (asuint(x) & INFINITY_BITS) != INFINITY_BITS; }
 bool is_negative(float x) { return asint(x) < 0; }
-float with_sign_of(float x, float sign) { return asfloat((asuint(x) & ~SIGN) | (asuint(sign) & SIGN)); }
+float copysign(float x, float sign) { return asfloat((asuint(x) & ~SIGN) | (asuint(sign) & SIGN)); }
 float power_of_two(int n) { return asfloat((n + 127) << 23); }
 float leading_bits(float x) { return asfloat(asuint(x) & 0xfffff000); }
 
@@ -73,7 +73,7 @@ float fmod(float a, float b)
     var rest = (x - ((top - 1) << 23)) % divisor;
     for (int left = int(top - bottom); left > 0; left -= 8)
         rest = (rest << ::min(left, 8)) % divisor;
-    return with_sign_of(float(rest) * power_of_two(-23) * asfloat(bottom << 23), a);
+    return copysign(float(rest) * power_of_two(-23) * asfloat(bottom << 23), a);
 }
 
 float round_to_bfloat16(float x)
@@ -99,8 +99,8 @@ float doublings(float x) { return clamp(round(x * LOG2_E), -126.0, 127.0); }
 // For |r| <= 0.36.
 float expm1_near_zero(float r)
 {
-    let series = mad(mad(mad(mad(mad(1.9919346e-4, r, 1.3945147e-3), r, 8.333264e-3), r, 4.1666303e-2), r, 0.16666667), r, 0.5);
-    return mad(series * r, r, r);
+    let leading = mad(mad(mad(1.9919346e-4, r, 1.3945147e-3), r, 8.333264e-3), r, 4.1666303e-2);
+    return mad(mad(mad(leading, r, 0.16666667), r, 0.5) * r, r, r);
 }
 
 float exp(float x)
@@ -137,14 +137,19 @@ float atanh_tail(float s)
     return z * mad(mad(mad(mad(2.0 / 11.0, z, 2.0 / 9.0), z, 2.0 / 7.0), z, 0.4), z, 2.0 / 3.0);
 }
 
+// `y` where x is finite and positive, and elsewhere what every logarithm gives.
+float with_log_limits(float x, float y)
+{
+    let limit = select((asuint(x) & ~SIGN) == 0, -infinity(), select(is_negative(x), not_a_number(), x));
+    return select(asuint(x) - 1 < INFINITY_BITS - 1, y, limit);
+}
+
 float log(float x)
 {
     float e;
     let f = significand(x, e) - 1.0;
     let s = f / (2.0 + f);
-    let y = mad(e, LN2_HIGH, f + mad(s, atanh_tail(s) - f, e * LN2_LOW));
-    let special = select((asuint(x) & ~SIGN) == 0, -infinity(), select(is_negative(x), not_a_number(), x));
-    return select(asuint(x) - 1 < INFINITY_BITS - 1, y, special);
+    return with_log_limits(x, mad(e, LN2_HIGH, f + mad(s, atanh_tail(s) - f, e * LN2_LOW)));
 }
 
 float log1p(float x)
@@ -154,8 +159,8 @@ float log1p(float x)
     return select(sum == 1.0, x, log(sum) + select(abs(x) < 1.0, lost / sum, 0.0));
 }
 
-// For a finite positive x. The logarithm is carried in two floats, since y magnifies its error.
-float positive_pow(float x, float y)
+// The logarithm of a finite positive x, as a leading part of 12 bits and the rest.
+float split_log(float x, out float low)
 {
     float e;
     let m = significand(x, e);
@@ -165,9 +170,27 @@ float positive_pow(float x, float y)
     let sum_high = leading_bits(m + 1.0);
     let s_low = mad(-s_high, m - (sum_high - 1.0), mad(-s_high, sum_high, m - 1.0)) * reciprocal;
     let tail = mad(s, atanh_tail(s), mad(e, LN2_LOW, 2.0 * s_low));
-    let log_high = leading_bits(mad(e, LN2_HIGH, 2.0 * s_high) + tail);
-    let log_low = mad(e, LN2_HIGH, -log_high) + 2.0 * s_high + tail;
+    let high = leading_bits(mad(e, LN2_HIGH, 2.0 * s_high) + tail);
+    low = mad(e, LN2_HIGH, -high) + 2.0 * s_high + tail;
+    return high;
+}
 
+// log(x) times a factor in two parts. Rounded only once, so a power of the base gives a whole number.
+float scaled_log(float x, float factor_high, float factor_low)
+{
+    float low;
+    let high = split_log(x, low);
+    return with_log_limits(x, mad(high, factor_high, mad(high, factor_low, low * (factor_high + factor_low))));
+}
+
+float log2(float x) { return scaled_log(x, 1.4423828125, 3.12228389e-4); }
+float log10(float x) { return scaled_log(x, 0.4342041015625, 9.03803408e-5); }
+
+// For a finite positive x. The logarithm is carried in two floats, since y magnifies its error.
+float positive_pow(float x, float y)
+{
+    float log_low;
+    let log_high = split_log(x, log_low);
     let y_high = leading_bits(y);
     let high = y_high * log_high;
     let low = mad(y - y_high, log_high, y * log_low);
@@ -187,8 +210,9 @@ float pow(float x, float y)
     var power = select(and(ordinary, is_finite(y)), positive_pow(size, y), select(size == 1.0, 1.0, limit));
     if (and(whole, and(y > 0.0, floor(size) == size)))
         power = round(power);
+    let even = floor(0.5 * y) == 0.5 * y;
     if (is_negative(x))
-        power = select(whole, select(floor(0.5 * y) == 0.5 * y, power, -power), select(ordinary, not_a_number(), power));
+        power = select(whole, select(even, power, -power), select(ordinary, not_a_number(), power));
     return select(or(y == 0.0, x == 1.0), 1.0, select(or(isnan(x), isnan(y)), not_a_number(), power));
 }
 
@@ -197,17 +221,18 @@ float tanh(float x)
     let z = x * x;
     let near = mad(mad(mad(mad(0.01645828, z, -0.05268391), z, 0.13320939), z, -0.3333296), z, 1.0);
     let far = 1.0 - 2.0 / (fast_exp(2.0 * abs(x)) + 1.0);
-    return with_sign_of(select(abs(x) < 0.55, near * x, far), x);
+    return copysign(select(abs(x) < 0.55, near * x, far), x);
 }
 
 float erf(float x)
 {
     let z = x * x;
     let a = ::min(abs(x), 4.0);
-    let near = mad(mad(mad(7.888912e-5, z, -8.020785e-4), z, 5.1895296e-3), z, -2.6854442e-2);
+    let leading = mad(mad(mad(7.888912e-5, z, -8.020785e-4), z, 5.1895296e-3), z, -2.6854442e-2);
+    let near = mad(mad(mad(mad(leading, z, 0.112836), z, -0.37612626), z, 0.12837917), x, x);
     let log_tail = mad(mad(mad(-1.6583699e-3, a, 2.1309454e-2), a, -0.1278376), a, -0.94428146);
     let far = 1.0 - exp2(mad(mad(log_tail, a, -1.6120824), a, -3.8665384e-3));
-    return select(z >= 1.0, with_sign_of(far, x), mad(mad(mad(mad(near, z, 0.112836), z, -0.37612626), z, 0.12837917), x, x));
+    return select(z >= 1.0, copysign(far, x), near);
 }
 
 // The heart of GELU, to an absolute error of 1e-7: the tail's logarithm is one polynomial.
@@ -221,7 +246,9 @@ float normal_cdf(float x)
 
 // Angles
 
-static const uint TWO_OVER_PI[8] = { 0, 0xa2f9836e, 0x4e441529, 0xfc2757d1, 0xf534ddc0, 0xdb629599, 0x3c439041, 0xfe5163ab };
+static const uint TWO_OVER_PI[8] = {
+    0, 0xa2f9836e, 0x4e441529, 0xfc2757d1, 0xf534ddc0, 0xdb629599, 0x3c439041, 0xfe5163ab,
+};
 
 // Splits x >= 0 into quarter turns and what is left, between -pi/4 and pi/4.
 float reduce_angle(float x, out uint quarters)
@@ -270,7 +297,7 @@ float atan2(float y, float x)
     let leading = mad(mad(mad(mad(2.9743158e-3, z, -1.6580183e-2), z, 4.355207e-2), z, -7.580467e-2), z, 0.10678894);
     let octant = mad(mad(mad(mad(leading, z, -0.14214198), z, 0.19994137), z, -0.33333167) * z, t, t);
     let quadrant = select(abs(y) > abs(x), HALF_PI - octant, octant);
-    return with_sign_of(select(is_negative(x), 2.0 * HALF_PI - quadrant, quadrant), y);
+    return copysign(select(is_negative(x), 2.0 * HALF_PI - quadrant, quadrant), y);
 }
 
 }

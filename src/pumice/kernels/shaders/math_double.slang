@@ -18,7 +18,7 @@ double double_not_a_number() { return from_words(uint2(0, 0x7ff80000)); }
 int exponent_field(double x) { return int(words(x).y >> 20 & 0x7ff); }
 bool is_finite(double x) { return exponent_field(x) != 0x7ff; }
 bool is_negative(double x) { return words(x).y >= 0x80000000; }
-double with_sign_of(double x, double sign) { return from_words(words(abs(x)) | (words(sign) & uint2(0, 0x80000000))); }
+double copysign(double x, double sign) { return from_words(words(abs(x)) | (words(sign) & uint2(0, 0x80000000))); }
 double leading_bits(double x) { return from_words(words(x) & uint2(0xf8000000, 0xffffffff)); }
 
 // x 2^n, for |n| up to 2044.
@@ -51,7 +51,7 @@ double fmod(double a, double b)
         let multiple = scaled(divisor, ::max(exponent_field(rest), 1) - ::max(exponent_field(divisor), 1));
         rest -= select(multiple > rest, 0.5L * multiple, multiple);
     }
-    return with_sign_of(rest, a);
+    return copysign(rest, a);
 }
 
 // For |r| <= 0.36.
@@ -96,13 +96,18 @@ double split_log(double x, out double low)
     return high;
 }
 
-double log(double x)
+double scaled_log(double x, double factor_high, double factor_low)
 {
     double low;
     let high = split_log(x, low);
-    let special = select(x == 0.0L, -double_infinity(), select(is_negative(x), double_not_a_number(), x));
-    return select(and(x > 0.0L, is_finite(x)), high + low, special);
+    let y = mad(high, factor_high, mad(high, factor_low, low * (factor_high + factor_low)));
+    let limit = select(x == 0.0L, -double_infinity(), select(is_negative(x), double_not_a_number(), x));
+    return select(and(x > 0.0L, is_finite(x)), y, limit);
 }
+
+double log(double x) { return scaled_log(x, 1.0L, 0.0L); }
+double log2(double x) { return scaled_log(x, 1.4426950216293335L, 1.9259629911266175e-08L); }
+double log10(double x) { return scaled_log(x, 0.4342944622039795L, 1.9699272335463627e-08L); }
 
 double log1p(double x)
 {
@@ -136,7 +141,7 @@ double pow(double x, double y)
 double tanh(double x)
 {
     let less = expm1(-2.0L * abs(x));
-    return with_sign_of(less / (less + 2.0L), x);
+    return copysign(less / (less + 2.0L), x);
 }
 
 static const uint LONG_TWO_OVER_PI[39] = {
@@ -204,7 +209,7 @@ double atan2(double y, double x)
         series = 1.0L / double(k) - series * u * u;
     let octant = mad(series, u, select(turned, 0.5L * DOUBLE_HALF_PI, 0.0L));
     let quadrant = select(abs(y) > abs(x), DOUBLE_HALF_PI - octant, octant);
-    return with_sign_of(select(is_negative(x), 2.0L * DOUBLE_HALF_PI - quadrant, quadrant), y);
+    return copysign(select(is_negative(x), 2.0L * DOUBLE_HALF_PI - quadrant, quadrant), y);
 }
 
 }
