@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Self
 from numpy.typing import NDArray
 
 from pumice.ir import ops
-from pumice.ir.index import Expr, Index, Shape, Var, product
+from pumice.ir.index import INT32_MAX, Expr, Index, Shape, Var, product
 from pumice.ir.rewrite import Rewriter
 from pumice.ir.scalar import Load, Placeholder, Scalar, loads
 from pumice.plan.dtypes import DType
@@ -24,6 +24,8 @@ RESULT = Placeholder("result", DType.F32)
 
 SCORE = Placeholder("score", DType.F32)
 """In `Attention.score`: the plain dot product of a query and a key."""
+
+ALL_KEYS = ops.const(INT32_MAX, DType.I32)
 
 
 class Role(Enum):
@@ -189,9 +191,10 @@ class Attention(Node):
     score: Scalar
     safe: bool = False  # A row that is all -inf gives zeros, not NaN.
     precision: DType = DType.F32
+    visible: Scalar = ALL_KEYS  # Of batch and i: the keys from this one on have no weight, and may be skipped.
 
     OPERANDS = ("query", "key", "value")
-    EXPRESSIONS = ("score",)
+    EXPRESSIONS = ("score", "visible")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -2,8 +2,8 @@
 
 from collections.abc import Hashable, Iterator
 
-from pumice.ir.graph import Loops, MatMul, Node
-from pumice.kernels import loops, matmul
+from pumice.ir.graph import Attention, Loops, MatMul, Node
+from pumice.kernels import attention, attention_tiles, loops, matmul
 from pumice.kernels.launch import Launch
 from pumice.kernels.matmul_tiling import Tiling
 from pumice.plan.target import Target
@@ -13,6 +13,8 @@ def candidates(node: Node, target: Target) -> Iterator[Hashable]:
     """The ways to run a node, each a frozen dataclass. The first is the default; the rest are for tuning."""
     if isinstance(node, MatMul):
         return matmul.tilings(node, target)
+    if isinstance(node, Attention):
+        return attention.tilings(node, target)
     assert isinstance(node, Loops)
     return loops.schedules(node, target)
 
@@ -20,10 +22,12 @@ def candidates(node: Node, target: Target) -> Iterator[Hashable]:
 def generate(node: Node, target: Target, choice: Hashable) -> Launch:
     if isinstance(node, MatMul) and isinstance(choice, Tiling):
         return matmul.generate_matmul(node, target, choice)
+    if isinstance(node, Attention) and isinstance(choice, attention_tiles.Tiling):
+        return attention.generate_attention(node, target, choice)
     assert isinstance(node, Loops) and isinstance(choice, loops.Schedule)
     return loops.generate_loops(node, target, choice)
 
 
 def has_template(node: Node, target: Target) -> bool:
     """Whether a template can run this product or attention. If not, it is composed from simpler nodes."""
-    return isinstance(node, MatMul)
+    return attention.supports(node, target) if isinstance(node, Attention) else isinstance(node, MatMul)

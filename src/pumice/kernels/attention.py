@@ -1,0 +1,136 @@
+"""Kernels for `Attention` nodes: the functions through which the two skeletons reach their operands."""
+
+from collections.abc import Iterator
+
+from pumice.ir import ops
+from pumice.ir.algebra import ceil_div, known_multiple, round_up
+from pumice.ir.graph import ALL_KEYS, RESULT, SCORE, Attention
+from pumice.ir.index import Var
+from pumice.ir.ranges import known_le
+from pumice.ir.rewrite import substitute
+from pumice.ir.scalar import Placeholder, Scalar, loads, walk
+from pumice.kernels.attention_tiles import MatrixTiling, Problem, RegisterTiling, Tiling, matrix_shape, ranked
+from pumice.kernels.builder import KernelBuilder, at_each, stores_at_each
+from pumice.kernels.launch import Launch
+from pumice.kernels.reductions import has_shuffles
+from pumice.plan.dtypes import DType
+from pumice.plan.target import Target
+
+_CANDIDATES = 12
+
+
+def supports(node: Attention, target: Target) -> bool:
+    return known_le(1, node.j.extent) and bool(ranked(Problem.of(node), target))
+
+
+def tilings(node: Attention, target: Target) -> Iterator[Tiling]:
+    """The default, then others worth timing."""
+    return iter(ranked(Problem.of(node), target)[:_CANDIDATES])
+
+
+def generate_attention(node: Attention, target: Target, tiling: Tiling) -> Launch:
+    kernel, problem = KernelBuilder(node, target), Problem.of(node)
+    group = tiling.workgroup(problem, target)
+    batch, i, e = node.axes
+    row, key = Var(round_up(i.extent, group.rows)), Var(round_up(node.j.extent, group.step))
+    blocks = ceil_div(i.extent, group.rows)
+    kernel.constants(
+        KEYS=node.j.extent,
+        ROW_BLOCKS=blocks,
+        ROWS=group.rows,
+        STEP=group.step,
+        PARTS=group.parts,
+        PASS_VECTORS=group.pass_vectors,
+        PART_STRIDE=group.part_stride,
+        TILE_VECTORS=group.tile_vectors,
+        SAFE=node.safe,
+        BOUNDED=node.visible is not ALL_KEYS,
+    )
+    if isinstance(tiling, MatrixTiling):
+        depth, width = _matrix_constants(kernel, problem, tiling)
+        kernel.constants(RAGGED=not known_multiple(node.j.extent, group.step), BIASED=_bias(node) is not None)
+        skeleton, define, lanes, subgroups = "attention_matrix", kernel.packed_function, 8, True
+    else:
+        depth, width = _register_constants(kernel, problem, tiling)
+        skeleton, define, lanes, subgroups = "attention", kernel.function, 4, has_shuffles(target)
+
+    # What lies past the last key has no weight, but it must also be finite.
+    value = ops.where(ops.less(key, node.j.extent), node.value, 0.0)
+    for name, operand, along, position, across, padded in (
+        ("load_query", node.query, i, row, node.d, depth),
+        ("load_key", node.key, node.j, key, node.d, depth),
+        ("load_value", value, node.j, key, e, width),
+    ):
+        vector, column = Var(padded // lanes), Var(padded)
+        inside = ops.where(ops.less(column, across.extent), substitute(operand, {along: position, across: column}), 0.0)
+        define(name, (batch, position, vector), at_each([inside], [{column: vector * lanes + c} for c in range(lanes)]))
+    _define_score(kernel, node, row, key)
+    _define_store(kernel, node, row, Var(width // 4))
+
+    kernel.loops(ceil_div(node.j.extent, group.step) * _rounds_in_step(tiling))
+    return kernel.finish(
+        skeleton,
+        groups=batch.extent * blocks,
+        invocations=group.invocations,
+        skeleton=skeleton,
+        subgroups=subgroups,
+        flops=2 * batch.extent * i.extent * node.j.extent * (node.d.extent + e.extent),
+    )
+
+
+def _matrix_constants(kernel: KernelBuilder, problem: Problem, tiling: MatrixTiling) -> tuple[int, int]:
+    """Also gives the padded sizes of a key and a value."""
+    shape = matrix_shape(kernel.target)
+    assert shape and kernel.target.subgroup_size
+    depth, width = (-(-head // shape.n) for head in (problem.depth, problem.width))
+    kernel.define(f"#define IN_REGISTERS {tiling.in_registers:d}")
+    kernel.constants(M=shape.m, N=shape.n, SUBGROUP=kernel.target.subgroup_size, DEPTH_TILES=depth, WIDTH_TILES=width)
+    kernel.constants(BANDS=tiling.bands, KEY_TILES=tiling.key_tiles)
+    return depth * shape.n, width * shape.n
+
+
+def _register_constants(kernel: KernelBuilder, problem: Problem, tiling: RegisterTiling) -> tuple[int, int]:
+    """Also gives the padded sizes of a key and a value."""
+    depth, width = tiling.slice(problem.depth), tiling.slice(problem.width)
+    kernel.define(f"#define SHUFFLES {has_shuffles(kernel.target):d}")
+    kernel.constants(LANES=tiling.lanes, TEAM_ROWS=tiling.team_rows, KEY_SLICE=depth, VALUE_SLICE=width)
+    kernel.constants(SPLITS=tiling.splits, CHUNK=tiling.chunk, STAGED=tiling.staged > 0)
+    return 4 * tiling.lanes * depth, 4 * tiling.lanes * width
+
+
+def _rounds_in_step(tiling: Tiling) -> int:
+    """With the loops over a tile's elements, if the driver does not unroll them."""
+    return 32 * tiling.bands * (tiling.key_tiles + 1) if isinstance(tiling, MatrixTiling) else tiling.staged + 2
+
+
+def _bias(node: Attention) -> Scalar | None:
+    """The part of the score that comes from memory. It can be fetched before the products are known."""
+    parts = (part for x in walk(node.score) if SCORE in x.free and not x.bound for part in x.operands)
+    usable = (x for x in parts if x.free <= {*node.axes, node.j} and x.dtype in (DType.F32, DType.BOOL))
+    return next((x for x in usable if node.j in x.free and loads(x)), None)
+
+
+def _define_score(kernel: KernelBuilder, node: Attention, row: Var, key: Var) -> None:
+    batch, i, _ = node.axes
+    place, fetched, bias = {i: row, node.j: key}, Placeholder("bias", DType.F32), _bias(node)
+    score = node.score if bias is None else substitute(node.score, {bias: ops.cast(fetched, bias.dtype)})
+    kernel.function(
+        "load_bias", (batch, row, key), at_each([ops.scalar(0.0 if bias is None else bias, DType.F32)], [place])
+    )
+    kernel.function("score", (batch, row, key, SCORE, fetched), [substitute(score, place)])
+    visible = ops.scalar(node.j.extent, DType.I32)
+    if node.visible is not ALL_KEYS:
+        visible = ops.where(ops.less(row, i.extent), ops.minimum(substitute(node.visible, place), visible), 0)
+    kernel.function("visible_keys", (batch, row), [visible])
+
+
+def _define_store(kernel: KernelBuilder, node: Attention, row: Var, vector: Var) -> None:
+    batch, i, e = node.axes
+    results = [Placeholder("result", DType.F32) for _ in range(4)]
+    stores = []
+    for c, result in enumerate(results):
+        inside = ops.less(row, i.extent) & ops.less(4 * vector + c, e.extent)
+        stores += [
+            x.guarded(inside) for x in stores_at_each(node.stores, [{i: row, e: 4 * vector + c, RESULT: result}])
+        ]
+    kernel.store_function("store_result", (batch, row, vector, *results), stores)

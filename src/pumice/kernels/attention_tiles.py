@@ -1,0 +1,198 @@
+"""The ways to share an attention among threads, which of them fit a target, and which is likely to be fastest."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from pumice.ir.graph import Attention
+from pumice.ir.ranges import interval, typical
+from pumice.kernels.reductions import has_shuffles
+from pumice.plan.dtypes import DType
+from pumice.plan.target import Feature, MatrixShape, Target
+
+_VECTOR_BYTES = 16
+_SPARE_BYTES = 16  # For the word in which a workgroup agrees where its keys end.
+_MOST_HELD = 256  # Floats of queries and results in one thread. More would only spill, and take long to compile.
+
+
+@dataclass(frozen=True)
+class Problem:
+    """An attention's sizes, with typical values for dynamic ones, and the largest that a head can be."""
+
+    heads: int
+    queries: int
+    keys: int
+    depth: int
+    width: int
+    half: bool
+
+    @staticmethod
+    def of(node: Attention) -> "Problem":
+        batch, i, e = node.axes
+        heads, queries, keys = (max(typical(x.extent), 1) for x in (batch, i, node.j))
+        depth, width = (max(interval(x.extent)[1], 1) for x in (node.d, e))
+        return Problem(heads, queries, keys, depth, width, node.precision is DType.F16)
+
+
+@dataclass(frozen=True)
+class Workgroup:
+    """What follows from a tiling: see `attention_softmax.slang`. Memory is counted in vectors of 16 bytes."""
+
+    invocations: int
+    rows: int
+    step: int
+    parts: int
+    pass_vectors: int
+    part_stride: int
+    tile_vectors: int
+    scratch_vectors: int = 0
+
+    def fits(self, target: Target) -> bool:
+        shared = (self.tile_vectors + self.scratch_vectors) * _VECTOR_BYTES + _SPARE_BYTES
+        return self.invocations <= target.limits.invocations and shared <= target.limits.shared_bytes
+
+
+@dataclass(frozen=True)
+class RegisterTiling:
+    """For `attention.slang`."""
+
+    lanes: int  # Threads in a team: a power of two.
+    team_rows: int  # A power of two, and no more than `lanes`.
+    teams: int  # In each split.
+    splits: int
+    chunk: int  # Keys between two updates of the peak.
+    staged: int  # Chunks that each split finds in shared memory at a time. With none, it reads them itself.
+
+    def slice(self, head: int) -> int:
+        """How many vectors of a head each lane takes."""
+        return _ceil(head, 4 * self.lanes)
+
+    def workgroup(self, problem: Problem, target: Target) -> Workgroup:
+        rows, threads = self.teams * self.team_rows, self.teams * self.lanes
+        subgroup = _shuffle_width(target)
+        parts = self.splits // (math.gcd(self.splits, subgroup // threads) if subgroup % threads == 0 else 1)
+        step = self.splits * self.chunk * max(self.staged, 1)
+        staging = step * self.lanes * (self.slice(problem.depth) + self.slice(problem.width)) if self.staged else 0
+        room = (target.limits.shared_bytes - _SPARE_BYTES) // _VECTOR_BYTES // (parts * rows) - 1
+        vectors = self.lanes * _largest_divisor(self.slice(problem.width), room // self.lanes)
+        tile = max(staging, parts * rows * (vectors + 1))
+        return Workgroup(threads * self.splits, rows, step, parts, vectors, vectors + 1, tile)
+
+
+@dataclass(frozen=True)
+class MatrixTiling:
+    """For `attention_matrix.slang`."""
+
+    subgroups: int  # In each split.
+    bands: int
+    splits: int
+    key_tiles: int
+    in_registers: bool  # Uses NV matrix 2.
+
+    def workgroup(self, problem: Problem, target: Target) -> Workgroup:
+        shape = matrix_shape(target)
+        assert shape and target.subgroup_size
+        rows, step = self.subgroups * self.bands * shape.m, self.splits * self.key_tiles * shape.n
+        key_stride, value_stride = (_ceil(head, shape.n) * shape.n // 8 + 1 for head in (problem.depth, problem.width))
+        floats, subgroups = shape.n // 4, self.subgroups * self.splits
+        scratch = 0 if self.in_registers else subgroups * shape.m * (floats + 1)
+        room = ((target.limits.shared_bytes - _SPARE_BYTES) // _VECTOR_BYTES - scratch) // (self.splits * rows)
+        vectors = floats * _largest_divisor(_ceil(problem.width, shape.n), (room - 1) // floats - 1)
+        stride = vectors + floats + 1
+        tile = max(rows * key_stride, step * (key_stride + value_stride), self.splits * rows * stride)
+        return Workgroup(subgroups * target.subgroup_size, rows, step, self.splits, vectors, stride, tile, scratch)
+
+
+Tiling: TypeAlias = RegisterTiling | MatrixTiling
+
+
+def matrix_shape(target: Target) -> MatrixShape | None:
+    """A shape whose float results can be rounded to halves and multiplied again."""
+    if not target.has(Feature.MATRIX) or target.subgroup_size is None:
+        return None
+    halves = [x for x in target.matrix_shapes if x.operand is DType.F16 and x.n == x.k and x.n % 8 == 0]
+    rounded = {(x.m, x.n) for x in halves if x.accumulator is DType.F16}
+    usable = (x for x in halves if x.accumulator is DType.F32 and (x.m, x.n) in rounded)
+    return min(usable, key=lambda x: (abs(x.n - 16), abs(x.m - 16)), default=None)
+
+
+def register_tilings(problem: Problem, target: Target) -> Iterator[RegisterTiling]:
+    subgroup, head = _shuffle_width(target), max(problem.depth, problem.width)
+    for lanes, team_rows, chunk, staged in itertools.product((1, 2, 4, 8, 16, 32), (1, 2, 4), (4, 8), (0, 1, 2, 4)):
+        held = 4 * team_rows * (_ceil(problem.depth, 4 * lanes) + _ceil(problem.width, 4 * lanes))
+        if not team_rows <= lanes <= min(subgroup, max(head // 2 - 1, 1)) or held > _MOST_HELD:
+            continue
+        for teams, splits in itertools.product((1, 2, 4, 8, 16, 18, 20, 24, 32, 64), (1, 2, 4, 8, 16, 32, 64)):
+            tiling = RegisterTiling(lanes, team_rows, teams, splits, chunk, staged)
+            threads = lanes * teams * splits
+            if 32 <= threads <= 512 and threads % subgroup == 0 and (teams > 1 or not staged):
+                yield tiling
+
+
+def matrix_tilings(problem: Problem, target: Target) -> Iterator[MatrixTiling]:
+    if max(problem.depth, problem.width) > _MOST_HELD or not matrix_shape(target):
+        return
+    for subgroups, bands, splits, key_tiles in itertools.product(range(1, 9), (1, 2), (1, 2, 3, 4, 8), (1, 2, 4)):
+        if subgroups * splits <= 16:
+            yield MatrixTiling(subgroups, bands, splits, key_tiles, target.has(Feature.MATRIX2))
+
+
+def estimate(tiling: Tiling, problem: Problem, target: Target) -> float:
+    """Roughly the cycles it takes: one thread's path or the busiest core's work, which overlap only in part."""
+    group = tiling.workgroup(problem, target)
+    steps, heads = _ceil(problem.keys, group.step), problem.depth + problem.width
+    if isinstance(tiling, MatrixTiling):
+        tiles = tiling.bands * tiling.key_tiles
+        work = tiles * (80 + heads // 2) + tiling.key_tiles * heads // 2 + tiling.bands * (60 + problem.width // 2)
+        work += group.step * heads // group.invocations
+        held = tiling.bands * (problem.depth // 4 + problem.width // 2 + 12 * tiling.key_tiles)
+        held += group.step * heads // (2 * group.invocations)
+        wait = 200
+    else:
+        vectors = tiling.slice(problem.depth) + tiling.slice(problem.width)
+        key = vectors * (4 * tiling.team_rows + 6) + 4 * tiling.team_rows + 4 * tiling.lanes.bit_length() + 8
+        work = max(tiling.staged, 1) * (tiling.chunk * key + 2 * vectors * tiling.team_rows + 20)
+        held = 4 * vectors * tiling.team_rows + tiling.chunk * (1 if tiling.staged else 3 * vectors)
+        if tiling.staged:
+            work += 3 * group.step * heads // group.invocations
+            held += group.step * heads // group.invocations
+        wait = 200 if tiling.staged else 600
+    merge = _ceil(group.rows * problem.width, 4 * group.invocations) * (40 + 14 * group.parts)
+    thread = (steps * work + merge + 100) * (3 if (held + 40) > min(255, 65536 // group.invocations) else 1)
+    rounds = _ceil(problem.heads * _ceil(problem.queries, group.rows), target.cores)
+    busy, path = rounds * thread * _ceil(group.invocations, 32) / 4, 2 * thread + steps * wait
+    return max(busy, path) + min(busy, path) / 2
+
+
+@functools.lru_cache(32)
+def ranked(problem: Problem, target: Target) -> list[Tiling]:
+    """Every tiling that fits, the most promising first."""
+    tilings: list[Tiling] = [*register_tilings(problem, target)]
+    if problem.half:
+        tilings += matrix_tilings(problem, target)
+    fitting = [tiling for tiling in tilings if tiling.workgroup(problem, target).fits(target)]
+    if target.software:  # It spends longer compiling a kernel than running it.
+        return sorted(fitting, key=lambda tiling: (_code_size(tiling, problem), estimate(tiling, problem, target)))
+    return sorted(fitting, key=lambda tiling: estimate(tiling, problem, target))
+
+
+def _code_size(tiling: Tiling, problem: Problem) -> int:
+    if isinstance(tiling, MatrixTiling):
+        return tiling.bands * tiling.key_tiles + tiling.splits + abs(tiling.subgroups - 4)
+    vectors = tiling.slice(problem.depth) + tiling.slice(problem.width)
+    return tiling.chunk * vectors * (tiling.team_rows + tiling.staged) + tiling.splits + 8
+
+
+def _shuffle_width(target: Target) -> int:
+    return (target.subgroup_size or 1) if has_shuffles(target) else 1
+
+
+def _ceil(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _largest_divisor(number: int, at_most: int) -> int:
+    return next(d for d in range(max(min(number, at_most), 1), 0, -1) if number % d == 0)

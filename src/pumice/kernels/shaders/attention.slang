@@ -1,0 +1,248 @@
+// Attention in registers, for any device.
+//
+// A team of LANES threads holds TEAM_ROWS queries and their results, each thread a slice of the head, so every key
+// and value that a thread reads serves TEAM_ROWS rows. Scores never touch memory: the team adds its slices with
+// shuffles, which leave each row's score with one lane. A lane's r-th row is the team's row r ^ lane, and so the same
+// shuffles do for every lane.
+
+#include "attention_softmax.slang"
+
+static const int TEAMS = ROWS / TEAM_ROWS;  // In one split.
+static const int KEY_VECTORS = KEY_SLICE * LANES;
+static const int VALUE_VECTORS = VALUE_SLICE * LANES;
+static const int KEY_LOADS = (STEP * KEY_VECTORS + INVOCATIONS - 1) / INVOCATIONS;
+static const int VALUE_LOADS = (STEP * VALUE_VECTORS + INVOCATIONS - 1) / INVOCATIONS;
+
+float from_lane(float x, int distance)
+{
+#if SHUFFLES
+    if (distance != 0)
+        return WaveShuffle(x, int(WaveGetLaneIndex()) ^ distance);
+#endif
+    return x;
+}
+
+// One step's keys and values on their way to shared memory. They are fetched while the step before is worked on.
+struct Staging
+{
+    float4 keys[KEY_LOADS];
+    float4 values[VALUE_LOADS];
+
+    [mutating] [ForceInline]
+    void fetch(int batch, int start, int thread)
+    {
+        [unroll]
+        for (int n = 0; n < KEY_LOADS; n++)
+        {
+            let item = min(uint(n * INVOCATIONS + thread), STEP * KEY_VECTORS - 1);
+            keys[n] = load_key(batch, start + int(item / KEY_VECTORS), int(item % KEY_VECTORS));
+        }
+        [unroll]
+        for (int n = 0; n < VALUE_LOADS; n++)
+        {
+            let item = min(uint(n * INVOCATIONS + thread), STEP * VALUE_VECTORS - 1);
+            values[n] = load_value(batch, start + int(item / VALUE_VECTORS), int(item % VALUE_VECTORS));
+        }
+    }
+
+    [ForceInline]
+    void publish(int thread)
+    {
+        [unroll]
+        for (int n = 0; n < KEY_LOADS; n++)
+            if (n * INVOCATIONS + thread < STEP * KEY_VECTORS)
+                tile[n * INVOCATIONS + thread] = asuint(keys[n]);
+        [unroll]
+        for (int n = 0; n < VALUE_LOADS; n++)
+            if (n * INVOCATIONS + thread < STEP * VALUE_VECTORS)
+                tile[STEP * KEY_VECTORS + n * INVOCATIONS + thread] = asuint(values[n]);
+    }
+};
+
+struct Rows
+{
+    float4 queries[TEAM_ROWS][KEY_SLICE];
+    float4 results[TEAM_ROWS][VALUE_SLICE];
+    float peak;  // This and the sum are of the lane's first row.
+    float sum;
+
+    [mutating] [ForceInline]
+    void raise_peak(float higher)
+    {
+        let shrink = weigh(peak, higher);
+        peak = higher;
+        sum *= shrink;
+        [unroll]
+        for (int r = 0; r < TEAM_ROWS; r++)
+        {
+            let factor = from_lane(shrink, r);
+            [unroll]
+            for (int v = 0; v < VALUE_SLICE; v++)
+                results[r][v] *= factor;
+        }
+    }
+
+    // The product of the lane's first row with a key.
+    [ForceInline]
+    float product(float4 key[KEY_SLICE])
+    {
+        float dots[TEAM_ROWS];
+        [unroll]
+        for (int r = 0; r < TEAM_ROWS; r++)
+        {
+            dots[r] = 0.0;
+            [unroll]
+            for (int v = 0; v < KEY_SLICE; v++)
+            {
+                let q = queries[r][v];
+                dots[r] = mad(q.w, key[v].w, mad(q.z, key[v].z, mad(q.y, key[v].y, mad(q.x, key[v].x, dots[r]))));
+            }
+        }
+        [unroll]
+        for (int distance = TEAM_ROWS / 2; distance > 0; distance /= 2)
+            [unroll]
+            for (int r = 0; r < distance; r++)
+                dots[r] += from_lane(dots[r + distance], distance);
+        [unroll]
+        for (int distance = TEAM_ROWS; distance < LANES; distance *= 2)
+            dots[0] += from_lane(dots[0], distance);
+        return dots[0];
+    }
+
+    // Takes in CHUNK keys, from `offset` in the step that begins at `start`.
+    [mutating] [ForceInline]
+    void attend(int batch, int row, int lane, int start, int offset)
+    {
+        float scores[CHUNK];
+        float4 values[CHUNK][VALUE_SLICE];
+        var higher = peak;
+        [unroll]
+        for (int c = 0; c < CHUNK; c++)
+        {
+            let j = start + offset + c;
+            float4 key[KEY_SLICE];
+            [unroll]
+            for (int v = 0; v < KEY_SLICE; v++)
+            {
+                let vector = v * LANES + lane;
+                key[v] = STAGED ? asfloat(tile[(offset + c) * KEY_VECTORS + vector]) : load_key(batch, j, vector);
+            }
+            // Values that come from far away are asked for early.
+            [unroll]
+            for (int v = 0; v < VALUE_SLICE; v++)
+                values[c][v] = STAGED ? float4(0.0) : load_value(batch, j, v * LANES + lane);
+            let logit = score(batch, row, j, product(key), load_bias(batch, row, j));
+            scores[c] = select(j < KEYS, logit, -math::infinity());
+            higher = max(higher, scores[c]);
+        }
+        raise_peak(higher);
+        [unroll]
+        for (int c = 0; c < CHUNK; c++)
+        {
+            let weight = weigh(scores[c], peak);
+            sum += weight;
+            [unroll]
+            for (int v = 0; v < VALUE_SLICE; v++)
+                if (STAGED)
+                    values[c][v] = asfloat(tile[STEP * KEY_VECTORS + (offset + c) * VALUE_VECTORS + v * LANES + lane]);
+            [unroll]
+            for (int r = 0; r < TEAM_ROWS; r++)
+            {
+                let theirs = float4(from_lane(weight, r));
+                [unroll]
+                for (int v = 0; v < VALUE_SLICE; v++)
+                    results[r][v] = mad(theirs, values[c][v], results[r][v]);
+            }
+        }
+    }
+
+    // Splits in one subgroup become one part without going through memory.
+    [mutating] [ForceInline]
+    void join_neighbours()
+    {
+        static const int NEAREST = TEAMS * LANES;
+        static const int BEYOND = NEAREST * SPLITS / PARTS;
+        if (SPLITS == PARTS)
+            return;
+        var highest = peak;
+        [unroll]
+        for (int distance = NEAREST; distance < BEYOND; distance *= 2)
+            highest = max(highest, from_lane(highest, distance));
+        raise_peak(highest);
+        [unroll]
+        for (int distance = NEAREST; distance < BEYOND; distance *= 2)
+        {
+            sum += from_lane(sum, distance);
+            [unroll]
+            for (int r = 0; r < TEAM_ROWS; r++)
+                [unroll]
+                for (int v = 0; v < VALUE_SLICE; v++)
+                    [unroll]
+                    for (int c = 0; c < 4; c++)
+                        results[r][v][c] += from_lane(results[r][v][c], distance);
+        }
+    }
+};
+
+[shader("compute")] [numthreads(INVOCATIONS, 1, 1)]
+void main(uint3 id: SV_GroupID, uint3 local: SV_GroupThreadID)
+{
+    if (group_index(id) >= GROUPS)
+        return;
+    let place = place_of(group_index(id));
+    let thread = int(local.x);
+    let lane = int(local.x % LANES);
+    let split = int(local.x / (LANES * TEAMS));
+    let row = int(local.x / LANES % TEAMS * TEAM_ROWS + local.x % TEAM_ROWS);
+
+    Staging staging;
+    if (STAGED)
+        staging.fetch(place.batch, 0, thread);
+    Rows rows = {};
+    rows.peak = LOWEST;
+    [unroll]
+    for (int r = 0; r < TEAM_ROWS; r++)
+        [unroll]
+        for (int v = 0; v < KEY_SLICE; v++)
+            rows.queries[r][v] = load_query(place.batch, place.first_row + (row ^ r), v * LANES + lane);
+
+    // The first step never waits to learn where the keys end.
+    let end = end_of_keys(place, thread);
+    var start = 0;
+    do
+    {
+        if (STAGED)
+        {
+            staging.publish(thread);
+            GroupMemoryBarrierWithGroupSync();
+            if (start + STEP < end)
+                staging.fetch(place.batch, start + STEP, thread);
+        }
+        for (int offset = 0; offset < STEP; offset += SPLITS * CHUNK)
+            if (offset == 0 || start + offset < end)
+                rows.attend(place.batch, place.first_row + row, lane, start, offset + split * CHUNK);
+        if (STAGED)
+            GroupMemoryBarrierWithGroupSync();
+        start += STEP;
+    } while (start < end);
+
+    rows.join_neighbours();
+    let part = int(uint(split) / (SPLITS / PARTS));
+    let speaks = uint(split) % (SPLITS / PARTS) == 0;
+    if (speaks && lane < TEAM_ROWS)
+        tile[part_row(part, row) + PASS_VECTORS].xy = asuint(float2(rows.peak, rows.sum));
+    [unroll]
+    for (int first = 0; first < VALUE_SLICE; first += PASS_VECTORS / LANES)
+    {
+        if (first > 0)
+            GroupMemoryBarrierWithGroupSync();
+        if (speaks)
+            [unroll]
+            for (int r = 0; r < TEAM_ROWS; r++)
+                [unroll]
+                for (int v = 0; v < PASS_VECTORS / LANES; v++)
+                    tile[part_row(part, row ^ r) + v * LANES + lane] = asuint(rows.results[r][first + v]);
+        GroupMemoryBarrierWithGroupSync();
+        merge_parts(place, thread, first * LANES);
+    }
+}

@@ -1,0 +1,345 @@
+// Attention on the matrix units, with half operands and float sums.
+//
+// A subgroup takes BANDS bands of M queries through its split of each step, KEY_TILES tiles of N keys. Scores, peaks
+// and sums all stay in accumulator tiles, in which a row's peak fills the row. Three things need to know how a tile
+// is spread over threads: an element's position, a reduction along rows, and turning scores into an operand.
+// NV matrix 2 does them in registers, and without it they go through shared memory.
+
+#include "attention_softmax.slang"
+
+using namespace linalg;
+
+typealias Tile = CoopMat<float, MemoryScope.Subgroup, M, N, CoopMatMatrixUse.MatrixAccumulator>;
+typealias Left = CoopMat<half, MemoryScope.Subgroup, M, N, CoopMatMatrixUse.MatrixA>;
+typealias Right = CoopMat<half, MemoryScope.Subgroup, N, N, CoopMatMatrixUse.MatrixB>;
+static const let BY_ROWS = CoopMatMatrixLayout.RowMajor;
+static const let BY_COLUMNS = CoopMatMatrixLayout.ColumnMajor;
+
+static const int SUBGROUPS = INVOCATIONS / SUBGROUP;
+static const int HALVES = N / 8;  // Vectors in a row of an operand tile.
+static const int FLOATS = N / 4;  // And of an accumulator tile.
+
+// A spare vector in each row spreads a tile's rows over the banks.
+static const int KEY_STRIDE = DEPTH_TILES * HALVES + 1;
+static const int VALUE_STRIDE = WIDTH_TILES * HALVES + 1;
+static const int VALUES_AT = STEP * KEY_STRIDE;
+
+float larger(float a, float b) { return max(a, b); }
+float added(float a, float b) { return a + b; }
+
+#if IN_REGISTERS
+
+// Slang's MapElement gives invalid SPIR-V for a closure over two matrices, so what is needed goes as operands.
+typealias Elementwise = functype(uint, uint, float, float, int, int, int) -> float;
+
+[ForceInline]
+Tile each(Elementwise function, Tile a, Tile b, int x, int y, int z)
+{
+    return spirv_asm
+    {
+        OpCapability CooperativeMatrixPerElementOperationsNV;
+        OpExtension "SPV_NV_cooperative_matrix2";
+        result:$$Tile = OpCooperativeMatrixPerElementOpNV $a $function $b $x $y $z
+    };
+}
+
+float bias_at(uint r, uint c, float a, float b, int batch, int i, int j) { return load_bias(batch, i + int(r), j + int(c)); }
+float splice_at(uint r, uint c, float a, float b, int columns, int y, int z) { return select(int(c) < columns, a, b); }
+
+float score_at(uint r, uint c, float product, float bias, int batch, int i, int j)
+{
+    return score(batch, i + int(r), j + int(c), product, bias);
+}
+
+struct Layout
+{
+    __init(int thread) {}
+
+    [ForceInline] Tile biases(int batch, int i, int j) { return each(bias_at, Tile(0.0), Tile(0.0), batch, i, j); }
+    [ForceInline] Tile scores(int batch, int i, int j, Tile x, Tile biases) { return each(score_at, x, biases, batch, i, j); }
+    [ForceInline] Tile splice(Tile left, int columns, Tile right) { return each(splice_at, left, right, columns, 0, 0); }
+    [ForceInline] Tile row_peaks(Tile x) { return x.ReduceRow<N>(larger); }
+    [ForceInline] Tile row_sums(Tile x) { return x.ReduceRow<N>(added); }
+    [ForceInline] Left operand(Tile x) { return Left(x); }
+};
+
+#else
+
+static const int SCRATCH_STRIDE = FLOATS + 1;
+groupshared uint4 scratch[SUBGROUPS * M * SCRATCH_STRIDE];
+
+struct Layout
+{
+    int base;  // Of this subgroup's scratch.
+    int lane;
+    Tile positions;  // Each element holds its own row * N + column.
+
+    __init(int thread)
+    {
+        base = int(uint(thread) / SUBGROUP) * M * SCRATCH_STRIDE;
+        lane = int(uint(thread) % SUBGROUP);
+        for (uint item = lane; item < M * FLOATS; item += SUBGROUP)
+            scratch[base + item / FLOATS * SCRATCH_STRIDE + item % FLOATS] = asuint(float4(4 * item + uint4(0, 1, 2, 3)));
+        GroupMemoryBarrierWithWaveSync();
+        positions = Tile.Load<BY_ROWS>(scratch, base, SCRATCH_STRIDE);
+    }
+
+    [ForceInline] int row(int n) { return int(uint(positions[n]) / N); }
+    [ForceInline] int column(int n) { return int(uint(positions[n]) % N); }
+
+    [ForceInline]
+    Tile biases(int batch, int i, int j)
+    {
+        var result = Tile(0.0);
+        for (int n = 0; n < Tile.GetLength(); n++)
+            result[n] = load_bias(batch, i + row(n), j + column(n));
+        return result;
+    }
+
+    [ForceInline]
+    Tile scores(int batch, int i, int j, Tile products, Tile biases)
+    {
+        for (int n = 0; n < Tile.GetLength(); n++)
+            products[n] = score(batch, i + row(n), j + column(n), products[n], biases[n]);
+        return products;
+    }
+
+    [ForceInline]
+    Tile splice(Tile left, int columns, Tile right)
+    {
+        for (int n = 0; n < Tile.GetLength(); n++)
+            left[n] = select(column(n) < columns, left[n], right[n]);
+        return left;
+    }
+
+    [ForceInline]
+    Tile along_rows<let PEAKS : bool>(Tile x)
+    {
+        GroupMemoryBarrierWithWaveSync();
+        x.Store<BY_ROWS>(scratch, base, SCRATCH_STRIDE);
+        GroupMemoryBarrierWithWaveSync();
+        for (int r = lane; r < M; r += SUBGROUP)
+        {
+            let first = base + r * SCRATCH_STRIDE;
+            var all = asfloat(scratch[first]);
+            [unroll]
+            for (int v = 1; v < FLOATS; v++)
+                all = PEAKS ? max(all, asfloat(scratch[first + v])) : all + asfloat(scratch[first + v]);
+            let one = PEAKS ? max(max(all.x, all.y), max(all.z, all.w)) : all.x + all.y + (all.z + all.w);
+            scratch[first + FLOATS].x = asuint(one);
+        }
+        GroupMemoryBarrierWithWaveSync();
+        for (int n = 0; n < Tile.GetLength(); n++)
+            x[n] = asfloat(scratch[base + row(n) * SCRATCH_STRIDE + FLOATS].x);
+        return x;
+    }
+
+    [ForceInline] Tile row_peaks(Tile x) { return along_rows<true>(x); }
+    [ForceInline] Tile row_sums(Tile x) { return along_rows<false>(x); }
+
+    [ForceInline]
+    Left operand(Tile x)
+    {
+        GroupMemoryBarrierWithWaveSync();
+        CoopMat<half, MemoryScope.Subgroup, M, N, CoopMatMatrixUse.MatrixAccumulator>(x)
+            .Store<BY_ROWS>(scratch, base, SCRATCH_STRIDE);
+        GroupMemoryBarrierWithWaveSync();
+        return Left.Load<BY_ROWS>(scratch, base, SCRATCH_STRIDE);
+    }
+};
+
+#endif
+
+[ForceInline]
+Tile weigh(Tile scores, Tile peaks)
+{
+    for (int n = 0; n < Tile.GetLength(); n++)
+        scores[n] = weigh(scores[n], peaks[n]);
+    return scores;
+}
+
+[ForceInline]
+Tile larger_of(Tile a, Tile b)
+{
+    for (int n = 0; n < Tile.GetLength(); n++)
+        a[n] = max(a[n], b[n]);
+    return a;
+}
+
+enum Operand { Queries, Keys, Values };
+
+// COUNT rows of halves on their way to shared memory.
+struct Staging<let OPERAND : Operand, let COUNT : int, let VECTORS : int>
+{
+    static const int LOADS = (COUNT * VECTORS + INVOCATIONS - 1) / INVOCATIONS;
+    uint4 held[LOADS];
+
+    [mutating] [ForceInline]
+    void fetch(int batch, int first, int thread)
+    {
+        [unroll]
+        for (int n = 0; n < LOADS; n++)
+        {
+            let item = min(uint(n * INVOCATIONS + thread), COUNT * VECTORS - 1);
+            let row = first + int(item / VECTORS);
+            let vector = int(item % VECTORS);
+            held[n] = OPERAND == Operand.Queries ? load_query(batch, row, vector)
+                    : OPERAND == Operand.Keys    ? load_key(batch, row, vector)
+                                                 : load_value(batch, row, vector);
+        }
+    }
+
+    [ForceInline]
+    void publish(int at, int thread)
+    {
+        [unroll]
+        for (int n = 0; n < LOADS; n++)
+        {
+            let item = uint(n * INVOCATIONS + thread);
+            if ((n + 1) * INVOCATIONS <= COUNT * VECTORS || item < COUNT * VECTORS)
+                tile[at + item / VECTORS * (VECTORS + 1) + item % VECTORS] = held[n];
+        }
+    }
+};
+
+[shader("compute")] [numthreads(INVOCATIONS, 1, 1)]
+void main(uint3 id: SV_GroupID, uint3 local: SV_GroupThreadID)
+{
+    if (group_index(id) >= GROUPS)
+        return;
+    let place = place_of(group_index(id));
+    let batch = place.batch;
+    let thread = int(local.x);
+    let split = int(local.x / SUBGROUP % PARTS);
+    let row = int(local.x / (SUBGROUP * PARTS)) * BANDS * M;
+    let offset = split * KEY_TILES * N;
+
+    Staging<Operand.Queries, ROWS, DEPTH_TILES * HALVES> first_queries;
+    Staging<Operand.Keys, STEP, DEPTH_TILES * HALVES> next_keys;
+    Staging<Operand.Values, STEP, WIDTH_TILES * HALVES> next_values;
+    first_queries.fetch(batch, place.first_row, thread);
+    next_keys.fetch(batch, 0, thread);
+    next_values.fetch(batch, 0, thread);
+    let layout = Layout(thread);
+    Tile biases[BANDS][KEY_TILES];
+    [unroll]
+    for (int b = 0; b < BANDS; b++)
+        [unroll]
+        for (int t = 0; t < KEY_TILES; t++)
+            biases[b][t] = layout.biases(batch, place.first_row + row + b * M, offset + t * N);
+    let end = end_of_keys(place, thread);
+
+    first_queries.publish(0, thread);
+    GroupMemoryBarrierWithGroupSync();
+    Left queries[BANDS][DEPTH_TILES];
+    Tile results[BANDS][WIDTH_TILES];
+    Tile peaks[BANDS];
+    Tile sums[BANDS];  // Added along rows only at the end.
+    [unroll]
+    for (int b = 0; b < BANDS; b++)
+    {
+        [unroll]
+        for (int d = 0; d < DEPTH_TILES; d++)
+            queries[b][d] = Left.Load<BY_ROWS>(tile, (row + b * M) * KEY_STRIDE + d * HALVES, KEY_STRIDE);
+        [unroll]
+        for (int e = 0; e < WIDTH_TILES; e++)
+            results[b][e] = Tile(0.0);
+        peaks[b] = Tile(LOWEST);
+        sums[b] = Tile(0.0);
+    }
+
+    for (int start = 0; start < end; start += STEP)
+    {
+        GroupMemoryBarrierWithGroupSync();
+        next_keys.publish(0, thread);
+        next_values.publish(VALUES_AT, thread);
+        GroupMemoryBarrierWithGroupSync();
+        let more = start + STEP < end;
+        if (more)
+        {
+            next_keys.fetch(batch, start + STEP, thread);
+            next_values.fetch(batch, start + STEP, thread);
+        }
+
+        Tile scores[BANDS][KEY_TILES];
+        [unroll]
+        for (int d = 0; d < DEPTH_TILES; d++)
+            [unroll]
+            for (int t = 0; t < KEY_TILES; t++)
+            {
+                let keys = Right.Load<BY_COLUMNS>(tile, (offset + t * N) * KEY_STRIDE + d * HALVES, KEY_STRIDE);
+                [unroll]
+                for (int b = 0; b < BANDS; b++)
+                    scores[b][t] = coopMatMulAdd<float, false>(queries[b][d], keys, d == 0 ? Tile(0.0) : scores[b][t]);
+            }
+
+        Left weights[BANDS][KEY_TILES];
+        [unroll]
+        for (int b = 0; b < BANDS; b++)
+        {
+            let i = place.first_row + row + b * M;
+            let j = start + offset;
+            [unroll]
+            for (int t = 0; t < KEY_TILES; t++)
+                scores[b][t] = layout.scores(batch, i, j + t * N, scores[b][t], biases[b][t]);
+            if (BIASED && more)
+                [unroll]
+                for (int t = 0; t < KEY_TILES; t++)
+                    biases[b][t] = layout.biases(batch, i, j + STEP + t * N);
+            if (RAGGED && start + STEP > KEYS)
+                [unroll]
+                for (int t = 0; t < KEY_TILES; t++)
+                    scores[b][t] = layout.splice(scores[b][t], KEYS - j - t * N, Tile(-math::infinity()));
+
+            var higher = peaks[b];
+            [unroll]
+            for (int t = 0; t < KEY_TILES; t++)
+                higher = larger_of(higher, scores[b][t]);
+            higher = layout.row_peaks(higher);
+            let shrink = weigh(peaks[b], higher);
+            peaks[b] = higher;
+            sums[b] = sums[b] * shrink;
+            [unroll]
+            for (int e = 0; e < WIDTH_TILES; e++)
+                results[b][e] = results[b][e] * shrink;
+            [unroll]
+            for (int t = 0; t < KEY_TILES; t++)
+            {
+                let weight = weigh(scores[b][t], higher);
+                sums[b] = sums[b] + weight;
+                weights[b][t] = layout.operand(weight);
+            }
+        }
+
+        [unroll]
+        for (int t = 0; t < KEY_TILES; t++)
+            [unroll]
+            for (int e = 0; e < WIDTH_TILES; e++)
+            {
+                let at = VALUES_AT + (offset + t * N) * VALUE_STRIDE + e * HALVES;
+                let values = Right.Load<BY_ROWS>(tile, at, VALUE_STRIDE);
+                [unroll]
+                for (int b = 0; b < BANDS; b++)
+                    results[b][e] = coopMatMulAdd<float, false>(weights[b][t], values, results[b][e]);
+            }
+    }
+
+    GroupMemoryBarrierWithGroupSync();
+    [unroll]
+    for (int b = 0; b < BANDS; b++)
+        layout.splice(peaks[b], 1, layout.row_sums(sums[b]))
+            .Store<BY_ROWS>(tile, part_row(split, row + b * M) + PASS_VECTORS, PART_STRIDE);
+    [unroll]
+    for (int first = 0; first < WIDTH_TILES; first += PASS_VECTORS / FLOATS)
+    {
+        if (first > 0)
+            GroupMemoryBarrierWithGroupSync();
+        [unroll]
+        for (int b = 0; b < BANDS; b++)
+            [unroll]
+            for (int e = 0; e < PASS_VECTORS / FLOATS; e++)
+                results[b][first + e].Store<BY_ROWS>(tile, part_row(split, row + b * M) + e * FLOATS, PART_STRIDE);
+        GroupMemoryBarrierWithGroupSync();
+        merge_parts(place, thread, first * FLOATS);
+    }
+}

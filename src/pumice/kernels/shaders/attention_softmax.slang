@@ -1,0 +1,71 @@
+// What both forms of attention share: the running softmax, and the merging of its parts.
+//
+// A workgroup takes ROWS queries of one head through the keys, STEP at a time. Several splits share each step, and
+// each keeps its own peak, sum and weighted values for every row until the end.
+
+// Peaks start here, not at -inf, so that a score of -inf always weighs nothing and never makes a NaN.
+static const float LOWEST = -3.402823466e38;
+
+// Keys and values while the loop runs, then the parts of the result.
+groupshared uint4 tile[TILE_VECTORS];
+
+// The difference comes first: a mask of the lowest float would overflow if it were scaled.
+float weigh(float score, float peak) { return exp2((score - peak) * math::LOG2_E); }
+
+struct Place
+{
+    int batch;
+    int first_row;
+};
+
+// Later rows go first, since under a causal mask they have the most to do.
+Place place_of(int group)
+{
+    let blocks = uint(ROW_BLOCKS);
+    return { int(uint(group) / blocks), int(blocks - 1 - uint(group) % blocks) * ROWS };
+}
+
+groupshared int furthest_key;
+
+// Where the keys end that any of this workgroup's rows can see.
+int end_of_keys(Place place, int thread)
+{
+    if (!BOUNDED || ROWS == 1)
+        return visible_keys(place.batch, place.first_row);
+    if (thread == 0)
+        furthest_key = 0;
+    GroupMemoryBarrierWithGroupSync();
+    for (int row = thread; row < ROWS; row += INVOCATIONS)
+        InterlockedMax(furthest_key, visible_keys(place.batch, place.first_row + row));
+    GroupMemoryBarrierWithGroupSync();
+    return furthest_key;
+}
+
+// Where a part's row starts in `tile`, which holds PASS_VECTORS vectors of it at a time, then its peak and sum.
+int part_row(int part, int row) { return (part * ROWS + row) * PART_STRIDE; }
+
+// Adds up the parts in a fixed order, and stores those columns of the result.
+void merge_parts(Place place, int thread, int first_vector)
+{
+    for (int item = thread; item < ROWS * PASS_VECTORS; item += INVOCATIONS)
+    {
+        let row = int(uint(item) / PASS_VECTORS);
+        let vector = int(uint(item) % PASS_VECTORS);
+        var peak = LOWEST;
+        [unroll]
+        for (int part = 0; part < PARTS; part++)
+            peak = max(peak, asfloat(tile[part_row(part, row) + PASS_VECTORS].x));
+        var sum = 0.0;
+        var total = float4(0.0);
+        [unroll]
+        for (int part = 0; part < PARTS; part++)
+        {
+            let own = asfloat(tile[part_row(part, row) + PASS_VECTORS].xy);
+            let weight = PARTS == 1 ? 1.0 : weigh(own.x, peak);
+            sum = mad(own.y, weight, sum);
+            total = mad(asfloat(tile[part_row(part, row) + vector]), float4(weight), total);
+        }
+        let result = total * select(sum == 0.0, SAFE ? 0.0 : math::not_a_number(), 1.0 / sum);
+        store_result(place.batch, place.first_row + row, first_vector + vector, result.x, result.y, result.z, result.w);
+    }
+}
