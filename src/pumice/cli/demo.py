@@ -1,4 +1,4 @@
-"""`pumice demo`: sentence similarities from all-MiniLM-L6-v2, or from a small built-in model where that is out of reach."""
+"""`pumice demo`: sentence similarities from all-MiniLM-L6-v2, or else from a small built-in model."""
 
 import time
 import warnings

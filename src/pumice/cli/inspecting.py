@@ -95,7 +95,8 @@ def _describe_pte(path: Path) -> "Description":
 
 def _render_pte(description: "Description") -> Iterator[str]:
     for method in description.methods:
-        yield f"In ExecuTorch, {method.name} is {counted(method.blobs, 'blob')} and {counted(method.host_calls, 'host call')}:"
+        blobs, calls = counted(method.blobs, "blob"), counted(method.host_calls, "host call")
+        yield f"In ExecuTorch, {method.name} is {blobs} and {calls}:"
         for step in method.steps:
             names = ", ".join(list(dict.fromkeys(step.operators))[:6])
             more = f" ({len(step.operators)} operators)" if len(step.operators) > 1 else ""

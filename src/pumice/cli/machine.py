@@ -18,14 +18,15 @@ from pumice.vulkan import Adapter, list_devices, open_device
 
 def _describe(adapter: Adapter) -> list[str]:
     target, limits = adapter.target, adapter.target.limits
+    shared = byte_size(limits.shared_bytes)
     shapes = ", ".join(f"{s.m}x{s.n}x{s.k} {s.operand} into {s.accumulator}" for s in target.matrix_shapes)
     return [
         f"{adapter.index}: {adapter.name} ({adapter.kind}, {byte_size(adapter.memory)})",
         f"   driver    {target.driver}, Vulkan {target.vulkan[0]}.{target.vulkan[1]}",
         f"   features  {', '.join(sorted(feature.name.lower() for feature in target.features)) or 'none'}",
         f"   matrices  {shapes or 'none'}",
-        f"   limits    subgroups of {target.subgroup_size or 'varying size'}, {limits.invocations} threads, "
-        f"{byte_size(limits.shared_bytes)} shared, {limits.bindings} bindings of {byte_size(limits.buffer_range)}",
+        f"   threads   {limits.invocations} in a workgroup, {target.subgroup_size or 'a varying number'} in a subgroup",
+        f"   memory    {shared} shared, {limits.bindings} bindings of {byte_size(limits.buffer_range)}",
     ]
 
 

@@ -39,9 +39,10 @@ def render(measured: Profile, by_kernel: bool) -> Iterator[RenderableType]:
         yield table(("count", *_HEADINGS), [(len(group), *_row(group, total)) for group in ranked])
     else:
         yield table(("#", *_HEADINGS), [(at, *_row([each], total)) for at, each in enumerate(measured.dispatches)])
+    dispatches = counted(len(measured.dispatches), "dispatch", "dispatches")
     barriers = sum(each.dispatch.barrier for each in measured.dispatches)
     yield (
-        f"\nGPU:   {1e3 * measured.gpu_seconds:.3f} ms for {counted(len(measured.dispatches), 'dispatch', 'dispatches')} "
+        f"\nGPU:   {1e3 * measured.gpu_seconds:.3f} ms for {dispatches} "
         f"and {counted(barriers, 'barrier')} ({1e3 * total:.3f} ms when each is timed alone, as above)\n"
         f"Host:  {1e3 * measured.host_seconds:.3f} ms ({measured.host_seconds / measured.call_seconds:.0%}) "
         "for checks, transfers, submission and host operators\n"
