@@ -57,13 +57,15 @@ def generate_attention(node: Attention, target: Target, tiling: Tiling) -> Launc
     # What lies past the last key has no weight, but it must also be finite.
     value = ops.where(ops.less(key, node.j.extent), node.value, 0.0)
     for name, operand, along, position, across, padded in (
-        ("load_query", node.query, i, row, node.d, depth),
-        ("load_key", node.key, node.j, key, node.d, depth),
-        ("load_value", value, node.j, key, e, width),
+        ("query", node.query, i, row, node.d, depth),
+        ("key", node.key, node.j, key, node.d, depth),
+        ("value", value, node.j, key, e, width),
     ):
         vector, column = Var(padded // lanes), Var(padded)
         inside = ops.where(ops.less(column, across.extent), substitute(operand, {along: position, across: column}), 0.0)
-        define(name, (batch, position, vector), at_each([inside], [{column: vector * lanes + c} for c in range(lanes)]))
+        elements = at_each([inside], [{column: vector * lanes + c} for c in range(lanes)])
+        parameters = batch, position, vector
+        define(name, parameters, elements, kernel.fetch_function(name, parameters, elements))
     _define_score(kernel, node, row, key)
     _define_store(kernel, node, row, Var(width // 4))
 

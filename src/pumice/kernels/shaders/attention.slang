@@ -10,8 +10,7 @@
 static const int TEAMS = ROWS / TEAM_ROWS;  // In one split.
 static const int KEY_VECTORS = KEY_SLICE * LANES;
 static const int VALUE_VECTORS = VALUE_SLICE * LANES;
-static const int KEY_LOADS = (STEP * KEY_VECTORS + INVOCATIONS - 1) / INVOCATIONS;
-static const int VALUE_LOADS = (STEP * VALUE_VECTORS + INVOCATIONS - 1) / INVOCATIONS;
+static const int VALUES_AT = STEP * KEY_VECTORS;
 
 float from_lane(float x, int distance)
 {
@@ -21,43 +20,6 @@ float from_lane(float x, int distance)
 #endif
     return x;
 }
-
-// One step's keys and values on their way to shared memory. They are fetched while the step before is worked on.
-struct Staging
-{
-    float4 keys[KEY_LOADS];
-    float4 values[VALUE_LOADS];
-
-    [mutating] [ForceInline]
-    void fetch(int batch, int start, int thread)
-    {
-        [unroll]
-        for (int n = 0; n < KEY_LOADS; n++)
-        {
-            let item = min(uint(n * INVOCATIONS + thread), STEP * KEY_VECTORS - 1);
-            keys[n] = load_key(batch, start + int(item / KEY_VECTORS), int(item % KEY_VECTORS));
-        }
-        [unroll]
-        for (int n = 0; n < VALUE_LOADS; n++)
-        {
-            let item = min(uint(n * INVOCATIONS + thread), STEP * VALUE_VECTORS - 1);
-            values[n] = load_value(batch, start + int(item / VALUE_VECTORS), int(item % VALUE_VECTORS));
-        }
-    }
-
-    [ForceInline]
-    void publish(int thread)
-    {
-        [unroll]
-        for (int n = 0; n < KEY_LOADS; n++)
-            if (n * INVOCATIONS + thread < STEP * KEY_VECTORS)
-                tile[n * INVOCATIONS + thread] = asuint(keys[n]);
-        [unroll]
-        for (int n = 0; n < VALUE_LOADS; n++)
-            if (n * INVOCATIONS + thread < STEP * VALUE_VECTORS)
-                tile[STEP * KEY_VECTORS + n * INVOCATIONS + thread] = asuint(values[n]);
-    }
-};
 
 struct Rows
 {
@@ -125,12 +87,12 @@ struct Rows
             for (int v = 0; v < KEY_SLICE; v++)
             {
                 let vector = v * LANES + lane;
-                key[v] = STAGED ? asfloat(tile[(offset + c) * KEY_VECTORS + vector]) : load_key(batch, j, vector);
+                key[v] = STAGED ? asfloat(tile[(offset + c) * KEY_VECTORS + vector]) : load<Keys>(batch, j, vector);
             }
             // Values that come from far away are asked for early.
             [unroll]
             for (int v = 0; v < VALUE_SLICE; v++)
-                values[c][v] = STAGED ? float4(0.0) : load_value(batch, j, v * LANES + lane);
+                values[c][v] = STAGED ? float4(0.0) : load<Values>(batch, j, v * LANES + lane);
             let logit = score(batch, row, j, product(key), load_bias(batch, row, j));
             scores[c] = select(j < KEYS, logit, -math::infinity());
             higher = max(higher, scores[c]);
@@ -144,7 +106,7 @@ struct Rows
             [unroll]
             for (int v = 0; v < VALUE_SLICE; v++)
                 if (STAGED)
-                    values[c][v] = asfloat(tile[STEP * KEY_VECTORS + (offset + c) * VALUE_VECTORS + v * LANES + lane]);
+                    values[c][v] = asfloat(tile[VALUES_AT + (offset + c) * VALUE_VECTORS + v * LANES + lane]);
             [unroll]
             for (int r = 0; r < TEAM_ROWS; r++)
             {
@@ -195,16 +157,20 @@ void main(uint3 id: SV_GroupID, uint3 local: SV_GroupThreadID)
     let split = int(local.x / (LANES * TEAMS));
     let row = int(local.x / LANES % TEAMS * TEAM_ROWS + local.x % TEAM_ROWS);
 
-    Staging staging;
+    Staging<Keys, STEP, KEY_VECTORS> keys;
+    Staging<Values, STEP, VALUE_VECTORS> values;
     if (STAGED)
-        staging.fetch(place.batch, 0, thread);
+    {
+        keys.fetch(place.batch, 0, thread);
+        values.fetch(place.batch, 0, thread);
+    }
     Rows rows = {};
     rows.peak = LOWEST;
     [unroll]
     for (int r = 0; r < TEAM_ROWS; r++)
         [unroll]
         for (int v = 0; v < KEY_SLICE; v++)
-            rows.queries[r][v] = load_query(place.batch, place.first_row + (row ^ r), v * LANES + lane);
+            rows.queries[r][v] = load<Queries>(place.batch, place.first_row + (row ^ r), v * LANES + lane);
 
     // The first step never waits to learn where the keys end.
     let end = end_of_keys(place, thread);
@@ -213,10 +179,14 @@ void main(uint3 id: SV_GroupID, uint3 local: SV_GroupThreadID)
     {
         if (STAGED)
         {
-            staging.publish(thread);
+            keys.publish(place.batch, start, thread, 0, KEY_VECTORS);
+            values.publish(place.batch, start, thread, VALUES_AT, VALUE_VECTORS);
             GroupMemoryBarrierWithGroupSync();
             if (start + STEP < end)
-                staging.fetch(place.batch, start + STEP, thread);
+            {
+                keys.fetch(place.batch, start + STEP, thread);
+                values.fetch(place.batch, start + STEP, thread);
+            }
         }
         for (int offset = 0; offset < STEP; offset += SPLITS * CHUNK)
             if (offset == 0 || start + offset < end)

@@ -166,42 +166,6 @@ Tile larger_of(Tile a, Tile b)
     return a;
 }
 
-enum Operand { Queries, Keys, Values };
-
-// COUNT rows of halves on their way to shared memory.
-struct Staging<let OPERAND : Operand, let COUNT : int, let VECTORS : int>
-{
-    static const int LOADS = (COUNT * VECTORS + INVOCATIONS - 1) / INVOCATIONS;
-    uint4 held[LOADS];
-
-    [mutating] [ForceInline]
-    void fetch(int batch, int first, int thread)
-    {
-        [unroll]
-        for (int n = 0; n < LOADS; n++)
-        {
-            let item = min(uint(n * INVOCATIONS + thread), COUNT * VECTORS - 1);
-            let row = first + int(item / VECTORS);
-            let vector = int(item % VECTORS);
-            held[n] = OPERAND == Operand.Queries ? load_query(batch, row, vector)
-                    : OPERAND == Operand.Keys    ? load_key(batch, row, vector)
-                                                 : load_value(batch, row, vector);
-        }
-    }
-
-    [ForceInline]
-    void publish(int at, int thread)
-    {
-        [unroll]
-        for (int n = 0; n < LOADS; n++)
-        {
-            let item = uint(n * INVOCATIONS + thread);
-            if ((n + 1) * INVOCATIONS <= COUNT * VECTORS || item < COUNT * VECTORS)
-                tile[at + item / VECTORS * (VECTORS + 1) + item % VECTORS] = held[n];
-        }
-    }
-};
-
 [shader("compute")] [numthreads(INVOCATIONS, 1, 1)]
 void main(uint3 id: SV_GroupID, uint3 local: SV_GroupThreadID)
 {
@@ -214,9 +178,9 @@ void main(uint3 id: SV_GroupID, uint3 local: SV_GroupThreadID)
     let row = int(local.x / (SUBGROUP * PARTS)) * BANDS * M;
     let offset = split * KEY_TILES * N;
 
-    Staging<Operand.Queries, ROWS, DEPTH_TILES * HALVES> first_queries;
-    Staging<Operand.Keys, STEP, DEPTH_TILES * HALVES> next_keys;
-    Staging<Operand.Values, STEP, WIDTH_TILES * HALVES> next_values;
+    Staging<Queries, ROWS, DEPTH_TILES * HALVES> first_queries;
+    Staging<Keys, STEP, DEPTH_TILES * HALVES> next_keys;
+    Staging<Values, STEP, WIDTH_TILES * HALVES> next_values;
     first_queries.fetch(batch, place.first_row, thread);
     next_keys.fetch(batch, 0, thread);
     next_values.fetch(batch, 0, thread);
@@ -229,7 +193,7 @@ void main(uint3 id: SV_GroupID, uint3 local: SV_GroupThreadID)
             biases[b][t] = layout.biases(batch, place.first_row + row + b * M, offset + t * N);
     let end = end_of_keys(place, thread);
 
-    first_queries.publish(0, thread);
+    first_queries.publish(batch, place.first_row, thread, 0, KEY_STRIDE);
     GroupMemoryBarrierWithGroupSync();
     Left queries[BANDS][DEPTH_TILES];
     Tile results[BANDS][WIDTH_TILES];
@@ -251,8 +215,8 @@ void main(uint3 id: SV_GroupID, uint3 local: SV_GroupThreadID)
     for (int start = 0; start < end; start += STEP)
     {
         GroupMemoryBarrierWithGroupSync();
-        next_keys.publish(0, thread);
-        next_values.publish(VALUES_AT, thread);
+        next_keys.publish(batch, start, thread, 0, KEY_STRIDE);
+        next_values.publish(batch, start, thread, VALUES_AT, VALUE_STRIDE);
         GroupMemoryBarrierWithGroupSync();
         let more = start + STEP < end;
         if (more)

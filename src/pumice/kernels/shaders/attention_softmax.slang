@@ -1,4 +1,4 @@
-// What both forms of attention share: the running softmax, and the merging of its parts.
+// What both forms of attention share: staging, the running softmax, and the merging of its parts.
 //
 // A workgroup takes ROWS queries of one head through the keys, STEP at a time. Several splits share each step, and
 // each keeps its own peak, sum and weighted values for every row until the end.
@@ -11,6 +11,62 @@ groupshared uint4 tile[TILE_VECTORS];
 
 // The difference comes first: a mask of the lowest float would overflow if it were scaled.
 float weigh(float score, float peak) { return exp2((score - peak) * math::LOG2_E); }
+
+// A vector of an operand is fetched, and only later waited for and worked out.
+interface IOperand
+{
+    associatedtype Fetched;
+    static Fetched fetch(int batch, int row, int vector);
+    static uint4 bits(Fetched fetched, int batch, int row, int vector);
+};
+
+#define OPERAND(Name, name)                                                                                \
+    struct Name : IOperand                                                                                 \
+    {                                                                                                      \
+        typealias Fetched = Fetched_##name;                                                                \
+        static Fetched fetch(int batch, int row, int v) { return fetch_##name(batch, row, v); }            \
+        static uint4 bits(Fetched x, int batch, int row, int v) { return asuint(name(x, batch, row, v)); } \
+    };
+OPERAND(Queries, query)
+OPERAND(Keys, key)
+OPERAND(Values, value)
+
+float4 load<Operand : IOperand>(int batch, int row, int vector)
+{
+    return asfloat(Operand.bits(Operand.fetch(batch, row, vector), batch, row, vector));
+}
+
+// COUNT rows on their way to shared memory. Those of one step are fetched while the step before is worked on.
+struct Staging<Operand : IOperand, let COUNT : int, let VECTORS : int>
+{
+    static const int LOADS = (COUNT * VECTORS + INVOCATIONS - 1) / INVOCATIONS;
+    Operand.Fetched held[LOADS];
+
+    [mutating] [ForceInline]
+    void fetch(int batch, int first, int thread)
+    {
+        [unroll]
+        for (int n = 0; n < LOADS; n++)
+        {
+            let item = min(uint(n * INVOCATIONS + thread), COUNT * VECTORS - 1);
+            held[n] = Operand.fetch(batch, first + int(item / VECTORS), int(item % VECTORS));
+        }
+    }
+
+    [ForceInline]
+    void publish(int batch, int first, int thread, int at, int stride)
+    {
+        [unroll]
+        for (int n = 0; n < LOADS; n++)
+        {
+            let item = uint(n * INVOCATIONS + thread);
+            let row = int(item / VECTORS);
+            let vector = int(item % VECTORS);
+            if ((n + 1) * INVOCATIONS <= COUNT * VECTORS || item < COUNT * VECTORS)
+                tile[at + row * stride + vector] = Operand.bits(held[n], batch, first + row, vector);
+        }
+    }
+};
 
 struct Place
 {
