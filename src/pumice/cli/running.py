@@ -176,14 +176,14 @@ def verify(
     require_torch("Verifying")
     from pumice.compiler import build
     from pumice.diagnostics.verify import Verifier
-    from pumice.frontend.capture import capture
+    from pumice.frontend.export import exported_programs
     from pumice.options import Options
 
     options = Options(
         device=device,
         **p.given(precision=precision, quantize=quantize, tune=tune, storage=storage, keep_fp32=keep_fp32),
     )
-    methods = capture(source, None, None)
+    methods = exported_programs(source, None, None)
     program = Program(read_bundle(saved) if saved else build(methods, None, options), device)
     chosen = method_of(program.plan, method)
     if chosen.name not in methods:

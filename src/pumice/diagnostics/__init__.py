@@ -1,0 +1,1 @@
+"""Checking the compiler and the device against PyTorch."""
