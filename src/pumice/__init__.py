@@ -1,0 +1,83 @@
+"""Pumice compiles PyTorch models for any Vulkan GPU, and runs them."""
+
+import os
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from pumice.errors import DeviceError, FileFormatError, InputError, LoweringError, PumiceError, PumiceWarning
+from pumice.runtime import DeviceTensor, Program, load, upload
+
+__all__ = [
+    "DeviceError",
+    "DeviceTensor",
+    "FileFormatError",
+    "InputError",
+    "LoweringError",
+    "Program",
+    "PumiceError",
+    "PumiceWarning",
+    "compile",
+    "load",
+    "upload",
+]
+
+
+def compile(
+    source: object,
+    example_inputs: Any = None,
+    *,
+    dynamic_shapes: Any = None,
+    precision: Literal["fp32", "fp16"] = "fp32",
+    quantize: Literal["int8", "int4"] | None = None,
+    fallback: Literal["host", "error"] = "host",
+    host_ops: Iterable[object] = (),
+    keep_fp32: Iterable[object] = (),
+    targets: Iterable[object] | None = None,
+    storage: Literal["buffer", "texture"] = "buffer",
+    tune: bool = False,
+    device: int | str | None = None,
+) -> Program:
+    """Compiles a model, and gives a program that is called as the model is.
+
+    Args:
+        source: An nn.Module, an ExportedProgram, a dict of them by method name, or the path of a .pt2 or .pte file.
+        example_inputs: For a module: a tuple of arguments, or a dict of keyword arguments.
+        dynamic_shapes: As in `torch.export.export`.
+        precision: "fp16" stores and multiplies halves, and adds them up in float32.
+        quantize: How to pack the weights of linear and embedding layers.
+        fallback: Whether what cannot run on the GPU runs in PyTorch, or raises a LoweringError.
+        host_ops: Operators to keep on the host on purpose.
+        keep_fp32: Modules, by name, or operators whose products stay float32 in an fp16 program.
+        targets: "local", "android", "android15", or paths of device descriptions. By default, the local device.
+        storage: Whether tensors live in buffers or in images.
+        tune: Times candidate kernels on the device, or reuses stored timings.
+        device: An index or part of a name. By default PUMICE_DEVICE, or else the best one.
+    """
+    try:
+        from pumice.compiler import build
+    except ModuleNotFoundError as error:
+        raise LoweringError(f"compiling needs the package {error.name}: install it with pip.") from error
+    from pumice.diagnostics.verify import Verifier
+    from pumice.frontend.export import exported_programs
+    from pumice.options import Options
+
+    options = Options(
+        dynamic_shapes=dynamic_shapes,
+        precision=precision,
+        quantize=quantize,
+        fallback=fallback,
+        host_ops=_several(host_ops),
+        keep_fp32=_several(keep_fp32),
+        targets=("local",) if targets is None else _several(targets),
+        storage=storage,
+        tune=tune,
+        device=device,
+    )
+    methods = exported_programs(source, example_inputs, dynamic_shapes)
+    return Program(build(methods, None, options), device, Verifier(methods, options))
+
+
+def _several(given: Any) -> tuple[object, ...]:
+    """One name or operator may be given bare. Both can be iterated, but not as was meant."""
+    bare = isinstance(given, str | os.PathLike) or callable(given) or not isinstance(given, Iterable)
+    return () if given is None else (given,) if bare else tuple(given)

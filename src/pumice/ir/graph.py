@@ -16,7 +16,7 @@ from pumice.ir.index import INT32_MAX, Expr, Index, Shape, Var, product
 from pumice.ir.rewrite import Rewriter
 from pumice.ir.scalar import Load, Placeholder, Scalar, loads
 from pumice.plan.dtypes import DType
-from pumice.plan.model import Origin
+from pumice.plan.model import STATUS_BYTES, Origin
 from pumice.plan.tree import Tree
 
 RESULT = Placeholder("result", DType.F32)
@@ -34,6 +34,7 @@ class Role(Enum):
     OUTPUT = "output"  # Goes to the host. Kernels only write it.
     CONSTANT = "constant"
     STATE = "state"  # A mutable buffer, as the call finds it.
+    STATUS = "status"
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,12 @@ class Tensor:
     role: Role = Role.TEMPORARY
     data: NDArray[Any] | None = None  # Of a constant, or the initial state. bfloat16 is held as its bits.
     host: HostForm | None = None  # Of whatever the host holds.
+    part_of: Tensor | None = None  # The tensor whose memory this is a run of, if not its own.
+    start: Index = 0  # Where that run begins, in elements.
+
+    @property
+    def whole(self) -> Tensor:
+        return self.part_of or self
 
     @cached_property
     def numel(self) -> Index:
@@ -64,6 +71,10 @@ class Tensor:
 
     def __repr__(self) -> str:
         return self.name
+
+
+STATUS = Tensor("status", (STATUS_BYTES // 4,), DType.U32, Role.STATUS)
+"""Its first word is zero until a check fails."""
 
 
 @dataclass(frozen=True)
@@ -240,6 +251,10 @@ class Graph:
 
     def with_nodes(self, nodes: Iterable[Node]) -> Graph:
         return dataclasses.replace(self, nodes=tuple(nodes))
+
+    @cached_property
+    def order(self) -> dict[Node, int]:
+        return {node: position for position, node in enumerate(self.nodes)}
 
     @cached_property
     def writer(self) -> dict[Tensor, Node]:

@@ -126,6 +126,11 @@ def _holds(wide: DType, narrow: DType) -> bool:
     return wide.is_float and narrow.is_float and wide.itemsize > narrow.itemsize
 
 
+def narrow(value: Scalar) -> Scalar:
+    """A float on its way to half-precision memory, where the device may round it by any rule."""
+    return Apply("narrow", (value,), DType.F16)
+
+
 def bitcast(value: Scalar, dtype: DType) -> Scalar:
     """The same bits as another type of the same width, which is 32 or 64 bits."""
     return value if value.dtype is dtype else Apply("bitcast", (value,), dtype)

@@ -21,14 +21,21 @@ _BINARY: dict[type, Callable[[Index, Index], Index]] = {
 class Rewriter:
     """Replaces the keys of `given` (variables by indices, scalars by scalars), then passes each load to `on_load`.
 
-    What is put in is not rewritten again. One rewriter shares its work among all the expressions it is given.
+    What those put in is not rewritten again, but what `expansions` puts in is. One rewriter shares its work among
+    all the expressions it is given.
     """
 
-    def __init__(self, given: Mapping[Any, Any] | None = None, on_load: Callable[[Load], Scalar] | None = None) -> None:
+    def __init__(
+        self,
+        given: Mapping[Any, Any] | None = None,
+        on_load: Callable[[Load], Scalar] | None = None,
+        expansions: Mapping[Scalar, Scalar] | None = None,
+    ) -> None:
+        self._expansions = expansions or {}
         self._done: dict[Any, Any] = dict(given or {})
         self._on_load = on_load
         # When only variables are replaced, whatever does not mention them stays as it is.
-        only_variables = on_load is None and all(isinstance(key, Var) for key in self._done)
+        only_variables = on_load is None and not expansions and all(isinstance(key, Var) for key in self._done)
         self._variables = frozenset(self._done) if only_variables else None
 
     def __call__(self, root: Scalar) -> Scalar:
@@ -39,6 +46,11 @@ class Rewriter:
                 stack.pop()
             elif self._variables is not None and self._variables.isdisjoint(node.free):
                 done[node] = node
+            elif (expansion := self._expansions.get(node)) is not None:
+                if expansion in done:
+                    done[node] = done[expansion]
+                else:
+                    stack.append(expansion)
             elif waiting := [child for child in node.children if child not in done]:
                 stack += waiting
             else:
@@ -50,7 +62,9 @@ class Rewriter:
         if isinstance(index, int) or index.is_size:
             return index
         if index not in self._done:
-            self._done[index] = self._atom(index) if isinstance(index, Atom) else recombine(map_atoms(index, self.index))
+            self._done[index] = (
+                self._atom(index) if isinstance(index, Atom) else recombine(map_atoms(index, self.index))
+            )
         result: Index = self._done[index]
         return result
 
@@ -91,7 +105,7 @@ def _reapply(op: str, arguments: tuple[Scalar, ...], dtype: DType) -> Scalar:
         case "bitcast":
             return ops.bitcast(arguments[0], dtype)
         case "narrow":
-            return Apply(op, arguments, dtype)
+            return ops.narrow(arguments[0])
     return ops.apply(op, *arguments)
 
 

@@ -4,16 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from pumice.ir import ops
 from pumice.ir.algebra import ceil_div
-from pumice.ir.graph import Condition, Node, Role, Store
+from pumice.ir.graph import Condition, Node, Store
 from pumice.ir.index import Atom, Index, Var
 from pumice.ir.ranges import known_le, minimum
 from pumice.ir.rewrite import Rewriter
 from pumice.ir.scalar import Placeholder, Scalar, loads
 from pumice.kernels.emitter import Emitter, Unit
 from pumice.kernels.indices import spell_size
-from pumice.kernels.launch import STATUS, Launch
+from pumice.kernels.launch import Launch
 from pumice.kernels.spelling import type_name
 from pumice.kernels.storage import Storage, unit_type
 from pumice.plan.target import Target
@@ -133,12 +132,6 @@ class KernelBuilder:
         if self.target.software and not known_le(rounds, _SOFTWARE_LOOP_LIMIT):
             message = "the sizes need a longer loop than a software Vulkan driver runs; use a GPU, or smaller inputs"
             self._conditions.append(Condition(_SOFTWARE_LOOP_LIMIT - rounds, message))
-
-    def state_guard(self, store: Store) -> Scalar:
-        """State changes only while no check has failed."""
-        if store.tensor.role is not Role.STATE:
-            return ops.TRUE
-        return ops.eq(STATUS[(0,)], 0)
 
     def finish(
         self,

@@ -97,7 +97,9 @@ class Emitter:
         waves: dict[int, list[Scalar]] = {}
         wave: dict[Scalar, int] = {}
         for node in self._missing(roots):
-            wave[node] = max((wave[x] + isinstance(x, Reduce) * self._ready(x) for x in node.children if x in wave), default=0)
+            wave[node] = max(
+                (wave[x] + isinstance(x, Reduce) * self._ready(x) for x in node.children if x in wave), default=0
+            )
             if self._ready(node):
                 waves.setdefault(wave[node], []).append(node)
         for _, nodes in sorted(waves.items()):
@@ -133,7 +135,9 @@ class Emitter:
             case Fold():
                 return emit_fold(self, node)
         assert isinstance(node, Apply)
-        return self.let(type_name(node.dtype), primitive(node, [self.names[x] for x in node.arguments], self.kernel.target))
+        return self.let(
+            type_name(node.dtype), primitive(node, [self.names[x] for x in node.arguments], self.kernel.target)
+        )
 
     def index(self, index: Index) -> str:
         return spell_size(index, self._atom)
@@ -165,7 +169,9 @@ class Emitter:
             count = size // itemsize
             start = shift - shift % count
             halves = {2 * i // count for i in range(count) if (tensor, base, start + i) in wanted}
-            if known_multiple(base, count) and (len(halves) == 2 or (tensor, size, (base + start) // count) in self.names):
+            if known_multiple(base, count) and (
+                len(halves) == 2 or (tensor, size, (base + start) // count) in self.names
+            ):
                 break
             size //= 2
         count = size // itemsize
@@ -214,7 +220,7 @@ class Emitter:
         """Everything is read before anything is written, unless guards differ."""
         by_guard: dict[Scalar, list[Store]] = {}
         for store in stores:
-            by_guard.setdefault(store.guard & self.kernel.state_guard(store), []).append(store)
+            by_guard.setdefault(store.guard, []).append(store)
         by_guard.pop(ops.FALSE, None)
         if self.team or any(store.base for store in stores):
             self.prepare(x for group in by_guard.values() for store in group for x in store.expressions)
@@ -256,5 +262,10 @@ def _place(load: Load) -> tuple[Tensor, Index, int]:
 
 def _only_moves(*casts: Scalar) -> bool:
     """Whether these conversions leave a value's half-precision bits as they are."""
-    return all(isinstance(x, Apply) and (x.op == "narrow" or x.arguments[0].dtype is DType.F16) and x.dtype.is_float
-               and x.dtype is not DType.BF16 for x in casts)
+    return all(
+        isinstance(x, Apply)
+        and (x.op == "narrow" or x.arguments[0].dtype is DType.F16)
+        and x.dtype.is_float
+        and x.dtype is not DType.BF16
+        for x in casts
+    )

@@ -2,13 +2,8 @@
 
 from dataclasses import dataclass
 
-from pumice.ir.graph import Condition, Role, Tensor
+from pumice.ir.graph import Condition, Tensor
 from pumice.ir.index import Index
-from pumice.plan.dtypes import DType
-from pumice.plan.model import STATUS_BYTES
-
-STATUS = Tensor("status", (STATUS_BYTES // 4,), DType.U32, Role.STATE)
-"""Stands for the buffer in which a failed check is recorded."""
 
 
 @dataclass(frozen=True)

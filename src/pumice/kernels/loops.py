@@ -9,14 +9,14 @@ from dataclasses import dataclass
 
 from pumice.ir import ops
 from pumice.ir.algebra import ceil_div, known_multiple, unflatten
-from pumice.ir.graph import Check, Loops, Node, Store
+from pumice.ir.graph import STATUS, Check, Loops, Node, Store
 from pumice.ir.index import Index, Var, product
 from pumice.ir.ranges import step, typical
 from pumice.ir.rewrite import Rewriter
 from pumice.ir.scalar import Load, Reduce, loads, walk
 from pumice.kernels.builder import KernelBuilder, stores_at_each
 from pumice.kernels.emitter import Emitter
-from pumice.kernels.launch import STATUS, Launch
+from pumice.kernels.launch import Launch
 from pumice.kernels.reductions import UNROLLED_ELEMENTS, Team, has_shuffles
 from pumice.plan.dtypes import DType
 from pumice.plan.target import Target

@@ -27,6 +27,7 @@ class Sizes:
         self._ranges = ranges
         self._fixed = fixed
         self._symbols: dict[Any, Index] = {}
+        self._reals: dict[Any, Scalar] = {}
 
     def index(self, number: Any) -> Index:
         """An integer, or a Boolean as 0 or 1."""
@@ -36,6 +37,40 @@ class Sizes:
         for symbol in node.expr.free_symbols - self._symbols.keys():
             self._symbols[symbol] = self._symbol(symbol, node.shape_env)
         return self._translate(node.expr)
+
+    def number(self, number: Any) -> Index | float | Scalar:
+        """What a lowering is given for a Python number that may depend on sizes."""
+        if isinstance(number, torch.SymFloat):
+            return self.real(number)
+        if isinstance(number, torch.SymBool):
+            return ops.less(0, self.index(number))
+        return number if isinstance(number, int | float) else self.index(number)
+
+    def truth(self, node: Any, lowered: Any) -> Index | Scalar:
+        """A Boolean of the graph as an index, if the host can work it out, or else as it was lowered."""
+        try:
+            return self.index(node.meta["val"] if isinstance(node, torch.fx.Node) else node)
+        except Declined:
+            found: Scalar = lowered
+            return found
+
+    def relation(self, expr: Any) -> Index | None:
+        """A relation between sizes as 0 or 1, if it is one between sizes that have been met."""
+        try:
+            return self._translate(expr) if expr.free_symbols <= self._symbols.keys() else None
+        except Declined:
+            return None
+
+    def unknown_in(self, number: Any) -> Index:
+        """The symbol that an integer or Boolean from the host stands for."""
+        whole = self.index(number)
+        return self.symbols(number.node.expr)[0] if isinstance(number, torch.SymBool) else whole
+
+    def bind_real(self, number: Any, value: Scalar) -> None:
+        self._reals[number.node.expr] = value
+
+    def symbols(self, expr: Any) -> list[Index]:
+        return [self._symbols[symbol] for symbol in sorted(expr.free_symbols, key=str)]
 
     def shape(self, tensor: torch.Tensor) -> tuple[Index, ...]:
         return tuple(map(self.index, tensor.shape))
@@ -111,11 +146,13 @@ class Sizes:
 
     def real(self, number: Any) -> Scalar:
         """A float that depends on sizes, worked out on the device."""
-        for symbol in number.node.expr.free_symbols - self._symbols.keys():
+        for symbol in number.node.expr.free_symbols - self._symbols.keys() - self._reals.keys():
             self._symbols[symbol] = self._symbol(symbol, number.node.shape_env)
         return self._real(number.node.expr)
 
     def _real(self, expr: Any) -> Scalar:
+        if expr in self._reals:
+            return self._reals[expr]
         if expr.is_Number or expr.is_integer:
             return ops.scalar(float(expr) if expr.is_Number else self._translate(expr), DType.F32)
         name, operands = type(expr).__name__, [self._real(operand) for operand in expr.args]

@@ -20,7 +20,7 @@ from pumice.plan.dtypes import DType
 Position: TypeAlias = tuple[Index, ...]
 
 
-class Declined(Exception):  # noqa: N818  It is an answer, not a fault.
+class Declined(Exception):
     """Raised by a lowering that cannot serve its arguments. The message follows the operator's name in a report."""
 
 
@@ -72,7 +72,9 @@ class Value:
         return self.reindex(shape, lambda position: position[len(position) - self.rank :])
 
     def to(self, dtype: DType) -> Value:
-        return self if dtype is self.dtype else Value(self.shape, dtype, lambda position: ops.cast(self[position], dtype))
+        return (
+            self if dtype is self.dtype else Value(self.shape, dtype, lambda position: ops.cast(self[position], dtype))
+        )
 
     def widened(self) -> Value:
         """In the type in which its arithmetic is done: narrow integers as int32, and halves as float32."""
@@ -120,6 +122,17 @@ def constant(data: torch.Tensor) -> Value:
         return stored(Tensor("constant", tuple(compact.shape), dtype, Role.CONSTANT, to_numpy(compact)))
 
     return Value(tuple(data.shape), dtype, lambda position: backing()[position], data)
+
+
+def from_torch(data: torch.Tensor) -> Value | Complex:
+    if data.is_complex():
+        whole = data.resolve_conj()
+        return Complex(constant(whole.real), constant(whole.imag))
+    return constant(data)
+
+
+def real_dtype(dtype: DType) -> DType:
+    return {DType.C64: DType.F32, DType.C128: DType.F64}.get(dtype, dtype)
 
 
 def _is_uniform(data: torch.Tensor) -> bool:

@@ -1,0 +1,1 @@
+"""From optimised graphs and their kernels to a plan."""

@@ -1,0 +1,56 @@
+"""The memory that lasts as long as a program: its weights and its state."""
+
+import numpy as np
+
+from pumice.ir.graph import Tensor
+from pumice.plan.model import PADDING, Blob, Block, Placement, blob_name
+from pumice.plan.target import Limits
+
+_BLOCK_BYTES = 1 << 28  # Smaller blocks upload in smaller pieces, and still find room in a fragmented heap.
+
+
+def add_blob(blobs: dict[str, Blob], data: Blob) -> str:
+    name = blob_name(data)
+    if name not in blobs:
+        blobs[name] = data.copy()  # It may be the model's own memory, which the user is free to change.
+    return name
+
+
+def bytes_of(tensor: Tensor) -> Blob:
+    assert tensor.data is not None
+    return np.ascontiguousarray(tensor.data).reshape(-1).view(np.uint8)
+
+
+class Blocks:
+    """Lays tensors end to end in buffers, in the order in which kernels first use them."""
+
+    def __init__(self, limits: Limits, blobs: dict[str, Blob], *, shared: bool) -> None:
+        """With `shared`, tensors of equal content take one place."""
+        self._limits, self._blobs, self._shared = limits, blobs, shared
+        self._blocks: list[Block] = []
+        self._places: dict[Tensor | str, tuple[int, int]] = {}
+
+    def place(self, tensor: Tensor) -> tuple[int, int]:
+        """The tensor's block and offset."""
+        if tensor not in self._places:
+            data = bytes_of(tensor)
+            # State starts as zeros anyway, so an empty cache takes no room in the file.
+            blob = add_blob(self._blobs, data) if self._shared or data.any() else None
+            key = blob if self._shared and blob else tensor
+            if key not in self._places:
+                self._places[key] = self._append(blob, data.size)
+            self._places[tensor] = self._places[key]
+        return self._places[tensor]
+
+    def _append(self, blob: str | None, size: int) -> tuple[int, int]:
+        alignment = max(self._limits.offset_alignment, PADDING, 256)
+        size = -(-max(size, 1) // alignment) * alignment
+        if not self._blocks or self._blocks[-1].size + size > min(self._limits.allocation, _BLOCK_BYTES):
+            self._blocks.append(Block(0, ()))
+        last = self._blocks[-1]
+        self._blocks[-1] = Block(last.size + size, last.contents + ((Placement(blob, last.size),) if blob else ()))
+        return len(self._blocks) - 1, last.size
+
+    @property
+    def blocks(self) -> tuple[Block, ...]:
+        return tuple(self._blocks)

@@ -1,0 +1,34 @@
+"""Launches as a plan's kernels. What a kernel needs of a device is read from its SPIR-V, so there is one truth."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from pumice.assembly.blocks import add_blob
+from pumice.errors import LoweringError
+from pumice.kernels import spirv
+from pumice.kernels.launch import Launch
+from pumice.kernels.slang import compile_all
+from pumice.plan import model
+from pumice.plan.target import Feature, Target
+
+
+def compile_kernels(
+    launches: Sequence[Launch], target: Target, blobs: dict[str, model.Blob]
+) -> tuple[model.Kernel, ...]:
+    version = {(1, 1): (1, 3), (1, 2): (1, 5)}.get(target.vulkan, (1, 6))
+    kernels = []
+    for launch, module in zip(launches, compile_all([x.source for x in launches], version), strict=True):
+        if target.has(Feature.FLOAT_CONTROLS):
+            module = spirv.preserve_special_values(module)
+        features, shared = spirv.required_features(module), spirv.shared_bytes(module)
+        if missing := sorted(feature.value for feature in features - target.features):
+            raise LoweringError(
+                f"a {launch.name} kernel needs {', '.join(missing)}, which {target.name} does not have."
+            )
+        if shared > target.limits.shared_bytes:
+            raise LoweringError(f"a {launch.name} kernel needs more shared memory than {target.name} has.")
+        names = (add_blob(blobs, np.frombuffer(data, np.uint8)) for data in (module, launch.source.encode()))
+        counts = len(launch.bindings), len(launch.constants), launch.invocations, shared
+        kernels.append(model.Kernel(launch.name, next(names), next(names), *counts, features, launch.subgroup_size))
+    return tuple(kernels)

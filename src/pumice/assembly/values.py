@@ -1,0 +1,43 @@
+"""What a method holds on the host, and where each of its dynamic sizes is read from."""
+
+from pumice.assembly.blocks import add_blob, bytes_of
+from pumice.assembly.sizes import plan_size
+from pumice.ir.graph import Role, Tensor
+from pumice.ir.index import INT32_MAX, Index, Symbol, constant_term, terms
+from pumice.plan import model
+
+
+class HostValues:
+    def __init__(self, blobs: dict[str, model.Blob]) -> None:
+        self._blobs = blobs
+        self._numbers: dict[Tensor, int] = {}
+        self.values: list[model.HostValue] = []
+        self.symbols: dict[Symbol, model.Symbol] = {}
+
+    def number(self, tensor: Tensor) -> int:
+        tensor = tensor.whole
+        if tensor not in self._numbers:
+            form = tensor.host
+            assert form is not None
+            self._numbers[tensor] = len(self.values)
+            size = None if form.size is None else plan_size(form.size)
+            blob = add_blob(self._blobs, bytes_of(tensor)) if tensor.role is Role.CONSTANT else None
+            shape = tuple(map(plan_size, form.shape))
+            self.values.append(model.HostValue(tensor.name, form.dtype, shape, form.number, size, blob))
+        return self._numbers[tensor]
+
+    def supplied(self, tensors: tuple[Tensor, ...]) -> tuple[int, ...]:
+        """Numbers values that the caller or a host call supplies, and binds the sizes that first show in them."""
+        extents: list[tuple[Tensor, int | None, Index]] = []
+        for tensor in tensors:
+            assert tensor.host is not None
+            size = tensor.host.size
+            extents += [(tensor, *x) for x in enumerate(tensor.host.shape)] if size is None else [(tensor, None, size)]
+        numbers = tuple(map(self.number, tensors))
+        for tensor, dim, extent in sorted(extents, key=lambda x: not isinstance(x[2], Symbol)):
+            match terms(extent - constant_term(extent)):
+                case [((Symbol() as symbol,), scale)] if symbol not in self.symbols:
+                    high = None if symbol.high == INT32_MAX else symbol.high
+                    where = (self.number(tensor), dim, scale, constant_term(extent))
+                    self.symbols[symbol] = model.Symbol(symbol.name, symbol.low, high, *where)
+        return numbers

@@ -1,0 +1,1 @@
+"""From a model, an exported program or a file to functional ATen graphs."""

@@ -1,0 +1,98 @@
+"""Simplifies the ATen graph: what depends only on constants is computed now, and repeated work is done once."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils import _pytree as pytree
+
+from pumice.errors import LoweringError
+from pumice.frontend.origins import origin_of
+
+_ALWAYS_AFFORDABLE = 1 << 22  # A folded result may take this many bytes, however small its sources.
+_CHEAP = {"arange", "full", "full_like", "scalar_tensor", "_to_copy", "clone", "iota", "linspace", "empty"}
+
+
+def is_pure(node: fx.Node) -> bool:
+    target = node.target
+    if isinstance(target, torch._ops.OpOverload):
+        # Attention is tagged as random for the sake of its dropout, which an inference graph does not have.
+        seeded = torch.Tag.nondeterministic_seeded in target.tags and "attention" not in target.name()
+        return not seeded and bool(target._schema.returns) and target.namespace in ("aten", "prims", "pumice")
+    return node.op == "call_function" and not isinstance(target, torch._ops.HigherOrderOperator)
+
+
+def share_repeats(graph: fx.Graph) -> None:
+    """Makes one node of each set of pure nodes that have the same operator and arguments."""
+    seen: dict[tuple[object, str], fx.Node] = {}
+    for node in list(graph.nodes):
+        if is_pure(node):
+            first = seen.setdefault((node.target, repr((node.args, node.kwargs))), node)
+            if first is not node and "unbacked_bindings" not in node.meta:
+                node.replace_all_uses_with(first)
+                graph.erase_node(node)
+
+
+def fold_constants(
+    graph: fx.Graph, given: Mapping[fx.Node, torch.Tensor], keep: Callable[[fx.Node], bool]
+) -> dict[fx.Node, Any]:
+    """The value of every node that is better known than computed, as far as the rest of the graph reads it.
+
+    Arithmetic on positions, such as a causal mask, stays in the graph: it costs no memory there, and ranges can
+    decide it.
+    """
+    known: dict[fx.Node, Any] = dict(given)
+    arithmetic: set[fx.Node] = set()
+    waiting = {node: len(node.users) for node in graph.nodes}
+    folded = set(given)
+
+    def value(node: fx.Node) -> Any:
+        if node not in known:
+            args, kwargs = fx.map_arg((node.args, node.kwargs), value)
+            known[node] = _run(node, args, {k: "cpu" if k == "device" else v for k, v in kwargs.items()})
+        return known[node]
+
+    for node in graph.nodes:
+        sources = node.all_input_nodes
+        if not is_pure(node) or keep(node) or not all(x in folded or x in arithmetic for x in sources):
+            continue
+        results = pytree.tree_leaves(node.meta.get("val"))
+        if not all(isinstance(x, torch.Tensor) and all(type(n) is int for n in x.shape) for x in results):
+            continue
+        if all(x in arithmetic for x in sources) and _is_cheap(node):
+            arithmetic.add(node)
+        elif _bytes(results) <= max(_ALWAYS_AFFORDABLE, 16 * _bytes([x.meta.get("val") for x in sources])):
+            value(node)
+            folded.add(node)
+            for source in sources:
+                waiting[source] -= 1
+                if not waiting[source] and source in folded:
+                    known[source] = None
+    return {node: known[node] for node in folded}
+
+
+def _run(node: fx.Node, args: Any, kwargs: Any) -> Any:
+    assert callable(node.target)
+    try:
+        with torch.no_grad():
+            return node.target(*args, **kwargs)
+    except Exception as error:
+        origin = origin_of(node)
+        raise LoweringError(f"{origin.op} at {origin.source} fails on its constant arguments: {error}") from error
+
+
+def _is_cheap(node: fx.Node) -> bool:
+    target = node.target
+    if not isinstance(target, torch._ops.OpOverload):
+        return False
+    if target.is_view or target.overloadpacket.__name__ in _CHEAP:
+        return True
+    # Floating-point functions of positions, such as a table of sines, are better looked up.
+    exact = not node.meta["val"].is_floating_point() if torch.Tag.pointwise in target.tags else False
+    return exact or target.overloadpacket.__name__ == "where"
+
+
+def _bytes(tensors: Any) -> int:
+    found = (x for x in pytree.tree_leaves(tensors) if isinstance(x, torch.Tensor))
+    return sum(int(x.untyped_storage().nbytes()) for x in found)

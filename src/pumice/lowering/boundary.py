@@ -1,0 +1,107 @@
+"""Where values cross between the host and the device: arguments, results, and operators left to the host."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils import _pytree as pytree
+
+from pumice.frontend.trees import argument_tree
+from pumice.ir import ops
+from pumice.ir.graph import HostCall, HostForm, Role, Tensor
+from pumice.ir.index import Expr, Index
+from pumice.ir.scalar import Scalar
+from pumice.lowering.builder import Builder, write
+from pumice.lowering.sizes import Sizes
+from pumice.lowering.value import Complex, Declined, Value, dtype_of, generate, real_dtype, stored, to_numpy
+from pumice.plan.dtypes import DType
+
+_ON_DEVICE = (Value, Complex, Scalar, Expr)
+
+
+class Boundary:
+    def __init__(self, builder: Builder, sizes: Sizes) -> None:
+        self._builder, self._sizes = builder, sizes
+        self._on_host: dict[object, Tensor] = {}
+
+    def receive(self, name: str, example: Any) -> tuple[Tensor, Any]:
+        """Something that the host supplies, and its value for lowerings."""
+        if isinstance(example, torch.Tensor):
+            if example.layout is not torch.strided:
+                raise Declined("gives a sparse tensor")
+            form = HostForm(dtype_of(example.dtype), self._sizes.shape(example))
+            tensor = _tensor(name, form, Role.INPUT)
+            value: Any = split_complex(stored(tensor)) if form.dtype.is_complex else stored(tensor)
+        elif isinstance(example, float | torch.SymFloat):
+            tensor = _tensor(name, HostForm(DType.F32, (), number=True), Role.INPUT)
+            value = tensor[()]
+        else:
+            dtype = DType.BOOL if isinstance(example, bool | torch.SymBool) else DType.I64
+            value = self._sizes.number(example)
+            tensor = _tensor(name, HostForm(dtype, (), True, self._sizes.unknown_in(example)), Role.INPUT)
+        self._on_host[value] = tensor
+        return tensor, value
+
+    def send(self, name: str, value: Any) -> Tensor:
+        """A value as the host will hold it. What came from the host, or is a size, makes no trip."""
+        if value not in self._on_host:
+            self._on_host[value] = self._copy_out(name, value)
+        return self._on_host[value]
+
+    def _copy_out(self, name: str, value: Any) -> Tensor:
+        if isinstance(value, Expr | int):
+            dtype = DType.BOOL if isinstance(value, bool) else DType.I64
+            return _tensor(name, HostForm(dtype, (), True, value + 0), Role.INPUT)
+        if isinstance(value, Complex):
+            form = HostForm(DType.C64 if value.real.dtype is DType.F32 else DType.C128, value.shape)
+            value = join_complex(value)
+        elif isinstance(value, Value):
+            form = HostForm(value.dtype, value.shape)
+        else:
+            number = value if isinstance(value, Scalar) else ops.const(value, DType.F32)
+            form, value = HostForm(number.dtype, (), number=True), generate((), number.dtype, lambda _: number)
+        tensor = _tensor(name, form, Role.OUTPUT)
+        write(tensor, value)
+        return tensor
+
+    def host_call(self, node: fx.Node, args: Any, kwargs: Any, reason: str) -> Any:
+        leaves, spec = pytree.tree_flatten((tuple(args), dict(kwargs)))
+        if any(isinstance(leaf, torch.Tensor) for leaf in leaves):
+            raise Declined("reads a constant that a program cannot store")
+        literals = {i: leaf for i, leaf in enumerate(leaves) if not isinstance(leaf, _ON_DEVICE)}
+        inputs = [self._argument(f"{node.name}_{i}", leaf) for i, leaf in enumerate(leaves) if i not in literals]
+        examples, results = pytree.tree_flatten(node.meta.get("val"))
+        received = {i: self.receive(node.name, x) for i, x in enumerate(examples) if x is not None}
+        for i, (_, value) in received.items():
+            if isinstance(examples[i], torch.SymFloat):
+                self._sizes.bind_real(examples[i], value)
+        outputs = tuple(tensor for tensor, _ in received.values())
+        self._builder.add(
+            HostCall, reason=reason, arguments=argument_tree(spec, literals), inputs=tuple(inputs), outputs=outputs
+        )
+        return pytree.tree_unflatten([received[i][1] if i in received else None for i in range(len(examples))], results)
+
+    def _argument(self, name: str, value: Any) -> Tensor:
+        if isinstance(value, Value) and value.data is not None:
+            constant = _tensor(name, HostForm(value.dtype, value.shape), Role.CONSTANT)
+            return dataclasses.replace(constant, data=to_numpy(value.data))
+        return self.send(name, value)
+
+
+def _tensor(name: str, form: HostForm, role: Role) -> Tensor:
+    shape = (*form.shape, 2) if form.dtype.is_complex else form.shape
+    return Tensor(name, shape, real_dtype(form.dtype), role, host=form)
+
+
+def split_complex(pairs: Value) -> Complex:
+    def part(number: Index) -> Value:
+        return pairs.reindex(pairs.shape[:-1], lambda at: (*at, number))
+
+    return Complex(part(0), part(1))
+
+
+def join_complex(x: Complex) -> Value:
+    return generate(
+        (*x.shape, 2), x.real.dtype, lambda at: ops.where(ops.less(at[-1], 1), x.real[at[:-1]], x.imag[at[:-1]])
+    )

@@ -1,0 +1,237 @@
+"""Walks an ATen graph, lowering each operator or leaving it to the host."""
+
+import functools
+import inspect
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils import _pytree as pytree
+
+from pumice.errors import LoweringError
+from pumice.frontend.origins import names_operator, origin_of
+from pumice.ir import ops
+from pumice.ir.graph import Check, Condition
+from pumice.ir.index import Expr
+from pumice.ir.ranges import hint, known_le
+from pumice.lowering.boundary import Boundary
+from pumice.lowering.builder import Builder, Spec, check, current, settle
+from pumice.lowering.registry import COMPLEX_LOWERINGS, LOWERINGS, aten
+from pumice.lowering.sizes import Sizes
+from pumice.lowering.value import Complex, Declined, Value, dtype_of, from_torch, real_dtype
+from pumice.plan.dtypes import DType
+from pumice.plan.target import Feature
+
+_NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
+_IGNORED = (
+    "_assert_tensor_metadata",
+    "sym_constrain_range",
+    "sym_constrain_range_for_size",
+    "_make_token",
+    "_sink_tokens",
+)
+
+
+class Interpreter:
+    def __init__(self, builder: Builder, sizes: Sizes, boundary: Boundary) -> None:
+        self._builder, self._sizes, self._boundary = builder, sizes, boundary
+        self.values: dict[fx.Node, Any] = {}
+
+    def run(self, module: fx.GraphModule, constants: Mapping[fx.Node, Any]) -> None:
+        """Gives every node a value. Those of the placeholders must be there already, or among the constants."""
+        for node in module.graph.nodes:
+            if node in constants:
+                self.values[node] = pytree.tree_map_only(torch.Tensor, _constant_if_possible, constants[node])
+            elif node.op == "get_attr":
+                found = operator.attrgetter(str(node.target))(module)
+                self.values[node] = from_torch(found) if isinstance(found, torch.Tensor) else found
+            elif node.op == "call_function":
+                self._builder.origin = origin_of(node)
+                self.values[node] = self._call(node)
+
+    def _call(self, node: fx.Node) -> Any:
+        target, example = node.target, node.meta.get("val")
+        args, kwargs = fx.map_arg((node.args, node.kwargs), self.values.get)
+        if target is operator.getitem:
+            return args[0][args[1]]
+        if target is torch.ops.higher_order.cond:
+            return self._cond(*args)
+        if isinstance(target, torch._ops.HigherOrderOperator):
+            raise LoweringError(f"{self._where()} is control flow that cannot be compiled. Only torch.cond can.")
+        if isinstance(target, torch._ops.OpOverload) and target.overloadpacket.__name__ in _IGNORED:
+            return None
+        nodes, conditions = len(self._builder.nodes), len(self._builder.conditions)
+        try:
+            if target is aten._assert_scalar.default:
+                return self._assert(self._sizes.truth(node.args[0], args[0]), args[1])
+            if isinstance(example, _NUMBERS) and not node.meta.get("unbacked_bindings"):
+                return self._sizes.number(example)
+            lowered = self._lower(node, args, kwargs)
+        except Declined as declined:
+            del self._builder.nodes[nodes:], self._builder.conditions[conditions:]
+            return self._leave_to_host(node, args, kwargs, str(declined))
+        for number, added in enumerate(self._builder.nodes[nodes:], start=nodes):
+            if isinstance(added, Check):
+                context = f", in {self._where()}".replace("{", "(").replace("}", ")")
+                self._builder.nodes[number] = added.replace(message=added.message + context)
+        return lowered
+
+    def _where(self) -> str:
+        origin = self._builder.origin
+        return f"{origin.op} at {origin.source}" if origin.source else origin.op
+
+    def _leave_to_host(self, node: fx.Node, args: Any, kwargs: Any, reason: str) -> Any:
+        options = self._builder.options
+        if options.fallback == "error" and not self._is_forced_to_host():
+            raise LoweringError(
+                f'{self._where()} {reason}, so it cannot run on the GPU. Replace it, or pass fallback="host" to run '
+                "it in PyTorch."
+            )
+        try:
+            return self._boundary.host_call(node, args, kwargs, reason)
+        except Declined as declined:
+            raise LoweringError(f"{self._where()} {reason}. Nor can the host run it: it {declined}.") from None
+
+    def _is_forced_to_host(self) -> bool:
+        return any(names_operator(choice, self._builder.origin.op) for choice in self._builder.options.host_ops)
+
+    def _lower(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        builder, example = self._builder, node.meta.get("val")
+        if self._is_forced_to_host():
+            raise Declined("is named in host_ops")
+        if node.meta.get("unbacked_bindings"):
+            raise Declined("reads a value back" if isinstance(example, _NUMBERS) else "has a data-dependent shape")
+        examples = list(example) if isinstance(example, tuple | list) else [example]
+        tensors = [
+            x
+            for x in pytree.tree_leaves(([x.meta.get("val") for x in node.all_input_nodes], examples))
+            if isinstance(x, torch.Tensor)
+        ]
+        if any(x.layout is not torch.strided for x in tensors):
+            raise Declined("uses a sparse tensor")
+        dtypes = {dtype_of(x.dtype) for x in tensors}
+        if dtypes & {DType.F64, DType.C128} and not builder.target.has(Feature.FLOAT64):
+            raise Declined(f"uses float64, which {builder.target.name} does not have")
+        builder.results = tuple(self._spec(x) if isinstance(x, torch.Tensor) else None for x in examples)
+        builder.keep_fp32 = any(_keeps(choice, builder) for choice in builder.options.keep_fp32)
+        lowered = _dispatch(node.target, args, kwargs, complex_=any(dtype.is_complex for dtype in dtypes))
+        if not isinstance(example, tuple | list):
+            return self._finish(lowered, builder.results[0])
+        used = {user.args[1] for user in node.users if user.target is operator.getitem}
+        wanted = [x if i in used else None for i, x in enumerate(lowered)]
+        if any(lowered[i] is None for i in used if isinstance(i, int)):
+            raise Declined("has a result that kernels do not compute")
+        return [self._finish(x, spec) for x, spec in zip(wanted, builder.results, strict=False)]
+
+    def _spec(self, example: torch.Tensor) -> Spec:
+        return Spec(self._sizes.shape(example), dtype_of(example.dtype))
+
+    def _finish(self, lowered: Any, spec: Spec | None) -> Any:
+        if lowered is None or spec is None:
+            return lowered
+        if isinstance(lowered, Complex):
+            part = Spec(spec.shape, real_dtype(spec.dtype))
+            return Complex(self._finish(lowered.real, part), self._finish(lowered.imag, part))
+        if list(map(hint, lowered.shape)) != list(map(hint, spec.shape)):
+            raise LoweringError(
+                f"{self._where()} was lowered to the shape {lowered.shape}, not {spec.shape}. That is a bug in "
+                "Pumice: please report it, and meanwhile name the operator in host_ops."
+            )
+        value = Value(spec.shape, lowered.dtype, lowered.__getitem__, lowered.data).to(spec.dtype)
+        return settle(value)
+
+    def _assert(self, holds: Any, message: str) -> None:
+        if isinstance(holds, Expr | int):
+            if not known_le(1, holds) and self._builder.active is ops.TRUE:
+                self._builder.conditions.append(Condition(holds - 1, message))
+        else:
+            check(Value((), DType.BOOL, lambda _: holds), operator.invert, message.replace("{", "(").replace("}", ")"))
+
+    def _cond(self, predicate: Any, if_true: fx.GraphModule, if_false: fx.GraphModule, operands: Sequence[Any]) -> Any:
+        """Both branches are computed and one is selected, so the choice never leaves the device."""
+        builder, origin, outer = self._builder, self._builder.origin, self._builder.active
+        flag = predicate[(0,) * predicate.rank] if isinstance(predicate, Value) else predicate
+        taken = ops.scalar(flag, DType.BOOL)
+        branches = []
+        for module, active in ((if_true, taken), (if_false, ~taken)):
+            builder.active = outer & active
+            self.values.update(zip(module.graph.find_nodes(op="placeholder"), operands, strict=True))
+            self.run(module, {})
+            branches.append(fx.map_arg(pytree.tree_leaves(module.graph.output_node().args[0]), self.values.get))
+        builder.active, builder.origin = outer, origin
+
+        def choose(a: Any, b: Any) -> Any:
+            if isinstance(a, Complex):
+                return Complex(choose(a.real, b.real), choose(a.imag, b.imag))
+            if not isinstance(a, Value) or a.shape != b.shape:
+                raise LoweringError(f"the branches of {self._where()} must give tensors of the same shapes.")
+            return settle(Value(a.shape, a.dtype, lambda at: ops.where(taken, a[at], b[at])))
+
+        return [choose(a, b) for a, b in zip(*branches, strict=True)]
+
+
+def _constant_if_possible(data: torch.Tensor) -> Any:
+    """A constant that kernels cannot hold stays a PyTorch tensor. Its readers are declined for its dtype."""
+    try:
+        return from_torch(data) if data.layout is torch.strided else data
+    except Declined:
+        return data
+
+
+def _keeps(choice: object, builder: Builder) -> bool:
+    in_module = isinstance(choice, str) and f".{choice}." in f".{builder.origin.module}."
+    return in_module or names_operator(choice, builder.origin.op)
+
+
+def _dispatch(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any], *, complex_: bool) -> Any:
+    if complex_ and target in COMPLEX_LOWERINGS:
+        return _invoke(COMPLEX_LOWERINGS[target].function, target, args, kwargs)
+    if target not in LOWERINGS:
+        known = getattr(target, "namespace", "aten") in ("aten", "prims")
+        raise Declined("has no GPU lowering" if known else "is a custom operator")
+    lowering = LOWERINGS[target]
+    if not complex_:
+        return _invoke(lowering.function, target, args, kwargs)
+    if not lowering.linear:
+        raise Declined("has no GPU lowering for complex tensors")
+    return _by_parts(lambda *given: _invoke(lowering.function, target, *given), args, kwargs)
+
+
+def _by_parts(lower: Callable[[Any, Any], Any], args: Any, kwargs: Any) -> Any:
+    builder = current()
+    specs = builder.results
+    builder.results = tuple(spec and Spec(spec.shape, real_dtype(spec.dtype)) for spec in specs)
+
+    def part(x: Any, name: str) -> Any:
+        if isinstance(x, Complex):
+            return getattr(x, name)
+        if isinstance(x, Value) and x.dtype.is_float and name == "imag":
+            return Value(x.shape, x.dtype, lambda _: ops.const(0, x.dtype))
+        return x
+
+    real, imag = (
+        lower(*pytree.tree_map(functools.partial(part, name=name), (args, kwargs))) for name in ("real", "imag")
+    )
+    builder.results = specs
+    return Complex(real, imag) if isinstance(real, Value) else list(map(Complex, real, imag))
+
+
+def _invoke(function: Callable[..., Any], target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Calls a lowering with every positional argument of the schema, and the keyword-only ones that it names."""
+    positional, named = list(args), {}
+    accepted = _keywords(function)
+    for argument in target._schema.arguments[len(args) :]:
+        value = kwargs.get(argument.name, argument.default_value)
+        if not argument.kwarg_only:
+            positional.append(value)
+        elif accepted is None or argument.name in accepted:
+            named[argument.name] = value
+    return function(*positional, **named)
+
+
+@functools.cache
+def _keywords(function: Callable[..., Any]) -> frozenset[str] | None:
+    parameters = inspect.signature(function).parameters
+    return None if any(p.kind is p.VAR_KEYWORD for p in parameters.values()) else frozenset(parameters)

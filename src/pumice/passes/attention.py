@@ -1,0 +1,120 @@
+"""Recognises attention, however a model spells it: a product, any pointwise work, a softmax and a second product."""
+
+from collections.abc import Callable
+
+from pumice.ir import ops
+from pumice.ir.graph import SCORE, Attention, Graph, Loops, MatMul, Node, Softmax, Store, Tensor, define
+from pumice.ir.index import Index, Var, free
+from pumice.ir.rewrite import Rewriter, substitute
+from pumice.ir.scalar import Apply, Fold, Load, Reduce, Scalar, loads, walk
+from pumice.plan.dtypes import DType
+
+_DEEPEST = 16  # Pointwise operators between the first product and the softmax.
+
+
+def recognise_attention(graph: Graph, has_template: Callable[[Node], bool]) -> Graph:
+    """Replaces the second product. The nodes before it are then dead, unless the model also returns the weights."""
+
+    def fused(node: Node) -> Node:
+        found = _match(node, graph) if isinstance(node, MatMul) and not node.exact else None
+        return found if found and has_template(found) else node
+
+    return graph.with_nodes(map(fused, graph.nodes))
+
+
+def _match(second: MatMul, graph: Graph) -> Attention | None:
+    batch, i, _ = second.axes
+    j = second.k
+    weights = _through_copies(second.a, graph)
+    softmax = graph.writer.get(weights.tensor) if isinstance(weights, Load) else None
+    if not isinstance(weights, Load) or not isinstance(softmax, Softmax) or softmax.along.extent != j.extent:
+        return None
+    at = dict(zip(softmax.axes, weights.index, strict=True))
+    if at[softmax.along] != j or any(j in free(index) for axis, index in at.items() if axis is not softmax.along):
+        return None
+    found = _scores(substitute(softmax.logit, at), i, j, graph)
+    if found is None or weights.dtype is not DType.F32:
+        return None
+    logit, product, first = found
+    d = Var(first.k.extent, "d")
+    position: dict[Var, Index] = dict(zip(first.axes, product.index, strict=True)) | {first.k: d}
+    query, key = substitute(first.a, position), substitute(first.b, position)
+    if j in query.free:
+        query, key = key, query
+    if not query.free <= {batch, i, d} or not key.free <= {batch, j, d} or first.exact:
+        return None
+    return Attention(
+        axes=second.axes,
+        j=j,
+        d=d,
+        query=query,
+        key=key,
+        value=second.b,
+        score=substitute(logit, {product: SCORE}),
+        safe=softmax.safe,
+        stores=second.stores,
+        origins=tuple(dict.fromkeys(first.origins + softmax.origins + second.origins)),
+    )
+
+
+def _through_copies(value: Scalar, graph: Graph) -> Scalar:
+    """Looks past roundings to half precision, which fused attention does in its own way."""
+    while True:
+        if isinstance(value, Apply) and value.op == "cast" and value.dtype.is_float:
+            value = value.arguments[0]
+        elif isinstance(value, Load) and (body := _definition(value, graph)) is not None:
+            value = body
+        else:
+            return value
+
+
+def _definition(load: Load, graph: Graph) -> Scalar | None:
+    node = graph.writer.get(load.tensor)
+    if not isinstance(node, Loops) or not node.is_definition or node.pinned:
+        return None
+    body = node.stores[0].value
+    if any(isinstance(step, Reduce | Fold) for step in walk(body)):
+        return None
+    return substitute(body, dict(zip(node.axes, load.index, strict=True)))
+
+
+def _scores(logit: Scalar, i: Var, j: Var, graph: Graph) -> tuple[Scalar, Load, MatMul] | None:
+    """The logit written out as far back as the last product that it comes from, with the load of that product."""
+    order = graph.order
+
+    def search(value: Scalar, depth: int) -> tuple[Scalar, Load, MatMul] | None:
+        made = [x for x in loads(value) if x.tensor in graph.writer and j in x.free and (i in x.free or i.extent == 1)]
+        for load in sorted(made, key=lambda x: -order[graph.writer[x.tensor]]):
+            if isinstance(node := graph.writer[load.tensor], MatMul):
+                return value, load, node
+            body = _definition(load, graph) if depth else None
+            if body is not None and (found := search(body, depth - 1)):
+                return Rewriter({load: found[0]})(value), found[1], found[2]
+        return None
+
+    return search(logit, _DEEPEST)
+
+
+def expand_softmax(graph: Graph) -> Graph:
+    """Says each remaining softmax in loops."""
+    return graph.with_nodes(
+        x for node in graph.nodes for x in (_expanded(node) if isinstance(node, Softmax) else [node])
+    )
+
+
+def _expanded(node: Softmax) -> list[Node]:
+    result, nodes = node.stores[0].tensor, []
+    rows = tuple(axis for axis in node.axes if axis is not node.along)
+
+    def row_value(name: str, kind: ops.ReduceKind, term: Scalar) -> Scalar:
+        tensor = Tensor(f"{result}_{name}", tuple(axis.extent for axis in rows), term.dtype)
+        whole = ops.reduce(kind, (node.along.extent,), lambda at: substitute(term, {node.along: at[0]}))
+        nodes.append(define(tensor, rows, whole, node.origins))
+        return tensor[rows]
+
+    top = row_value("max", "max", node.logit)
+    power = ops.apply("exp", node.logit - top)
+    weight = power * (1 / row_value("sum", "add", power))
+    if node.safe:
+        weight = ops.where(ops.eq(top, -float("inf")), 0, weight)
+    return [*nodes, Loops(axes=node.axes, stores=(Store(result, node.axes, weight),), origins=node.origins)]

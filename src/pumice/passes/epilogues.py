@@ -1,0 +1,132 @@
+"""The second half of fusion: a pointwise node joins the kernel that made its input, as more stores of that kernel.
+
+It may do so through any reshape and permutation. Its own axes are then worked out from the producer's.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from pumice.ir import ops
+from pumice.ir.algebra import flatten, unflatten
+from pumice.ir.graph import Graph, Loops, Node, Tensor
+from pumice.ir.index import Atom, Div, Index, Mod, Var, polynomial, product, terms, total
+from pumice.ir.rewrite import Rewriter
+from pumice.ir.scalar import Fold, Reduce, Scalar, walk
+from pumice.passes.bindings import bindings_needed
+from pumice.plan.target import Target
+
+_MOST_STEPS = 600  # A template repeats its epilogue for every element that a thread holds.
+
+
+@dataclass(frozen=True)
+class _Made:
+    """A tensor that some kernel writes once at each of its positions."""
+
+    kernel: int
+    value: Scalar
+    position: Callable[[Sequence[Index]], Index]  # From an index of the tensor to that position, flattened.
+
+
+def merge_epilogues(graph: Graph, target: Target) -> Graph:
+    kernels: list[Node] = []
+    writer: dict[Tensor, int] = {}
+    made: dict[Tensor, _Made] = {}
+    for node in graph.nodes:
+        last = max((writer[x] for x in node.reads if x in writer), default=None)
+        if last is None or not _join(node, last, kernels, writer, made, target):
+            last = len(kernels)
+            kernels.append(node)
+            for store in node.stores:
+                if store.index == node.axes and store.guard is ops.TRUE and not store.base:
+                    made[store.tensor] = _Made(
+                        last, store.value, lambda at, shape=store.tensor.shape: flatten(at, shape)
+                    )  # type: ignore[misc]
+        writer.update(dict.fromkeys(node.writes, last))
+    return graph.with_nodes(kernels)
+
+
+def _join(
+    node: Node, number: int, kernels: list[Node], writer: dict[Tensor, int], made: dict[Tensor, _Made], target: Target
+) -> bool:
+    producer = kernels[number]
+    if not isinstance(node, Loops) or not node.is_definition:
+        return False
+    (store,) = node.stores
+    shared = [load for load in node.loads if writer.get(load.tensor) == number]
+    extents = [axis.extent for axis in producer.axes]
+    if any(load.tensor not in made for load in shared) or product(extents) != store.tensor.numel:
+        return False
+    if any(isinstance(step, Reduce | Fold) for step in walk(store.value)):
+        return False
+    position, *others = {made[load.tensor].position(load.index) for load in shared}
+    axes = None if others else invert(position, node.axes, flatten(producer.axes, extents))
+    if axes is None:
+        return False
+    moved = store.rewritten(Rewriter(axes | {load: made[load.tensor].value for load in shared}))
+    origins = tuple(dict.fromkeys(producer.origins + node.origins))
+    joined = producer.replace(stores=(*producer.stores, moved), origins=origins)
+    too_long = sum(1 for _ in walk(*(x.value for x in joined.stores))) > _MOST_STEPS and producer.operands
+    if too_long or bindings_needed(joined, {*joined.reads, *joined.writes}, target) > target.limits.bindings:
+        return False
+    kernels[number] = joined
+    made[store.tensor] = _Made(
+        number, moved.value, lambda at: Rewriter(dict(zip(node.axes, at, strict=True))).index(position)
+    )
+    return True
+
+
+@dataclass(frozen=True)
+class _Digit:
+    """axis // unit % extent"""
+
+    axis: Var
+    unit: Index
+    extent: Index
+
+
+def invert(position: Index, axes: Sequence[Var], value: Index) -> dict[Var | Scalar, Index | Scalar] | None:
+    """The axes at which `position` equals `value`, if it is a number written with each of their digits once."""
+    scales: dict[Atom, Index] = {}
+    for atoms, coefficient in terms(position):
+        varying = [atom for atom in atoms if not atom.is_size]
+        if len(varying) != 1:
+            return None
+        scales[varying[0]] = scales.get(varying[0], 0) + polynomial({atoms[:-1]: coefficient})
+    by_scale = {scale: _digit(atom) for atom, scale in scales.items()}
+    digits: list[_Digit] = []
+    scale: Index = 1
+    while (digit := by_scale.pop(scale, None)) is not None:
+        digits.insert(0, digit)
+        scale *= digit.extent
+    if len(digits) != len(scales) or not all(_tiles(axis, digits) for axis in axes):
+        return None
+    values = unflatten(value, [digit.extent for digit in digits])
+    rewrite = Rewriter()
+    return {
+        axis: rewrite.index(
+            total(x * digit.unit for x, digit in zip(values, digits, strict=True) if digit.axis is axis)
+        )
+        for axis in axes
+    }
+
+
+def _digit(atom: Index) -> _Digit | None:
+    match atom:
+        case Var():
+            return _Digit(atom, 1, atom.extent)
+        case Div(left=Var() as axis, right=unit) if axis.extent % unit == 0:
+            return _Digit(axis, unit, axis.extent // unit)
+        case Mod(left=inner, right=extent) if whole := _digit(inner):
+            return _Digit(whole.axis, whole.unit, extent) if whole.extent % extent == 0 else None
+    return None
+
+
+def _tiles(axis: Var, digits: Sequence[_Digit]) -> bool:
+    own = [digit for digit in digits if digit.axis is axis]
+    by_unit = {digit.unit: digit for digit in own}
+    unit: Index = 1
+    for _ in own:
+        if unit not in by_unit:
+            return False
+        unit *= by_unit.pop(unit).extent
+    return unit == axis.extent

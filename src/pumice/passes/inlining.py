@@ -1,0 +1,199 @@
+"""The first half of fusion: computing a tensor inside the kernels that read it, so that it is never stored.
+
+Tensors are decided from the last to the first. By a tensor's turn its readers have found their kernels, so it is
+known exactly at which positions it would be computed, and how much work would be done twice.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from pumice.ir.graph import Check, Graph, Loops, Node, Role, Tensor
+from pumice.ir.index import Var
+from pumice.ir.ranges import typical
+from pumice.ir.rewrite import Rewriter, substitute
+from pumice.ir.scalar import Apply, Fold, Load, Reduce, Scalar, loads, walk
+from pumice.passes.bindings import bindings_needed
+from pumice.plan.model import Origin
+from pumice.plan.target import Target
+
+_SPARE_WORK_PER_CORE = 150_000  # Operations that a core does in the time that one more dispatch would take.
+_LONG_REDUCTION = 16  # From here on threads share a reduction, and so a kernel has rows.
+_LONGEST_ROW = 16384  # Elements that one workgroup writes, when there are too few rows to fill the device.
+_MOST_STEPS = 1500  # In one kernel. Compile time and registers grow with it.
+_MOST_USES = 6
+_TRIVIAL = 4  # Steps: a scale, a conversion or a mask.
+
+
+@dataclass(eq=False)
+class _Kernel:
+    node: Node
+    tensors: set[Tensor]
+    steps: int
+    rows: frozenset[Var] = frozenset()  # The axes that its long reductions depend on.
+    row_work: int = 0  # The length of those reductions, added up.
+    expansions: dict[Scalar, Scalar] = field(default_factory=dict)
+    origins: list[Origin] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class _Use:
+    kernel: _Kernel
+    load: Load
+    operand: bool  # Inside what a template multiplies, which it loads many times over and wants plain.
+
+    @property
+    def loops(self) -> frozenset[object]:
+        """The reductions and folds that it is inside."""
+        return self.load.free.difference(self.kernel.node.axes)
+
+    @property
+    def evaluations(self) -> int:
+        around = self.load.free if self.loops and isinstance(self.kernel.node, Loops) else self.kernel.node.axes
+        return _count({*around, *self.kernel.rows, *self.loops})
+
+
+@dataclass(frozen=True)
+class _Definition:
+    node: Loops
+    steps: int
+    work: int  # For one element, with the rounds of its loops.
+    reduction: int  # The length of the long reductions that it has, or that it continues from.
+    epilogue: bool  # It continues from a kernel of its own size, so storing it takes no dispatch.
+    variable_loads: int
+
+
+def inline_producers(graph: Graph, target: Target) -> Graph:
+    definitions = _definitions(graph)
+    uses: dict[Tensor, dict[_Use, None]] = defaultdict(dict)
+    kernels: list[_Kernel] = []
+
+    def note(kernel: _Kernel, found: Iterable[Load], operand: bool) -> None:
+        for load in found:
+            uses[load.tensor][_Use(kernel, load, operand)] = None
+
+    for node in reversed(graph.nodes):
+        tensor = node.stores[0].tensor if node.stores else None
+        if tensor in definitions and tensor and _worth_inlining(definitions[tensor], list(uses[tensor]), target):
+            for use in uses.pop(tensor):
+                body = substitute(node.stores[0].value, dict(zip(node.axes, use.load.index, strict=True)))
+                _absorb(use, body, definitions[tensor])
+                note(use.kernel, loads(body), use.operand)
+            continue
+        kernel = _Kernel(node, {*node.reads, *node.writes}, sum(1 for _ in walk(*node.expressions)))
+        _add_rows(kernel, node.expressions)
+        kernels.append(kernel)
+        note(kernel, loads(*node.operands), operand=True)
+        note(kernel, loads(*node.expressions[len(node.operands) :]), operand=False)
+    return graph.with_nodes(map(_finished, reversed(kernels)))
+
+
+def _absorb(use: _Use, body: Scalar, definition: _Definition) -> None:
+    kernel = use.kernel
+    kernel.expansions[use.load] = body
+    kernel.steps += definition.steps
+    kernel.tensors.discard(use.load.tensor)
+    kernel.tensors.update(definition.node.reads)
+    kernel.origins += definition.node.origins
+    _add_rows(kernel, (body,))
+
+
+def _add_rows(kernel: _Kernel, values: Iterable[Scalar]) -> None:
+    for step in walk(*values):
+        if isinstance(step, Reduce) and step.free.issubset(kernel.node.axes) and _length(step) >= _LONG_REDUCTION:
+            kernel.rows |= {axis for axis in kernel.node.axes if axis in step.free}
+            kernel.row_work += _length(step)
+
+
+def _finished(kernel: _Kernel) -> Node:
+    if not kernel.expansions:
+        return kernel.node
+    origins = tuple(dict.fromkeys((*reversed(kernel.origins), *kernel.node.origins)))
+    return kernel.node.rewritten(Rewriter(expansions=kernel.expansions)).replace(origins=origins)
+
+
+def _definitions(graph: Graph) -> dict[Tensor, _Definition]:
+    """The tensors that could be computed where they are read."""
+    needed = {store.base for node in graph.nodes for store in node.stores} | {new for _, new in graph.updates}
+    found: dict[Tensor, _Definition] = {}
+    for node in graph.nodes:
+        if not isinstance(node, Loops) or not node.is_definition or node.pinned:
+            continue
+        tensor = node.stores[0].tensor
+        if tensor.role is not Role.TEMPORARY or tensor in needed:
+            continue
+        steps = list(walk(node.stores[0].value))
+        rounds = [_length(step) for step in steps if isinstance(step, Reduce | Fold)]
+        reduction = sum(length for length in rounds if length >= _LONG_REDUCTION)
+        epilogue = False
+        made = [x for x in node.reads if x in graph.writer]
+        last = max(made, key=lambda x: graph.order[graph.writer[x]], default=None)
+        if last and last.numel == tensor.numel and not reduction:
+            before = found.get(last)
+            epilogue = before.epilogue or before.reduction > 0 if before else bool(graph.writer[last].operands)
+            reduction = before.reduction if before else 0
+        arithmetic = sum(isinstance(step, Apply | Load) for step in steps)
+        variable_loads = sum(load.tensor.role is not Role.CONSTANT for load in node.loads)
+        found[tensor] = _Definition(
+            node, arithmetic, arithmetic * max(rounds, default=1), reduction, epilogue, variable_loads
+        )
+    return found
+
+
+def _worth_inlining(definition: _Definition, uses: list[_Use], target: Target) -> bool:
+    node = definition.node
+    tensor = node.stores[0].tensor
+    kernels = {use.kernel for use in uses}
+    for kernel in kernels:
+        added = definition.steps * sum(use.kernel is kernel for use in uses)
+        tensors = kernel.tensors - {tensor} | set(node.reads)
+        if kernel.steps + added > _MOST_STEPS or bindings_needed(kernel.node, tensors, target) > target.limits.bindings:
+            return False
+    looping = definition.work > definition.steps
+    if not uses or isinstance(node.stores[0].value, Load):
+        return True
+    if not definition.variable_loads and not looping and node.reads:  # A packed weight, which is meant to stay packed.
+        return True
+    size, spare = typical(tensor.numel), _SPARE_WORK_PER_CORE * target.cores
+    if any(use.operand for use in uses):
+        plain = definition.variable_loads <= 1 and definition.steps <= 3 * _TRIVIAL
+        return plain and not looping and not definition.epilogue and len(uses) == 1
+    if all(isinstance(kernel.node, Check) for kernel in kernels) and not looping:
+        return not definition.epilogue
+    if len(kernels) > 1:
+        cheap = definition.steps <= _TRIVIAL and definition.variable_loads <= 1 and len(kernels) <= 2
+        return cheap and not looping and not definition.epilogue and not any(use.kernel.node.operands for use in uses)
+    if definition.reduction:
+        return _fits_as_row(definition, uses, target)
+    repeated = sum(use.evaluations for use in uses) - size
+    if repeated <= 0:
+        return True
+    if definition.epilogue:
+        return False
+    # A row kernel keeps in registers what its passes over the row have in common.
+    passes = len(uses) <= _MOST_USES and all(use.evaluations <= size for use in uses) and uses[0].kernel.row_work > 0
+    return passes or repeated * definition.work <= spare
+
+
+def _fits_as_row(definition: _Definition, uses: list[_Use], target: Target) -> bool:
+    """Whether a reduction's result can be worked out by the team of threads that goes on to use it."""
+    kernel, size = uses[0].kernel, typical(definition.node.stores[0].tensor.numel)
+    if not isinstance(kernel.node, Loops) or len(uses) > _MOST_USES or any(use.loops for use in uses):
+        return False
+    axes = kernel.rows.union(*(use.load.free for use in uses))
+    rows, inner = _count(axes), _count(set(kernel.node.axes) - axes)
+    if inner > max(2 * definition.reduction, 64) or (inner > _LONGEST_ROW and rows < 2 * target.cores):
+        return False
+    repeated = (rows * len(uses) - size) * definition.reduction + (rows - _count(kernel.rows)) * kernel.row_work
+    return repeated <= _SPARE_WORK_PER_CORE * target.cores // 4
+
+
+def _length(loop: Reduce | Fold) -> int:
+    return typical(loop.var.extent)
+
+
+def _count(variables: Iterable[object]) -> int:
+    count = 1
+    for var in variables:
+        count *= typical(var.extent) if isinstance(var, Var) else 1
+    return count

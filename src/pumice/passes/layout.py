@@ -1,0 +1,107 @@
+"""Chooses the order of each kernel's loops and each tensor's axes in memory, then makes every tensor flat.
+
+A tensor lies in the order in which its kernel makes it, so a convolution's output is channels-last, and a kernel
+walks its axes in the order of its largest input. Layouts therefore spread from the templates, and nothing is ever
+copied only to change one.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+
+from pumice.ir.algebra import flatten
+from pumice.ir.graph import STATUS, Attention, Graph, Loops, MatMul, Node, Role, Store, Tensor
+from pumice.ir.index import Div, Index, Mod, Var, terms
+from pumice.ir.ranges import evaluate, hint, step, typical
+from pumice.ir.rewrite import Rewriter
+from pumice.ir.scalar import Load, loads
+
+
+def lay_out(graph: Graph) -> Graph:
+    orders: dict[Tensor, Sequence[int]] = {}
+    flat: dict[Tensor, Tensor] = {STATUS: STATUS}
+    bases = {store.base for node in graph.nodes for store in node.stores}
+    wanted_last = _contiguous_for_templates(graph)
+
+    def flattened(tensor: Tensor) -> Tensor:
+        if tensor not in flat:
+            flat[tensor] = dataclasses.replace(tensor, shape=(tensor.numel,), part_of=tensor.whole)
+        return flat[tensor]
+
+    def place(load: Load) -> Load:
+        order = orders.get(load.tensor, range(len(load.index)))
+        offset = flatten([load.index[dim] for dim in order], [load.tensor.shape[dim] for dim in order])
+        return flattened(load.tensor)[(offset,)]
+
+    nodes: list[Node] = []
+    for original in graph.nodes:
+        node = original.rewritten(Rewriter(on_load=place))
+        movable = [x for x in node.stores if x.tensor.role is Role.TEMPORARY and not x.base and x.tensor not in bases]
+        if isinstance(node, Loops) and len(movable) == len(node.stores):
+            node = node.replace(axes=_loop_order(node, wanted_last))
+        orders.update({store.tensor: _axis_order(store, node.axes) for store in movable})
+        stores = []
+        for store in node.stores:
+            where = place(store.tensor[store.index])
+            stores.append(
+                Store(where.tensor, where.index, store.value, store.guard, store.base and flattened(store.base))
+            )
+        nodes.append(node.replace(stores=tuple(stores)))
+    return graph.with_nodes(nodes)
+
+
+def _contiguous_for_templates(graph: Graph) -> dict[Tensor, int]:
+    """The axis of each template operand along which its wide loads go."""
+    wanted = {}
+    for node in graph.nodes:
+        if isinstance(node, MatMul):
+            operands = [(node.a, node.k), (node.b, node.k)]
+        elif isinstance(node, Attention):
+            operands = [(node.query, node.d), (node.key, node.d), (node.value, node.axes[2])]
+        else:
+            continue
+        for operand, var in operands:
+            for load in loads(operand):
+                wanted.update({load.tensor: dim for dim, i in enumerate(load.index) if step(i, var) == 1})
+    return wanted
+
+
+def _loop_order(node: Loops, wanted_last: dict[Tensor, int]) -> tuple[Var, ...]:
+    axes = list(node.axes)
+    guides = [x for x in node.loads if x.tensor.role is not Role.CONSTANT and not x.free.isdisjoint(axes)]
+    last = None
+    if guides:
+        offset = max(guides, key=lambda load: typical(load.tensor.numel)).index[0]
+        strides = {axis: stride for axis in axes if (stride := _stride(offset, axis))}
+        ordered = iter(sorted(strides, key=lambda axis: -strides[axis]))
+        axes = [next(ordered) if axis in strides else axis for axis in axes]
+        last = next((axis for axis in reversed(axes) if strides.get(axis) == 1), None)
+    for store in node.stores:
+        if store.tensor in wanted_last and isinstance(wanted := store.index[wanted_last[store.tensor]], Var):
+            last = wanted
+    return tuple(sorted(axes, key=lambda axis: axis is last))
+
+
+def _stride(offset: Index, axis: Var) -> float:
+    """Averaged over the whole axis, since an upsampled one does not move at every step."""
+    end = max(hint(axis.extent) - 1, 1)
+    return abs(evaluate(offset, {axis: end}) - evaluate(offset, {})) / end
+
+
+def _axis_order(store: Store, axes: Sequence[Var]) -> Sequence[int]:
+    periods, period = {}, 1
+    for axis in reversed(axes):
+        periods[axis] = period
+        period *= max(hint(axis.extent), 2)
+
+    def period_of(index: Index) -> float:
+        """How many of the kernel's positions go by before this index changes."""
+        if isinstance(index, Var):
+            return periods[index]
+        if isinstance(index, Div | Mod):
+            return period_of(index.left) * (max(hint(index.right), 2) if isinstance(index, Div) else 1)
+        atoms = (atom for monomial, _ in terms(index) for atom in monomial if atom is not index and not atom.is_size)
+        return min(map(period_of, atoms), default=float("inf"))
+
+    if any(not isinstance(i, int) and i.lookups for i in store.index):
+        return range(len(store.index))
+    return sorted(range(len(store.index)), key=lambda dim: -period_of(store.index[dim]))

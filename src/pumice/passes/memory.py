@@ -1,0 +1,100 @@
+"""Places a segment's temporaries in arenas. Memory is reused only across a barrier, so it never adds one."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pumice.ir.algebra import round_up
+from pumice.ir.graph import Node, Role, Tensor
+from pumice.ir.index import Index, total
+from pumice.ir.ranges import interval, maximum, typical
+from pumice.plan.model import PADDING
+from pumice.plan.target import Limits
+
+
+@dataclass(frozen=True)
+class Memory:
+    arenas: tuple[Index, ...]  # Their sizes in bytes.
+    places: dict[Tensor, tuple[int, Index]]  # Each temporary's arena and offset.
+
+
+@dataclass
+class _Allocation:
+    size: Index
+    first: int
+    last: int
+    tensors: list[Tensor]
+
+    @property
+    def waves(self) -> int:
+        """A bit for each wave in which it is live."""
+        return (2 << self.last) - (1 << self.first)
+
+
+def padded_bytes(tensor: Tensor, multiple: int = PADDING) -> Index:
+    return round_up(maximum(tensor.numel * tensor.dtype.itemsize, 1), multiple)
+
+
+def plan_memory(waves: Sequence[Sequence[Node]], limits: Limits) -> Memory:
+    allocations = sorted(_allocations(waves, max(limits.offset_alignment, PADDING)), key=lambda x: -typical(x.size))
+    memory = _pack_static([x for x in allocations if isinstance(x.size, int)], limits)
+    return _stack_dynamic([x for x in allocations if not isinstance(x.size, int)], memory, limits)
+
+
+def _allocations(waves: Sequence[Sequence[Node]], alignment: int) -> list[_Allocation]:
+    found: list[_Allocation] = []
+    holding: dict[Tensor, _Allocation] = {}
+    for number, wave in enumerate(waves):
+        for node in wave:
+            for store in node.stores:
+                if store.base in holding and store.base:
+                    holding[store.tensor] = holding[store.base]
+                    holding[store.tensor].tensors.append(store.tensor)
+            for tensor in node.reads + node.writes:
+                if tensor.role is Role.TEMPORARY and tensor not in holding:
+                    found.append(_Allocation(padded_bytes(tensor, alignment), number, number, [tensor]))
+                    holding[tensor] = found[-1]
+                if tensor in holding:
+                    holding[tensor].last = number
+    return found
+
+
+def _pack_static(allocations: Sequence[_Allocation], limits: Limits) -> Memory:
+    """Largest first, each into the lowest gap among those it is live with."""
+    arenas: list[list[tuple[int, int, int]]] = []
+    places: dict[Tensor, tuple[int, Index]] = {}
+    for allocation in allocations:
+        size, live = typical(allocation.size), allocation.waves
+        for number, taken in enumerate([*arenas, []]):
+            offset = 0
+            for start, end, _ in sorted(x for x in taken if x[2] & live):
+                if start - offset >= size:
+                    break
+                offset = max(offset, end)
+            if offset + size <= limits.allocation or not taken:
+                arenas += [taken] if not taken else []
+                taken.append((offset, offset + size, live))
+                places.update(dict.fromkeys(allocation.tensors, (number, offset)))
+                break
+    return Memory(tuple(max(end for _, end, _ in taken) for taken in arenas), places)
+
+
+def _stack_dynamic(allocations: Sequence[_Allocation], static: Memory, limits: Limits) -> Memory:
+    """Gaps cannot be compared when sizes are unknown, so tensors that are never live together share a slot."""
+    slots: list[list[_Allocation]] = []
+    occupied: list[int] = []
+    for allocation in allocations:
+        number = next((i for i, live in enumerate(occupied) if not live & allocation.waves), len(slots))
+        if number == len(slots):
+            slots.append([])
+            occupied.append(0)
+        slots[number].append(allocation)
+        occupied[number] |= allocation.waves
+    arenas, places = list(static.arenas), dict(static.places)
+    for slot in slots:
+        size = functools.reduce(maximum, dict.fromkeys(allocation.size for allocation in slot))
+        if not arenas or interval(total((arenas[-1], size)))[1] > limits.allocation:
+            arenas.append(0)
+        places.update({x: (len(arenas) - 1, arenas[-1]) for allocation in slot for x in allocation.tensors})
+        arenas[-1] += size
+    return Memory(tuple(arenas), places)

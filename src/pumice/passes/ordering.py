@@ -1,0 +1,38 @@
+"""Sorts a segment's nodes into waves. Those of one wave are independent, and share a single barrier."""
+
+from collections import defaultdict
+
+from pumice.ir.graph import STATUS, Check, Graph, Node, Tensor
+
+
+def waves(graph: Graph) -> list[list[Node]]:
+    """There are as few waves as the longest chain allows. Within that, results are made just before they are used."""
+    needs = _dependencies(graph)
+    wave: dict[Node, int] = {}
+    for node in graph.nodes:
+        wave[node] = max((wave[need] + 1 for need in needs[node]), default=0)
+    deadline: dict[Node, int] = {}
+    for node in reversed(graph.nodes):
+        wave[node] = deadline.get(node, wave[node])
+        for need in needs[node]:
+            deadline[need] = min(deadline.get(need, wave[node]), wave[node] - 1)
+    grouped: dict[int, list[Node]] = defaultdict(list)
+    for node in graph.nodes:
+        grouped[wave[node]].append(node)
+    return [grouped[number] for number in sorted(grouped)]
+
+
+def _dependencies(graph: Graph) -> dict[Node, list[Node]]:
+    needs: dict[Node, list[Node]] = {}
+    writer: dict[Tensor, Node] = {}
+    readers: dict[Tensor, list[Node]] = defaultdict(list)
+    for node in graph.nodes:
+        # A check both reads and overwrites the status, as an update in place does its base.
+        status = [STATUS] if isinstance(node, Check) else []
+        overwritten = [store.base for store in node.stores if store.base] + status
+        needs[node] = [writer[x] for x in (*node.reads, *status) if x in writer]
+        needs[node] += [reader for x in overwritten for reader in readers.pop(x, ())]
+        for tensor in node.reads:
+            readers[tensor].append(node)
+        writer.update(dict.fromkeys((*node.writes, *status), node))
+    return needs

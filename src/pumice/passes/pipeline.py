@@ -1,0 +1,64 @@
+"""The passes, in order."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from pumice.ir.graph import Graph, HostCall, Node, Signature
+from pumice.options import Options
+from pumice.passes.attention import expand_softmax, recognise_attention
+from pumice.passes.epilogues import merge_epilogues
+from pumice.passes.in_place import checks_first, commit_state, protect_bases
+from pumice.passes.inlining import inline_producers
+from pumice.passes.layout import lay_out
+from pumice.passes.partition import partition
+from pumice.passes.precision import choose_half_products, store_halves
+from pumice.passes.prune import prune
+from pumice.passes.reductions import reduce_thin_products, split_long_reductions
+from pumice.plan.target import Target
+
+Pass = Callable[[Graph], Graph]
+
+
+def method_passes(target: Target, options: Options, has_template: Callable[[Node], bool]) -> Iterator[Pass]:
+    if options.fuse:
+        yield partial(recognise_attention, has_template=has_template)
+    yield prune
+    yield expand_softmax
+    if options.precision == "fp16":
+        yield choose_half_products
+    yield partial(reduce_thin_products, has_template=has_template)
+    yield partial(split_long_reductions, target=target)
+    yield commit_state
+    yield prune
+
+
+def segment_passes(target: Target, options: Options) -> Iterator[Pass]:
+    if options.fuse:
+        yield partial(inline_producers, target=target)
+        yield partial(merge_epilogues, target=target)
+        yield prune
+    if options.precision == "fp16":
+        yield store_halves
+    yield checks_first
+    yield protect_bases
+    yield lay_out
+
+
+def optimise(
+    graph: Graph,
+    signature: Signature,
+    target: Target,
+    options: Options,
+    has_template: Callable[[Node], bool],
+    observe: Callable[[str, Graph], None],
+) -> list[Graph | HostCall]:
+    """A method's stages, each segment with one node for each dispatch. `observe` sees the result of every pass."""
+
+    def run(graph: Graph, passes: Iterator[Pass]) -> Graph:
+        for step in passes:
+            graph = step(graph)
+            observe(getattr(step, "func", step).__name__, graph)
+        return graph
+
+    stages = partition(run(graph, method_passes(target, options, has_template)), signature.inputs)
+    return [run(x, segment_passes(target, options)) if isinstance(x, Graph) else x for x in stages]

@@ -1,0 +1,33 @@
+"""Drops what nothing needs."""
+
+from pumice.ir.graph import Check, Graph, HostCall, Node, Role
+from pumice.ir.index import Var, product
+from pumice.ir.rewrite import substitute
+
+
+def prune(graph: Graph) -> Graph:
+    """Keeps the stores that reach an output, state, a check or the host, and the first of checks that are alike."""
+    needed = {new for _, new in graph.updates}
+    kept: list[Node] = []
+    for node in reversed(_without_repeated_checks(graph)):
+        if not isinstance(node, Check | HostCall):
+            stores = tuple(x for x in node.stores if x.tensor in needed or x.tensor.role is not Role.TEMPORARY)
+            if not stores or product(axis.extent for axis in node.axes) == 0:
+                continue
+            node = node if len(stores) == len(node.stores) else node.replace(stores=stores)
+        needed.update(node.reads)
+        kept.append(node)
+    return graph.with_nodes(reversed(kept))
+
+
+def _without_repeated_checks(graph: Graph) -> list[Node]:
+    common_axes: dict[object, Var] = {}
+    seen, nodes = set(), []
+    for node in graph.nodes:
+        if isinstance(node, Check):
+            renamed = {axis: common_axes.setdefault((i, axis.extent), axis) for i, axis in enumerate(node.axes)}
+            if (question := substitute(node.failed, renamed)) in seen:
+                continue
+            seen.add(question)
+        nodes.append(node)
+    return nodes
