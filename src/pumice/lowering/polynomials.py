@@ -14,6 +14,7 @@ from pumice.lowering.value import Value
 from pumice.plan.dtypes import DType
 
 _HIGHEST_DEGREE = 1 << 13
+_CHEBYSHEV_KINDS = {"t": lambda x: x, "u": lambda x: x + x, "v": lambda x: x + x - 1.0, "w": lambda x: x + x + 1.0}
 
 Step: TypeAlias = Callable[[Scalar, Scalar, Scalar, Scalar], Scalar]
 """From x, k and the polynomials of degrees k and k - 1, that of degree k + 1."""
@@ -44,7 +45,7 @@ def _chebyshev(x: Scalar, _k: Scalar, p: Scalar, before: Scalar) -> Scalar:
     return (x + x) * p - before
 
 
-for _kind, _first in dict(t=lambda x: x, u=lambda x: x + x, v=lambda x: x + x - 1.0, w=lambda x: x + x + 1.0).items():
+for _kind, _first in _CHEBYSHEV_KINDS.items():
     _family(getattr(aten, f"special_chebyshev_polynomial_{_kind}"), _first, _chebyshev)
     _family(getattr(aten, f"special_shifted_chebyshev_polynomial_{_kind}"), _first, _chebyshev, shifted=True)
 
