@@ -16,7 +16,7 @@ from pumice.ir.index import Index, Shape, Var, product, variables
 from pumice.ir.ranges import known_le
 from pumice.ir.rewrite import substitute
 from pumice.ir.scalar import Apply, Fold, Load, Reduce, Scalar, walk
-from pumice.lowering.value import Position, Value, stored
+from pumice.lowering.value import Complex, Position, Value, stored
 from pumice.options import Options
 from pumice.plan.dtypes import DType
 from pumice.plan.model import Origin
@@ -34,6 +34,15 @@ class Spec:
     dtype: DType
 
 
+@dataclass(frozen=True)
+class Placed:
+    """A tensor, with where PyTorch would keep it in its storage."""
+
+    value: Value | Complex
+    strides: Shape
+    offset: Index
+
+
 @dataclass
 class Builder:
     target: Target
@@ -45,6 +54,7 @@ class Builder:
     notes: list[str] = field(default_factory=list)
     origin: Origin = field(default_factory=lambda: Origin(""))
     results: tuple[Spec | None, ...] = ()
+    views: Callable[[], Sequence[Placed]] = tuple  # The first argument, and then each tensor that it is a view of.
     active: Scalar = ops.TRUE  # False inside the branch that is not taken, whose checks must not fire.
     keep_fp32: bool = False
     random_sites: Iterator[int] = field(default_factory=itertools.count)  # Numbers the operators that draw.

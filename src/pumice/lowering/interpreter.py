@@ -3,7 +3,7 @@
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from pumice.ir.graph import Check, Condition
 from pumice.ir.index import Expr
 from pumice.ir.ranges import hint, known_le
 from pumice.lowering.boundary import Boundary
-from pumice.lowering.builder import Builder, Spec, check, current, settle
+from pumice.lowering.builder import Builder, Placed, Spec, check, current, settle
 from pumice.lowering.registry import COMPLEX_LOWERINGS, LOWERINGS, aten
 from pumice.lowering.sizes import Sizes
 from pumice.lowering.value import Complex, Declined, Value, dtype_of, from_torch, real_dtype
@@ -115,6 +115,7 @@ class Interpreter:
         if dtypes & {DType.F64, DType.C128} and not builder.target.has(Feature.FLOAT64):
             raise Declined(f"uses float64, which {builder.target.name} does not have")
         builder.results = tuple(self._spec(x) if isinstance(x, torch.Tensor) else None for x in examples)
+        builder.views = lambda: list(self._views(node.args[0]))
         builder.keep_fp32 = any(_keeps(choice, builder) for choice in builder.options.keep_fp32)
         lowered = _dispatch(node.target, args, kwargs, complex_=any(dtype.is_complex for dtype in dtypes))
         if not isinstance(example, tuple | list):
@@ -124,6 +125,17 @@ class Interpreter:
         if any(lowered[i] is None for i in used if isinstance(i, int)):
             raise Declined("has a result that kernels do not compute")
         return [self._finish(x, spec) for x, spec in zip(wanted, builder.results, strict=False)]
+
+    def _views(self, node: Any) -> Iterator[Placed]:
+        dtype = node.meta["val"].dtype
+        while True:
+            if isinstance(example := node.meta.get("val"), torch.Tensor) and example.dtype is dtype:
+                strides = tuple(map(self._sizes.index, example.stride()))
+                yield Placed(self.values[node], strides, self._sizes.index(example.storage_offset()))
+            source = node.args[0] if node.target is operator.getitem else node
+            if not getattr(source.target, "is_view", False) or self.values.get(source.args[0]) is None:
+                return
+            node = source.args[0]
 
     def _spec(self, example: torch.Tensor) -> Spec:
         return Spec(self._sizes.shape(example), dtype_of(example.dtype))

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from pumice.ir import ops
 from pumice.ir.index import Index
 from pumice.ir.scalar import Scalar
+from pumice.lowering import functions as fn
 from pumice.lowering.builder import check, result, settle
 from pumice.lowering.products import transposed
 from pumice.lowering.reducing import best_position, first_where, mapped, reduced
@@ -91,7 +92,7 @@ def triangular_solve(b: Value, a: Value, upper: bool, transpose: bool, unit: boo
 
 def _cholesky_step(a: Value, k: int) -> Value:
     def entry(at: Position, i: Index, j: Index) -> Scalar:
-        root = ops.apply("sqrt", a[*at, k, k])
+        root = fn.sqrt(a[*at, k, k])
         left, right = a[*at, i, k] / root, a[*at, j, k] / root
         updated = ops.where(ops.eq(j, k), ops.where(ops.eq(i, k), root, left), a[*at, i, j] - left * right)
         return ops.where(ops.less(j, k), a[*at, i, j], updated)
@@ -138,7 +139,7 @@ def _exchanged(i: Scalar, a: Index, b: Scalar) -> Scalar:
 def _lu_step(a: Value, k: int) -> tuple[Value, Value]:
     """Swaps the row with the largest entry in column `k` up, and eliminates with it. Gives that row's number too."""
     rows, down = a.shape[-2], a.rank - 2
-    sizes = mapped(lambda v: ops.apply("abs", v), narrowed(narrowed(a, down + 1, k, 1), down, k, rows - k))
+    sizes = mapped(fn.absolute, narrowed(narrowed(a, down + 1, k, 1), down, k, rows - k))
     pivot = settle(mapped(lambda i: i + k, best_position(sizes, [down], largest=True)), pinned=True)
 
     def entry(at: Position, i: Index, j: Index) -> Scalar:
@@ -269,5 +270,5 @@ def det(a: Value) -> tuple[Value, None, None]:
 def slogdet(a: Value) -> tuple[Value, Value, None, None]:
     factors, last = _signed_diagonal(a), [a.rank - 2]
     sign = reduced("mul", mapped(lambda v: ops.cast(v > 0, a.dtype) - ops.cast(v < 0, a.dtype), factors), last)
-    size = reduced("add", mapped(lambda v: ops.apply("log", ops.apply("abs", v)), factors), last)
+    size = reduced("add", mapped(lambda v: fn.log(fn.absolute(v)), factors), last)
     return sign.reshape(result().shape), size.reshape(result().shape), None, None

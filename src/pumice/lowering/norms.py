@@ -7,6 +7,7 @@ import torch
 from pumice.ir import ops
 from pumice.ir.index import Index
 from pumice.ir.scalar import Operand
+from pumice.lowering import functions as fn
 from pumice.lowering.builder import current, result, settle
 from pumice.lowering.reducing import averaged, count, mapped, moments
 from pumice.lowering.registry import aten, lowers
@@ -14,7 +15,7 @@ from pumice.lowering.value import Value, constant, generate, torch_dtype
 
 
 def _inverse_deviation(variance: Value, eps: Operand) -> Value:
-    return settle(mapped(lambda v: ops.apply("rsqrt", v + ops.scalar(eps, v.dtype)), variance))
+    return settle(mapped(lambda v: fn.rsqrt(v + ops.scalar(eps, v.dtype)), variance))
 
 
 def _standardized(x: Value, dims: Sequence[int], eps: Operand) -> tuple[Value, Value, Value]:
@@ -89,10 +90,14 @@ def _contents(x: Value | None, default: float) -> torch.Tensor | float:
     return default if x is None or x.data is None else x.data.double()
 
 
+def _zeros(number: int) -> Value:
+    return generate(result(number).shape, result(number).dtype, lambda _: 0)
+
+
 def _with_saved(y: Value, *saved: Value) -> list[Value]:
     """A batch norm's results. What it saves for the backward pass is empty unless it is training."""
-    rest = [spec and generate(spec.shape, spec.dtype, lambda _: 0) for spec in current().results[1 + len(saved) :]]
-    return [y, *(x.reshape((y.shape[1],)) for x in saved), *filter(None, rest)]
+    rest = map(_zeros, range(1 + len(saved), len(current().results)))
+    return [y, *(x.reshape((y.shape[1],)) for x in saved), *rest]
 
 
 def _beside_channels(x: Value) -> list[int]:
@@ -144,4 +149,4 @@ def batch_norm_with_update(
     x: Value, weight: Value | None, bias: Value | None, mean: Value, variance: Value, momentum: float, eps: Operand
 ) -> list[Value]:
     results = batch_norm(x, weight, bias, mean, variance, True, momentum, eps)
-    return [*results[:3], generate(result(3).shape, result(3).dtype, lambda _: 0), *results[3:]]
+    return [*results[:3], _zeros(3), *results[3:]]

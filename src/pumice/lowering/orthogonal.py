@@ -1,9 +1,9 @@
 """QR factorisation of small matrices by Householder reflections, with LAPACK's signs."""
 
-
 from pumice.ir import ops
 from pumice.ir.index import Index
 from pumice.ir.scalar import Scalar
+from pumice.lowering import functions as fn
 from pumice.lowering.builder import result, settle
 from pumice.lowering.linalg import columns_to_eliminate, identity, matrices
 from pumice.lowering.products import transposed
@@ -34,11 +34,11 @@ def _step(a: Value, k: int) -> tuple[Value, Value]:
     column = narrowed(a, down + 1, k, 1)
     head, tail = narrowed(column, down, k, 1), narrowed(column, down, k + 1, a.shape[down] - k - 1)
     # Scaled, so that the squares of large or tiny entries stay in range.
-    scale = settle(reduced("max", mapped(lambda v: ops.apply("abs", v), column), [down]))
+    scale = settle(reduced("max", mapped(fn.absolute, column), [down]))
     rest = reduced("add", mapped(lambda v, s: ops.where(ops.eq(v, 0), 0, (v / s) * (v / s)), tail, scale), [down])
 
     def diagonal(alpha: Scalar, squares: Scalar, s: Scalar) -> Scalar:
-        length = s * ops.apply("sqrt", (alpha / s) * (alpha / s) + squares)
+        length = s * fn.sqrt((alpha / s) * (alpha / s) + squares)
         return ops.where(ops.eq(squares, 0), alpha, ops.where(alpha < 0, length, -length))
 
     beta = settle(mapped(diagonal, head, rest, scale), pinned=True)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from pumice.ir import ops
 from pumice.ir.scalar import Operand, ReduceKind, Scalar
+from pumice.lowering import functions as fn
 from pumice.lowering.builder import require, result, settle
 from pumice.lowering.reducing import Dims, averaged, best_position, chosen_dims, count, mapped, moments, reduced
 from pumice.lowering.registry import aten, lowers, lowers_complex, prims
@@ -107,7 +108,7 @@ def var_mean(x: Value, dims: Dims, *, correction: Operand | None) -> tuple[Value
 @lowers(aten.std_mean.correction)
 def std_mean(x: Value, dims: Dims, *, correction: Operand | None) -> tuple[Value, Value]:
     variance, centre = var_mean(x, dims, correction=correction)
-    return mapped(lambda v: ops.apply("sqrt", v), variance), centre
+    return mapped(fn.sqrt, variance), centre
 
 
 @lowers(aten.var.correction)
@@ -127,24 +128,24 @@ def complex_var(z: Complex, dims: Dims, *, correction: Operand | None) -> Value:
 
 @lowers_complex(aten.std.correction)
 def complex_std(z: Complex, dims: Dims, *, correction: Operand | None) -> Value:
-    return mapped(lambda v: ops.apply("sqrt", v), complex_var(z, dims, correction=correction))
+    return mapped(fn.sqrt, complex_var(z, dims, correction=correction))
 
 
 def norm(x: Value, order: Operand, dims: Sequence[int]) -> Value:
     if not isinstance(order, int | float):
         raise Declined("has an order that is not a constant")
     x = x.widened()
-    sizes = mapped(lambda v: ops.apply("abs", v), x)
+    sizes = mapped(fn.absolute, x)
     if order == 0:
         return reduced("add", x.to(DType.BOOL).to(x.dtype), dims)
     if order == 1:
         return reduced("add", sizes, dims)
     if order == 2:
-        return mapped(lambda total: ops.apply("sqrt", total), reduced("add", mapped(lambda v: v * v, x), dims))
+        return mapped(lambda total: fn.sqrt(total), reduced("add", mapped(lambda v: v * v, x), dims))
     if math.isinf(order):
         return mapped(lambda v: ops.maximum(v, 0), reduced("max" if order > 0 else "min", sizes, dims))
-    total = reduced("add", mapped(lambda v: ops.apply("pow", v, order), sizes), dims)
-    return mapped(lambda v: ops.apply("pow", v, 1 / order), total)
+    total = reduced("add", mapped(lambda v: fn.power(v, order), sizes), dims)
+    return mapped(lambda v: fn.power(v, 1 / order), total)
 
 
 @lowers(aten.linalg_vector_norm.default)
@@ -154,7 +155,7 @@ def vector_norm(x: Value, order: Operand, dims: Dims, _keepdim: bool) -> Value:
 
 @lowers_complex(aten.linalg_vector_norm.default)
 def complex_vector_norm(z: Complex, order: Operand, dims: Dims, keepdim: bool) -> Value:
-    return vector_norm(mapped(lambda a, b: ops.apply("hypot", a, b), z.real, z.imag), order, dims, keepdim)
+    return vector_norm(mapped(fn.hypot, z.real, z.imag), order, dims, keepdim)
 
 
 @lowers(aten.dist.default)
@@ -199,14 +200,14 @@ def pdist(x: Value, order: float) -> Value:
 @lowers(aten.logsumexp.default)
 def logsumexp(x: Value, dims: Dims, _keepdim: bool) -> Value:
     x, chosen = x.to(result().dtype).widened(), chosen_dims(x, dims)
-    shift = settle(mapped(lambda m: ops.where(ops.apply("abs", m) < math.inf, m, 0), reduced("max", x, chosen)))
-    total = reduced("add", mapped(lambda v, m: ops.apply("exp", v - m), x, shift), chosen)
-    return _shaped(mapped(lambda v, m: ops.apply("log", v) + m, total, shift))
+    shift = settle(mapped(lambda m: ops.where(fn.absolute(m) < math.inf, m, 0), reduced("max", x, chosen)))
+    total = reduced("add", mapped(lambda v, m: fn.exp(v - m), x, shift), chosen)
+    return _shaped(mapped(lambda v, m: fn.log(v) + m, total, shift))
 
 
 @lowers(aten._log_softmax.default)
 def log_softmax(x: Value, dim: int, _half_to_float: bool) -> Value:
     x, dims = x.widened(), chosen_dims(x, dim)
     shifted = mapped(lambda v, m: v - m, x, settle(reduced("max", x, dims)))
-    total = reduced("add", mapped(lambda v: ops.apply("exp", v), shifted), dims)
-    return mapped(lambda v, rest: v - rest, shifted, settle(mapped(lambda v: ops.apply("log", v), total)))
+    total = reduced("add", mapped(fn.exp, shifted), dims)
+    return mapped(lambda v, rest: v - rest, shifted, settle(mapped(fn.log, total)))

@@ -11,6 +11,7 @@ from pumice.ir.algebra import ceil_div
 from pumice.ir.index import Index
 from pumice.ir.ranges import hint, interval
 from pumice.ir.scalar import ReduceKind, Scalar
+from pumice.lowering import functions as fn
 from pumice.lowering.builder import result, settle
 from pumice.lowering.indexing import gathered, with_an_axis
 from pumice.lowering.reducing import combine, mapped, merit, positions
@@ -71,11 +72,7 @@ def _scanned(kind: ScanKind, x: Value, dim: int, block: int, levels: int) -> Val
 
 
 def _join(kind: ScanKind, a: Scalar, b: Scalar) -> Scalar:
-    if kind != "logaddexp":
-        return ops.apply(kind, a, b)
-    high, low = ops.maximum(a, b), ops.minimum(a, b)
-    # Equal infinities have no difference.
-    return high + ops.apply("log1p", ops.apply("exp", ops.where(ops.eq(high, low), 0, low - high)))
+    return fn.log_add_exp(a, b) if kind == "logaddexp" else ops.apply(kind, a, b)
 
 
 def _scan(kind: ScanKind, x: Value, dim: int) -> Value:
