@@ -15,6 +15,7 @@ from pumice.plan.target import Feature, MatrixShape, Target
 
 _VECTOR_BYTES = 16
 _SPARE_BYTES = 16  # For the word in which a workgroup agrees where its keys end.
+_REGISTERS = 65536  # In one core of a desktop GPU.
 _MOST_HELD = 256  # Floats of queries and results in one thread. More would only spill, and take long to compile.
 
 
@@ -50,9 +51,12 @@ class Workgroup:
     tile_vectors: int
     scratch_vectors: int = 0
 
+    @property
+    def shared_bytes(self) -> int:
+        return (self.tile_vectors + self.scratch_vectors) * _VECTOR_BYTES + _SPARE_BYTES
+
     def fits(self, target: Target) -> bool:
-        shared = (self.tile_vectors + self.scratch_vectors) * _VECTOR_BYTES + _SPARE_BYTES
-        return self.invocations <= target.limits.invocations and shared <= target.limits.shared_bytes
+        return self.invocations <= target.limits.invocations and self.shared_bytes <= target.limits.shared_bytes
 
 
 @dataclass(frozen=True)
@@ -126,10 +130,10 @@ def register_tilings(problem: Problem, target: Target) -> Iterator[RegisterTilin
         if not team_rows <= lanes <= min(subgroup, max(head // 2 - 1, 1)) or held > _MOST_HELD:
             continue
         for teams, splits in itertools.product((1, 2, 4, 8, 16, 18, 20, 24, 32, 64), (1, 2, 4, 8, 16, 32, 64)):
-            tiling = RegisterTiling(lanes, team_rows, teams, splits, chunk, staged)
             threads = lanes * teams * splits
-            if 32 <= threads <= 512 and threads % subgroup == 0 and (teams > 1 or not staged):
-                yield tiling
+            shares = teams > 1 if staged else teams <= 4 or lanes == 1  # Staging pays where teams share their keys.
+            if 32 <= threads <= 512 and threads % subgroup == 0 and shares:
+                yield RegisterTiling(lanes, team_rows, teams, splits, chunk, staged)
 
 
 def matrix_tilings(problem: Problem, target: Target) -> Iterator[MatrixTiling]:
@@ -140,40 +144,67 @@ def matrix_tilings(problem: Problem, target: Target) -> Iterator[MatrixTiling]:
             yield MatrixTiling(subgroups, bands, splits, key_tiles, target.has(Feature.MATRIX2))
 
 
+@dataclass(frozen=True)
+class _Effort:
+    """One thread's part. The coefficients below are cycles, fitted to timings of 700 kernels on an H100."""
+
+    work: float
+    waiting: float  # What the thread would take with a core to itself.
+    registers: float
+
+
+def _matrix_effort(tiling: MatrixTiling, problem: Problem, group: Workgroup) -> _Effort:
+    steps, head = _ceil(problem.keys, group.step), problem.depth + problem.width
+    staged = group.step * head / group.invocations
+    tile = 50 + 1.1 * head + (0 if tiling.in_registers else 270)
+    work = steps * (tiling.bands * (tiling.key_tiles * tile + 150) + tiling.key_tiles * head / 8 + 7.4 * staged)
+    work += _merges(problem, group) * (330 + 4 * group.parts) + 130
+    held = tiling.bands * (problem.depth / 4 + problem.width / 2 + 12 * tiling.key_tiles) + staged / 2
+    crowding = max((held + 40) / min(255, _REGISTERS / group.invocations) - 0.7, 0)
+    work *= (1 + 3.5 * crowding) * (1.1 if tiling.bands > 1 else 1)
+    return _Effort(work, 0.2 * work + 110 * steps + 2600, held + 40)
+
+
+def _register_effort(tiling: RegisterTiling, problem: Problem, group: Workgroup) -> _Effort:
+    steps, chunks = _ceil(problem.keys, group.step), _ceil(problem.keys, tiling.splits * tiling.chunk)
+    vectors, rows = tiling.slice(problem.depth) + tiling.slice(problem.width), tiling.team_rows
+    staged = group.step * (problem.depth + problem.width) / group.invocations if tiling.staged else 0
+    load = 7.5 if tiling.staged else 6 + 48 / tiling.lanes + max(vectors * tiling.chunk - 16, 0) / 2
+    key = vectors * (6.6 * rows + load) + 2 * rows + 5 * tiling.lanes.bit_length()
+    work = chunks * (tiling.chunk * key + 2 * vectors * rows) + 14 * steps * staged
+    work += _merges(problem, group) * (115 + 2 * group.parts) + 490
+    registers = 4 * vectors * rows + (staged or 2 * tiling.chunk * vectors) + 40
+    work *= max(registers / min(255, _REGISTERS / group.invocations), 1) ** 2
+    return _Effort(work, 0.5 * work + steps * (60 if tiling.staged else 870) + 900, registers)
+
+
+def _merges(problem: Problem, group: Workgroup) -> int:
+    return _ceil(group.rows * group.pass_vectors, group.invocations) * _ceil(problem.width, 4 * group.pass_vectors)
+
+
 def estimate(tiling: Tiling, problem: Problem, target: Target) -> float:
-    """Roughly the cycles it takes: one thread's path or the busiest core's work, which overlap only in part."""
+    """Roughly the cycles it takes: the busiest core's work and one thread's waiting, which overlap in part."""
     group = tiling.workgroup(problem, target)
-    steps, heads = _ceil(problem.keys, group.step), problem.depth + problem.width
     if isinstance(tiling, MatrixTiling):
-        tiles = tiling.bands * tiling.key_tiles
-        work = tiles * (80 + heads // 2) + tiling.key_tiles * heads // 2 + tiling.bands * (60 + problem.width // 2)
-        work += group.step * heads // group.invocations
-        held = tiling.bands * (problem.depth // 4 + problem.width // 2 + 12 * tiling.key_tiles)
-        held += group.step * heads // (2 * group.invocations)
-        wait = 200
+        effort = _matrix_effort(tiling, problem, group)
     else:
-        vectors = tiling.slice(problem.depth) + tiling.slice(problem.width)
-        key = vectors * (4 * tiling.team_rows + 6) + 4 * tiling.team_rows + 4 * tiling.lanes.bit_length() + 8
-        work = max(tiling.staged, 1) * (tiling.chunk * key + 2 * vectors * tiling.team_rows + 20)
-        held = 4 * vectors * tiling.team_rows + tiling.chunk * (1 if tiling.staged else 3 * vectors)
-        if tiling.staged:
-            work += 3 * group.step * heads // group.invocations
-            held += group.step * heads // group.invocations
-        wait = 200 if tiling.staged else 600
-    merge = _ceil(group.rows * problem.width, 4 * group.invocations) * (40 + 14 * group.parts)
-    thread = (steps * work + merge + 100) * (3 if (held + 40) > min(255, 65536 // group.invocations) else 1)
+        effort = _register_effort(tiling, problem, group)
     rounds = _ceil(problem.heads * _ceil(problem.queries, group.rows), target.cores)
-    busy, path = rounds * thread * _ceil(group.invocations, 32) / 4, 2 * thread + steps * wait
-    return max(busy, path) + min(busy, path) / 2
+    by_registers = _REGISTERS // (group.invocations * min(effort.registers, 255))
+    resident = max(min(by_registers, 4.5 * target.limits.shared_bytes // group.shared_bytes), 1)
+    busy = effort.work * _ceil(rounds * _ceil(group.invocations, 32), 4)
+    return math.hypot(busy, effort.waiting * max(rounds / resident, 1))
 
 
 @functools.lru_cache(32)
 def ranked(problem: Problem, target: Target) -> list[Tiling]:
     """Every tiling that fits, the most promising first."""
-    tilings: list[Tiling] = [*register_tilings(problem, target)]
-    if problem.half:
-        tilings += matrix_tilings(problem, target)
-    fitting = [tiling for tiling in tilings if tiling.workgroup(problem, target).fits(target)]
+
+    def that_fit(tilings: Iterator[Tiling]) -> list[Tiling]:
+        return [tiling for tiling in tilings if tiling.workgroup(problem, target).fits(target)]
+
+    fitting = that_fit(matrix_tilings(problem, target)) if problem.half and problem.queries > 1 else []
+    fitting = fitting or that_fit(register_tilings(problem, target))
     if target.software:  # It spends longer compiling a kernel than running it.
         return sorted(fitting, key=lambda tiling: (_code_size(tiling, problem), estimate(tiling, problem, target)))
     return sorted(fitting, key=lambda tiling: estimate(tiling, problem, target))
