@@ -3,6 +3,7 @@
 import time
 import warnings
 import zlib
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -86,7 +87,7 @@ def _model(sentences: list[str]) -> tuple[nn.Module, torch.Tensor, torch.Tensor]
 
 
 @torch.no_grad()
-def run_demo(sentences: list[str], precision: str, selector: str | None) -> None:
+def run_demo(sentences: list[str], precision: Literal["fp32", "fp16"], selector: str | None) -> None:
     if not all(sentence.strip() for sentence in sentences):
         raise InputError('A sentence is empty. Put each in quotes: pumice demo "A cat." "A dog."')
     device = open_device(selector)  # Before a download, which a machine without Vulkan would make in vain.
@@ -94,7 +95,7 @@ def run_demo(sentences: list[str], precision: str, selector: str | None) -> None
     model = Embedder(encoder).eval()
     show(f"Compiling for {device.name} ...")
     start = time.perf_counter()
-    program = pumice.compile(model, tuple(inputs), precision=precision, device=device)
+    program = pumice.compile(model, tuple(inputs), precision=precision, device=device.adapter.index)
     seconds, report = time.perf_counter() - start, program.report()
     embeddings = program(*inputs)
     difference = compare(embeddings, model(*inputs), tolerance_for(precision))

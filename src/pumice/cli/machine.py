@@ -54,7 +54,7 @@ def demo(
     require_torch("The demo")
     from pumice.cli.demo import SENTENCES, run_demo
 
-    run_demo(sentences or list(SENTENCES), precision, device)
+    run_demo(sentences or list(SENTENCES), precision.value, device)
 
 
 def _version(package: str) -> str:

@@ -7,6 +7,7 @@ prefix returns only what is live at its end, so all before that compiles as it d
 import copy
 import dataclasses
 import operator
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -36,10 +37,11 @@ def producer(node: fx.Node) -> fx.Node:
 
 class Prefixes:
     def __init__(self, exported: ExportedProgram) -> None:
-        self.whole = exported.run_decompositions({})  # Without mutation, a value is the same wherever it is read.
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # PyTorch warns of its own calls.
+            self.whole = exported.run_decompositions({})  # Without mutation, a value is the same wherever it is read.
         self._position = {node: at for at, node in enumerate(self.whole.graph.nodes)}
         self.steps = [node for node in self._position if node.op == "call_function" and _is_tensor(node)]
-        outputs = zip(self.whole.graph_signature.output_specs, self.whole.graph.output_node().args[0], strict=True)  # type: ignore[arg-type]
+        outputs = zip(self.whole.graph_signature.output_specs, self.whole.graph.output_node().args[0], strict=True)
         self.results = [
             node for spec, node in outputs if spec.kind is OutputKind.USER_OUTPUT and isinstance(node, fx.Node)
         ]

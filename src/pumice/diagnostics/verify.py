@@ -46,8 +46,8 @@ class Verification:
 
     def __str__(self) -> str:
         lines = [
-            f"out{number} {output.fault or 'agrees'} (max abs error {output.max_abs:.2g}, relative {output.relative:.2g})"
-            for number, output in enumerate(self.outputs)
+            f"out{number} {each.fault or 'agrees'} (max abs error {each.max_abs:.2g}, relative {each.relative:.2g})"
+            for number, each in enumerate(self.outputs)
         ]
         verdict = f"Pumice agrees with PyTorch within {self.tolerance:g}." if self.ok else self.explanation
         return "\n".join([*lines, verdict])
@@ -89,7 +89,7 @@ class _Investigation:
 
     def _run(self, exported: ExportedProgram, **changes: Any) -> list[Any]:
         options = dataclasses.replace(self._options, **changes)
-        with Program(compiler.build(exported, None, options), options.device) as program:
+        with Program(compiler.build({"forward": exported}, None, options), options.device) as program:
             return program.method().runner.run(_copies(self._leaves))
 
     def differences(self, got: Sequence[Any]) -> tuple[Difference, ...]:
@@ -129,6 +129,7 @@ class _Investigation:
             return dataclasses.replace(result, explanation=explanation)
         node, fault = faults_after(first)[0]
         origin = origin_of(producer(node))
+        kept: tuple[str, ...]
         if torch.Tag.nondeterministic_seeded in getattr(producer(node).target, "tags", ()):
             advice, kept = "It draws random numbers, and Pumice's generator is not PyTorch's.", ()
         elif self._options.precision == "fp16":
@@ -178,13 +179,9 @@ class Verifier:
             program = Program(program.bundle, program.device)
         leaves = _leaves(program.method(name), args, kwargs)
         got = program.method(name).runner.run(_copies(leaves))
-        options = dataclasses.replace(
-            self.options,
-            precision=program.plan.precision,
-            dynamic_shapes=None,
-            targets=(program.plan.target,),
-            device=program.device,
-        )
+        plan = program.plan
+        as_built: dict[str, Any] = {"precision": plan.precision, "targets": (plan.target,), "device": program.device}
+        options = dataclasses.replace(self.options, **as_built)
         tolerance = tolerance_for(options.precision, options.quantize) if self.tolerance is None else self.tolerance
         investigation = _Investigation(self.methods[name], options, leaves, tolerance)
         result = Verification(investigation.differences(got), tolerance)

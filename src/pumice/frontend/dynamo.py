@@ -72,7 +72,7 @@ class _Closure(nn.Module):
             self.register_parameter(name, nn.Parameter(arguments[at].detach(), requires_grad=False))
 
     def forward(self, *given: Any) -> Any:
-        known = dict(zip(self.free, given, strict=True)) | self.floats
+        known: dict[int, Any] = dict(zip(self.free, given, strict=True)) | self.floats
         known |= {at: getattr(self, name) for at, name in self.weights.items()}
         known |= {at: known[tensor].shape[dim] for at, (tensor, dim) in self.extents.items()}
         with fx.traceback.preserve_node_meta():  # Keeps the user's source lines.
@@ -157,6 +157,8 @@ class CompiledGraph:
         closure = _Closure(self, arguments, self._weights, self._free).eval()
         exported = torch.export.export(closure, tuple(given), dynamic_shapes=(dynamic,) if any(dynamic) else None)
         for node in exported.graph.nodes:
+            if __file__ in (node.meta.get("stack_trace") or ""):  # The model has no line of its own for it.
+                del node.meta["stack_trace"]
             for key, (path, kind) in node.meta.get("nn_module_stack", {}).items():
                 node.meta["nn_module_stack"][key] = _module_name(path), kind
         return exported

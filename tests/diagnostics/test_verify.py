@@ -1,0 +1,109 @@
+import inspect
+
+import pytest
+import torch
+from torch import nn
+
+import pumice
+from pumice import compiler
+from pumice.diagnostics.compare import compare
+from tests.support import assert_matches
+
+INF, NAN = torch.inf, torch.nan
+
+
+def line_of(cls, text):
+    lines, first = inspect.getsourcelines(cls)
+    return f"test_verify.py:{first + next(number for number, line in enumerate(lines) if text in line)}"
+
+
+@pytest.mark.parametrize(
+    ("got", "want", "fault"),
+    [
+        ([1.0, NAN, INF], [1.00001, NAN, INF], ""),
+        ([1.0, -65504.0], [1.0, -3e38], ""),
+        ([1.0, INF], [1.0, 2.0], "infinite or NaN"),
+        ([1.0, 2.0], [1.0, NAN], "infinite or NaN"),
+        ([2.0, 4.0], [1.0, 2.0], "off by 1"),
+        ([1.0, -3e38], [1.1, -3e38], "off by"),
+        ([1e-3], [0.0], "off by"),
+        ([2**60 + 1], [2**60], "differs in 1 of 1"),
+        ([1], [1.0], "torch.int64"),
+    ],
+)
+def test_compare(got, want, fault):
+    found = compare(torch.tensor(got), torch.tensor(want), 1e-4).fault
+    assert fault in found and bool(found) == bool(fault)
+
+
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.total = nn.Buffer(torch.ones(3))
+
+    def forward(self, x, scale):
+        self.total.add_(x.mul_(scale))
+        return {"total": self.total * 1, "none": None}
+
+
+def test_verifying_changes_neither_state_nor_arguments():
+    program, x = pumice.compile(Stateful().eval(), (torch.ones(3), 2)), torch.ones(3)
+    program(x, 2)
+    assert program.verify(x, 2) and program.verify((x.numpy(), 2)).ok and x.tolist() == [2] * 3
+    assert program(x, 2)["total"].tolist() == [7] * 3
+
+
+class Chain(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Linear(8, 8), nn.Linear(8, 8)
+
+    def forward(self, x):
+        y, _ = self.first(x).relu().chunk(2, -1)
+        y = y.tanh()
+        return self.last(torch.cat([y, y + 1], -1)) + x
+
+
+def test_a_wrong_operator_is_named_with_its_line(monkeypatch):
+    build = compiler.build
+
+    def build_with_a_bug(source, *arguments):
+        for exported in source.values() if isinstance(source, dict) else [source]:
+            swapped = exported.graph.find_nodes(op="call_function", target=torch.ops.aten.tanh.default)
+        try:
+            for node in swapped:
+                node.target = torch.ops.aten.sigmoid.default
+            exported.graph_module.recompile()
+            return build(source, *arguments)
+        finally:
+            for node in swapped:
+                node.target = torch.ops.aten.tanh.default
+            exported.graph_module.recompile()
+
+    monkeypatch.setattr(compiler, "build", build_with_a_bug)
+    x = torch.randn(5, 8)
+    result = pumice.compile(Chain().eval(), (x,), dynamic_shapes=({0: torch.export.Dim.AUTO},)).verify(x)
+    assert not result and result.op == "aten.tanh.default" and result.source.endswith(line_of(Chain, "tanh"))
+    assert result.source in str(result)
+
+
+class Loud(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.before, self.up, self.down = nn.Linear(16, 16), nn.Linear(16, 32), nn.Linear(32, 4)
+        self.up.weight.data *= 5e3
+        self.down.weight.data *= 1e-2
+
+    def forward(self, x):
+        y = self.up(self.before(x) * 100)
+        return self.down(y.relu())
+
+
+@torch.no_grad()
+def test_an_overflow_in_fp16_is_found_and_cured():
+    model, x = Loud().eval(), torch.randn(16, 16)
+    result = pumice.compile(model, (x,), precision="fp16").verify(x)
+    assert not result and "overflow" in str(result) and line_of(Loud, "self.up(") in str(result)
+    assert "up" in result.keep_fp32 and "before" not in result.keep_fp32
+    cured = pumice.compile(model, (x,), precision="fp16", keep_fp32=result.keep_fp32)
+    assert_matches(cured(x), model(x), rtol=1e-2, atol=1e-2 * float(model(x).abs().max()))
