@@ -11,7 +11,6 @@ Without CUDA, only Pumice is timed.
 import argparse
 import dataclasses
 import json
-import multiprocessing
 import os
 import subprocess
 import sys
@@ -22,59 +21,19 @@ from pathlib import Path
 
 from benchmarks import report
 from benchmarks.suite import FULL, STANDARD, Row, Variant
+from benchmarks.workers import STEP_SECONDS, Worker
 
-STEP_SECONDS = 90  # The longest that timing one process may take.
 _START = time.monotonic()
 _MACHINE = """
-import json, torch, pumice.vulkan
-cuda, target = torch.cuda.is_available(), pumice.vulkan.open_device().target
-print(json.dumps({"torch": torch.__version__, "cuda": cuda, "vulkan": target.name, "driver": target.driver}))
+import importlib.util, json, runpy, shutil, pumice.vulkan
+torch = runpy.run_path(importlib.util.find_spec("torch").submodule_search_locations[0] + "/version.py")
+cuda, target = bool(torch["cuda"] and shutil.which("nvidia-smi")), pumice.vulkan.open_device().target
+print(json.dumps({"torch": torch["__version__"], "cuda": cuda, "vulkan": target.name, "driver": target.driver}))
 """
 
 
 def log(text):
     print(f"[{time.monotonic() - _START:4.0f} s] {text}", file=sys.stderr, flush=True)
-
-
-def _serve(*arguments):
-    from benchmarks import jobs  # Only workers import PyTorch, so the parent never touches the GPU.
-
-    jobs.serve(*arguments)
-
-
-class Worker:
-    """A job in its own process. If it fails, hangs or crashes, the others carry on."""
-
-    def __init__(self, kind, *arguments, label=None):
-        self.kind, self.arguments, self.label = kind, arguments, label
-        self.rows, self.process, self.stopped = [], None, False
-
-    def ask(self, method, *options, seconds=STEP_SECONDS):
-        if self.stopped:
-            return
-        if not self.process:
-            spawn = multiprocessing.get_context("spawn")
-            self.connection, theirs = spawn.Pipe()
-            self.process = spawn.Process(target=_serve, args=(theirs, self.kind, *self.arguments))
-            self.process.start()
-            theirs.close()
-        try:
-            self.connection.send((method, *options))
-            answer = self.connection.recv() if self.connection.poll(max(seconds, 0)) else f"{method} ran out of time"
-        except (EOFError, OSError):
-            self.process.join(5)
-            answer = f"the process ended in {method} with status {self.process.exitcode}"
-        if isinstance(answer, str):
-            self.stop()
-            self.rows = [*self.rows, dataclasses.replace(self.label, error=answer)] if self.label else []
-        else:
-            self.rows = answer
-
-    def stop(self):
-        self.stopped = True
-        if self.process:
-            self.process.kill()
-            self.process.join()
 
 
 def parse_arguments():
@@ -107,7 +66,7 @@ def parse_arguments():
 
 
 def machine():
-    """The versions and devices of this run."""
+    """The versions and devices of this run, from a process that is gone before any timing starts."""
     done = subprocess.run([sys.executable, "-c", _MACHINE], capture_output=True, text=True, check=False)
     if done.returncode:
         sys.exit(done.stderr.strip().splitlines()[-1])
