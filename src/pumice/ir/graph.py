@@ -22,6 +22,9 @@ from pumice.plan.tree import Tree
 RESULT = Placeholder("result", DType.F32)
 """In a template's stores: what the template computed for this position."""
 
+NEXT_RESULT = Placeholder("next_result", DType.F32)
+"""In a product's stores, which must then be guarded to even columns: what it computed for the next column."""
+
 SCORE = Placeholder("score", DType.F32)
 """In `Attention.score`: the plain dot product of a query and a key."""
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from pumice.ir import ops
 from pumice.ir.algebra import ceil_div
-from pumice.ir.graph import RESULT, MatMul
+from pumice.ir.graph import NEXT_RESULT, RESULT, MatMul
 from pumice.ir.index import Var
 from pumice.ir.ranges import interval, step, typical
 from pumice.ir.scalar import Placeholder, Scalar, loads
@@ -54,6 +54,7 @@ def generate_matmul(node: MatMul, target: Target, tiling: Tiling) -> Launch:
         STEPS=steps,
         TILES_DOWN=down,
         TILES_ACROSS=across,
+        DOWN_FIRST=typical(m.extent) < typical(n.extent),
         TILE_M=tiling.rows,
         TILE_N=tiling.columns,
         TILE_K=tiling.depth,
@@ -112,9 +113,9 @@ def _define_operand(kernel: KernelBuilder, name: str, node: MatMul, operand: Sca
     number, vector = Var(ceil_div(node.k.extent, depth), "step"), Var(depth // width, "vector")
     places = [number * depth + vector * width + i for i in range(width)]
     values = at_each([operand], [{node.k: k} for k in places])
-    values = [ops.where(ops.less(k, node.k.extent), x, 0) for k, x in zip(places, values, strict=True)]
     parameters = (node.axes[0], row, number, vector)
     fetched = kernel.fetch_function(name, parameters, values)
+    values = [ops.where(ops.less(k, node.k.extent), x, 0) for k, x in zip(places, values, strict=True)]
     define = kernel.packed_function if width == 8 else kernel.function
     define(f"decode_{name}", parameters, values, fetched)
 
@@ -125,7 +126,9 @@ def _define_results(kernel: KernelBuilder, node: MatMul, width: int) -> None:
     stores = [
         store.guarded(ops.less(run * width + i, n.extent))
         for i in range(width)
-        for store in stores_at_each(node.stores, [{n: run * width + i, RESULT: results[i]}])
+        for store in stores_at_each(
+            node.stores, [{n: run * width + i, RESULT: results[i], NEXT_RESULT: results[i | 1]}]
+        )
     ]
     fetched = kernel.fetch_function("result", (batch, m, run), [x for store in stores for x in store.expressions])
     kernel.store_function("store_result", (batch, m, run, *results), stores, fetched)

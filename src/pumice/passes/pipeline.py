@@ -9,11 +9,16 @@ from pumice.passes.attention import expand_softmax, recognise_attention
 from pumice.passes.epilogues import merge_epilogues
 from pumice.passes.in_place import checks_first, commit_state, protect_bases
 from pumice.passes.inlining import inline_producers
+from pumice.passes.key_bounds import bound_keys
 from pumice.passes.layout import lay_out
 from pumice.passes.partition import partition
 from pumice.passes.precision import choose_half_products, store_halves
 from pumice.passes.prune import prune
 from pumice.passes.reductions import reduce_thin_products, split_long_reductions
+from pumice.passes.repeats import share_definitions
+from pumice.passes.siblings import merge_gated_products, merge_sibling_products
+from pumice.passes.split_k import split_deep_products
+from pumice.passes.vectors import fold_norms
 from pumice.plan.target import Target
 
 Pass = Callable[[Graph], Graph]
@@ -21,11 +26,15 @@ Pass = Callable[[Graph], Graph]
 
 def method_passes(target: Target, options: Options, has_template: Callable[[Node], bool]) -> Iterator[Pass]:
     if options.fuse:
+        yield share_definitions
         yield partial(recognise_attention, has_template=has_template)
+        yield bound_keys
     yield prune
     yield expand_softmax
     if options.precision == "fp16":
         yield choose_half_products
+    if options.fuse:
+        yield fold_norms
     yield partial(reduce_thin_products, has_template=has_template)
     yield partial(split_long_reductions, target=target)
     yield commit_state
@@ -42,6 +51,10 @@ def segment_passes(target: Target, options: Options) -> Iterator[Pass]:
     yield checks_first
     yield protect_bases
     yield lay_out
+    if options.fuse:
+        yield partial(merge_gated_products, target=target)
+        yield partial(merge_sibling_products, target=target)
+        yield partial(split_deep_products, target=target)
 
 
 def optimise(

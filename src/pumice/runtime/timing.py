@@ -70,6 +70,10 @@ class Scratch:
         """Run once. Returns the seconds it took, a rough figure since caches are cold."""
         return Stopwatch(self._stream, self._launches(dispatches, sizes)).run()[0]
 
+    def stopwatch(self, dispatches: Sequence[Dispatch], sizes: Mapping[str, int]) -> Stopwatch:
+        """The dispatches, recorded to be timed again and again."""
+        return Stopwatch(self._stream, self._launches(dispatches, sizes))
+
     def time(
         self, dispatches: Sequence[Dispatch], sizes: Mapping[str, int], *, seconds: float = 0.001, samples: int = 5
     ) -> float:

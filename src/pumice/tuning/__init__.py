@@ -1,4 +1,4 @@
-"""Chooses how each node is run."""
+"""Chooses how each node is run: by the generators' own rules, or by timing their candidates on the device."""
 
 from collections.abc import Hashable, Sequence
 
@@ -9,4 +9,8 @@ from pumice.plan.target import Target
 
 
 def choose(nodes: Sequence[Node], target: Target, options: Options) -> list[Hashable]:
+    if options.tune:
+        from pumice.tuning.search import tuned  # Only tuning needs a live device.
+
+        return tuned(nodes, target, options.device)
     return [next(iter(candidates(node, target))) for node in nodes]

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pumice.ir import ranges
-from pumice.ir.graph import Node, Role, Tensor
+from pumice.ir.graph import STATUS, Node, Role, Tensor
 from pumice.ir.index import Atom, Index, Symbol
-from pumice.kernels.launch import STATUS, Launch
+from pumice.kernels.launch import Launch
 from pumice.plan.dtypes import DType
 from pumice.plan.model import Blob, Dispatch, Kernel, Space, Window
 from pumice.plan.steps import padded
@@ -19,7 +19,10 @@ from pumice.runtime.timing import Scratch
 from pumice.vulkan import Device
 
 _CACHE_BYTES = 80 << 20  # More than the last-level cache of nearly any GPU.
-_MOST_COPIES = 256
+_MOST_COPIES = 128
+_SAMPLES = 4
+_SAMPLE_SECONDS = 3e-4
+_MOST_REPEATS = 32
 _TOLERANCES = {DType.F16: 1e-2, DType.BF16: 3e-2}  # As shares of the largest result.
 
 
@@ -28,7 +31,7 @@ class _TypicalSizes(dict[Atom, int]):
         return ranges.typical(atom) if isinstance(atom, Symbol) else default
 
 
-def _typical(size: Index) -> int:
+def typical_size(size: Index) -> int:
     return ranges.evaluate(size, _TypicalSizes())
 
 
@@ -52,7 +55,8 @@ class Trial:
             if x.role is Role.CONSTANT
         }
         copies = min(weights, _CACHE_BYTES) // max(sum(self._strides.values()), 1)
-        self._copies = 1 if device.target.software else max(min(copies, _MOST_COPIES), 1)
+        streamed = bool(node.operands) and not device.target.software
+        self._copies = max(min(copies, _MOST_COPIES), 1) if streamed else 1
         buffers = {self._names[x]: data for x, data in self._data.items()}
         for tensor, stride in self._strides.items():
             buffers[self._names[tensor]] = np.tile(np.resize(self._data[tensor], stride), self._copies)
@@ -64,9 +68,17 @@ class Trial:
         self._scratch.load(kernels, blobs)
         self._launches = launches
 
-    def seconds(self, number: int) -> float:
-        dispatches = [self._dispatch(number, copy) for copy in range(self._copies)]
-        return self._scratch.time(dispatches, {}, seconds=3e-4, samples=3) / self._copies
+    def seconds(self) -> list[float]:
+        """Each candidate's best time for a run and a barrier. They take turns, so all meet the same clock speeds."""
+        once = self._scratch.stopwatch([self._dispatch(0, 0)], {})
+        estimate = max(min(once.run() + once.run()), _SAMPLE_SECONDS / _MOST_REPEATS)
+        repeats = max(int(_SAMPLE_SECONDS / estimate), self._copies)
+        watches = [
+            self._scratch.stopwatch([self._dispatch(number, i % self._copies) for i in range(repeats)], {})
+            for number in range(len(self._launches))
+        ]
+        samples = [[watch.run()[0] / repeats for watch in watches] for _ in range(_SAMPLES)]
+        return [min(times) for times in zip(*samples, strict=True)]
 
     def results(self, number: int) -> list[NDArray[np.generic]]:
         for tensor in self._results.values():
@@ -95,8 +107,8 @@ class Trial:
             Window(*self._names[x.tensor], copy * self._strides.get(x.tensor, 0), padded(self._data[x.tensor].size))
             for x in launch.bindings
         )
-        x, y, z = map(_typical, launch.groups)
-        return Dispatch(number, windows, tuple(map(_typical, launch.constants)), (x, y, z), barrier=True)
+        x, y, z = map(typical_size, launch.groups)
+        return Dispatch(number, windows, tuple(map(typical_size, launch.constants)), (x, y, z), barrier=True)
 
     def __enter__(self) -> Self:
         return self
@@ -107,7 +119,7 @@ class Trial:
 
 def _contents(tensor: Tensor) -> Blob:
     """A constant's own bytes. Other floats are random; integers are one, which as a mask hides nothing."""
-    count = _typical(tensor.numel)
+    count = typical_size(tensor.numel)
     if tensor.data is not None and tensor.role is Role.CONSTANT:
         data = np.ascontiguousarray(tensor.data)
     elif tensor.dtype.is_float:

@@ -42,6 +42,14 @@ struct Tile
 {
     int batch, top, left;
 
+    // Neighbouring workgroups share a tile of the larger operand, which then comes from memory only once.
+    __init(uint group)
+    {
+        batch = int(group / (TILES_DOWN * TILES_ACROSS));
+        top = int((DOWN_FIRST ? group : group / TILES_ACROSS) % TILES_DOWN) * TILE_M;
+        left = int((DOWN_FIRST ? group / TILES_DOWN : group) % TILES_ACROSS) * TILE_N;
+    }
+
     // Rows past the edge repeat the last one. Their results are not stored.
     int row(int offset) { return M % TILE_M == 0 ? top + offset : min(top + offset, M - 1); }
     int column(int offset) { return N % TILE_N == 0 ? left + offset : min(left + offset, N - 1); }
@@ -107,28 +115,45 @@ float4 sum_of_slices(int slot)
     return sum;
 }
 
+struct Epilogue
+{
+    Fetched_result inputs[RESULT_ROUNDS];
+
+    [ForceInline] [mutating] void fetch(Tile tile, int pass, int thread)
+    {
+        [unroll] for (int i = 0; i < RESULT_ROUNDS; i++) {
+            let at = Run(tile, pass, i * INVOCATIONS + thread);
+            if (at.exists) inputs[i] = fetch_result(tile.batch, at.row, at.run);
+        }
+    }
+
+    [ForceInline] void store(Tile tile, int pass, int thread)
+    {
+        [unroll] for (int i = 0; i < RESULT_ROUNDS; i++) {
+            let at = Run(tile, pass, i * INVOCATIONS + thread);
+            if (at.exists) {
+                float4 x = sum_of_slices(at.slot), y = WIDTH == 8 ? sum_of_slices(at.slot + 1) : x;
+                store_result(inputs[i], tile.batch, at.row, at.run, x.x, x.y, x.z, x.w, y.x, y.y, y.z, y.w);
+            }
+        }
+    }
+};
+
 [shader("compute")] [numthreads(INVOCATIONS, 1, 1)]
 void main(uint3 id: SV_GroupID, uint3 local: SV_GroupThreadID)
 {
     uint group = group_index(id);
     int thread = int(local.x);
     if (group >= GROUPS) return;
-    Tile tile = {
-        int(group / TILES_ACROSS / TILES_DOWN), int(group / TILES_ACROSS % TILES_DOWN) * TILE_M, int(group % TILES_ACROSS) * TILE_N
-    };
+    let tile = Tile(group);
 
     Stage stages[STAGES];
     [ForceUnroll] for (int s = 0; s < STAGES; s++)
         if (s < STEPS) stages[s].fetch(tile, s, thread);
 
     // With few results to a thread, what is added to them is read now, which saves a trip to memory at the end.
-    Fetched_result early[RESULT_ROUNDS];
-    if (EARLY) {
-        [unroll] for (int i = 0; i < RESULT_ROUNDS; i++) {
-            let at = Run(tile, 0, i * INVOCATIONS + thread);
-            if (at.exists) early[i] = fetch_result(tile.batch, at.row, at.run);
-        }
-    }
+    Epilogue next;
+    if (EARLY) next.fetch(tile, 0, thread);
 
     var worker = Worker(thread);
     [loop] for (int first = 0; first < STEPS; first += STAGES) {
@@ -145,23 +170,13 @@ void main(uint3 id: SV_GroupID, uint3 local: SV_GroupThreadID)
         }
     }
 
+    if (!EARLY) next.fetch(tile, 0, thread);
     [loop] for (int pass = 0; pass < PASSES; pass++) {
-        Fetched_result late[RESULT_ROUNDS];
-        if (!EARLY) {
-            [unroll] for (int i = 0; i < RESULT_ROUNDS; i++) {
-                let at = Run(tile, pass, i * INVOCATIONS + thread);
-                if (at.exists) late[i] = fetch_result(tile.batch, at.row, at.run);
-            }
-        }
         if (BUFFERS == 2 || pass > 0) GroupMemoryBarrierWithGroupSync();
         worker.share_results(pass);
+        let epilogue = next;
+        if (pass + 1 < PASSES) next.fetch(tile, pass + 1, thread);
         GroupMemoryBarrierWithGroupSync();
-        [unroll] for (int i = 0; i < RESULT_ROUNDS; i++) {
-            let at = Run(tile, pass, i * INVOCATIONS + thread);
-            if (at.exists) {
-                float4 x = sum_of_slices(at.slot), y = WIDTH == 8 ? sum_of_slices(at.slot + 1) : x;
-                store_result(EARLY ? early[i] : late[i], tile.batch, at.row, at.run, x.x, x.y, x.z, x.w, y.x, y.y, y.z, y.w);
-            }
-        }
+        epilogue.store(tile, pass, thread);
     }
 }

@@ -1,0 +1,131 @@
+"""Runs products of one left operand in one dispatch: queries, keys and values, or a gated layer's two halves.
+
+Their weights stay apart, as every other kernel and method finds them. The merged product selects one by its column.
+"""
+
+import dataclasses
+import functools
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+
+from pumice.ir import ops
+from pumice.ir.algebra import known_multiple
+from pumice.ir.graph import NEXT_RESULT, RESULT, Graph, MatMul, Node, Role, Store
+from pumice.ir.index import Index, Var, total
+from pumice.ir.ranges import step
+from pumice.ir.rewrite import Rewriter
+from pumice.ir.scalar import Load, Scalar, loads
+from pumice.passes.bindings import bindings_needed
+from pumice.passes.ordering import waves
+from pumice.plan.target import Target
+
+_MOST_SIBLINGS = 4  # Each brings its epilogue's code along.
+_RUN = 8  # Results are stored this many at a time, and such a run must belong to one product.
+
+
+def merge_gated_products(graph: Graph, target: Target) -> Graph:
+    """A product that is only read by its sibling's epilogue, element for element, is never stored."""
+    overwritten = {store.base for node in graph.nodes for store in node.stores}
+    replaced: dict[Node, Node | None] = {}
+    for gate in filter(_is_mergeable, graph.nodes):
+        store, *others = gate.stores
+        readers = graph.readers.get(store.tensor, ())
+        if others or len(readers) != 1 or store.tensor.role is not Role.TEMPORARY or store.guard is not ops.TRUE:
+            continue
+        if store.base or gate in replaced or readers[0] in replaced or not overwritten.isdisjoint(gate.reads):
+            continue
+        if (pair := _paired(gate, readers[0])) and _fits(pair, target):
+            replaced |= {gate: None, readers[0]: pair}
+    return graph.with_nodes(filter(None, (replaced.get(node, node) for node in graph.nodes)))
+
+
+def _paired(gate: Node, value: Node) -> MatMul | None:
+    assert isinstance(gate, MatMul)
+    if not isinstance(value, MatMul) or not _is_mergeable(value) or _extents(gate) != _extents(value):
+        return None
+    gate = _on_axes(gate, value, value.axes[2])
+    (store,) = gate.stores
+    made = Load(store.tensor, store.index)
+    elsewhere = any(x.tensor is store.tensor and x is not made for x in value.loads) or made in loads(*value.operands)
+    if elsewhere or gate.a is not value.a or gate.precision is not value.precision:
+        return None
+    batch, m, n = value.axes
+    column = Var(2 * n.extent, "n")
+    halved, even = Rewriter({n: column // 2}), ops.less(column % 2, 1)
+    joined = Rewriter({made: store.value, RESULT: NEXT_RESULT})
+    return value.replace(
+        axes=(batch, m, column),
+        b=ops.where(even, halved(gate.b), halved(value.b)),
+        stores=tuple(x.rewritten(joined).rewritten(halved).guarded(even) for x in value.stores),
+        origins=tuple(dict.fromkeys(gate.origins + value.origins)),
+    )
+
+
+def merge_sibling_products(graph: Graph, target: Target) -> Graph:
+    """Independent products go side by side, where they share tiles of the left operand and fill the device together."""
+    nodes: list[Node] = []
+    for wave in waves(graph):
+        families: dict[Hashable, list[MatMul]] = defaultdict(list)
+        for node in wave:
+            if isinstance(node, MatMul) and _is_mergeable(node):
+                families[_left_operand(node)].append(node)
+            else:
+                nodes.append(node)
+        for family in families.values():
+            while family:
+                merged = (_side_by_side(family[:count]) for count in range(min(len(family), _MOST_SIBLINGS), 1, -1))
+                node = next((x for x in merged if _fits(x, target)), family[0])
+                nodes.append(node)
+                family = [x for x in family if x.writes[0] not in node.writes]
+    return graph.with_nodes(nodes) if len(nodes) < len(graph.nodes) else graph
+
+
+def _side_by_side(family: Sequence[MatMul]) -> MatMul:
+    first = family[0]
+    column = Var(total(node.axes[2].extent for node in family), "n")
+    start: Index = 0
+    weights: list[tuple[Scalar, Scalar]] = []
+    stores: list[Store] = []
+    for node in family:
+        width = node.axes[2].extent
+        moved = _on_axes(node, first, column - start)
+        weights.append((ops.less(column, start + width), moved.b))
+        stores += (store.guarded(ops.within(column - start, width)) for store in moved.stores)
+        start += width
+    return dataclasses.replace(
+        first,
+        axes=(*first.axes[:2], column),
+        b=functools.reduce(lambda rest, case: ops.where(*case, rest), reversed(weights), weights[-1][1]),
+        stores=tuple(stores),
+        origins=tuple(dict.fromkeys(origin for node in family for origin in node.origins)),
+    )
+
+
+def _is_mergeable(node: Node) -> bool:
+    if not isinstance(node, MatMul) or not known_multiple(node.axes[2].extent, _RUN):
+        return False
+    return all(step(store.index[0], node.axes[2]) == 1 for store in node.stores)
+
+
+def _on_axes(node: MatMul, other: MatMul, column: Index) -> MatMul:
+    given = dict(zip((*node.axes, node.k), (*other.axes[:2], column, other.k), strict=True))
+    return node.rewritten(Rewriter(given))
+
+
+def _extents(node: MatMul) -> tuple[Index, ...]:
+    return tuple(axis.extent for axis in (*node.axes, node.k))
+
+
+@functools.lru_cache(256)
+def _common_axis(_name: str, extent: Index) -> Var:
+    return Var(extent)
+
+
+def _left_operand(node: MatMul) -> Hashable:
+    axes = {"batch": node.axes[0], "m": node.axes[1], "k": node.k}
+    common = {axis: _common_axis(name, axis.extent) for name, axis in axes.items()}
+    return Rewriter(common)(node.a), *common.values(), node.precision
+
+
+def _fits(node: Node, target: Target) -> bool:
+    return bindings_needed(node, {*node.reads, *node.writes}, target) <= target.limits.bindings

@@ -1,0 +1,157 @@
+"""Times the candidate kernels of each distinct node, and remembers the winners for the device and its driver."""
+
+import contextlib
+import json
+import math
+import os
+import time
+import warnings
+from collections import Counter
+from collections.abc import Generator, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from pumice import cache, progress
+from pumice.assembly.kernels import compile_kernels
+from pumice.debug import Dump
+from pumice.errors import LoweringError, PumiceWarning
+from pumice.ir.graph import Node, Role
+from pumice.kernels.generate import candidates, generate
+from pumice.kernels.launch import Launch
+from pumice.plan.model import Blob, Kernel
+from pumice.plan.target import Target
+from pumice.tuning.trial import Trial, typical_size
+from pumice.vulkan import Device, open_device
+from pumice.vulkan.pipelines import Pipeline, build_pipelines
+
+_SECONDS = 120.0
+_MARGIN = 0.98  # A candidate must beat the default by more than the timer's noise.
+_DISPATCH_FLOPS = 50_000_000  # Work that takes about as long as an empty dispatch.
+
+
+@dataclass(frozen=True)
+class _Search:
+    """One distinct node, with its default candidate first."""
+
+    key: str
+    node: Node
+    choices: tuple[Hashable, ...]
+    work: int
+
+    def stored(self) -> Hashable | None:
+        winner = cache.read("timings", self.key)
+        return next((choice for choice in self.choices if repr(choice).encode() == winner), None)
+
+
+_Built: TypeAlias = tuple[_Search, Sequence[Launch], Sequence[Kernel], dict[str, Blob]]
+
+
+def tuned(nodes: Sequence[Node], target: Target, selection: object) -> list[Hashable]:
+    searches: dict[str, _Search] = {}
+    keys = []
+    for node in nodes:
+        choices = tuple(dict.fromkeys(candidates(node, target)))
+        launch = generate(node, target, choices[0])
+        sizes = [typical_size(size) for size in (*launch.constants, *launch.groups)]
+        keys.append(key := cache.key(target.name, target.driver, launch.source, repr(sizes), repr(choices)))
+        searches.setdefault(key, _Search(key, node, choices, typical_size(launch.flops) + _DISPATCH_FLOPS))
+    winners = {key: x.choices[0] if len(x.choices) == 1 else x.stored() for key, x in searches.items()}
+    counts = Counter(keys)
+    # The most work goes first, in case the time runs out.
+    missing = sorted((x for x in searches.values() if winners[x.key] is None), key=lambda x: -counts[x.key] * x.work)
+    if missing and (device := _device(target, selection)):
+        constants = {x for node in nodes if node.operands for x in node.reads if x.role is Role.CONSTANT}
+        weights = sum(x.data.nbytes for x in constants if x.data is not None)
+        winners.update(_search(missing, target, device, weights))
+    return [winners[key] or searches[key].choices[0] for key in keys]
+
+
+def _device(target: Target, selection: object) -> Device | None:
+    device = open_device(selection)
+    if (device.target.name, device.target.driver) == (target.name, target.driver):
+        return device
+    message = f"Kernels for {target.name} cannot be timed on {device.name}, so they are not tuned."
+    warnings.warn(message, PumiceWarning, stacklevel=7)
+    return None
+
+
+def _budget() -> float:
+    text = os.environ.get("PUMICE_TUNE_SECONDS", str(_SECONDS))
+    try:
+        if (seconds := float(text)) >= 0:
+            return seconds
+    except ValueError:
+        pass
+    raise LoweringError(f"PUMICE_TUNE_SECONDS is {text!r}. Set it to a number of seconds, or unset it.")
+
+
+def _search(searches: Sequence[_Search], target: Target, device: Device, weights: int) -> dict[str, Hashable]:
+    seconds = _budget()
+    deadline = time.monotonic() + seconds
+    winners: dict[str, Hashable] = {}
+    records = []
+    with contextlib.closing(_built(searches, target, device)) as built:
+        for search, launches, kernels, blobs in progress.track(built, "Tuning", len(searches)):
+            if time.monotonic() >= deadline:
+                message = (
+                    f"Tuning stopped after {seconds:g} s with {len(searches) - len(winners)} kernels left, which keep "
+                    "their defaults. Compile again to go on from there, or raise PUMICE_TUNE_SECONDS."
+                )
+                warnings.warn(message, PumiceWarning, stacklevel=7)
+                break
+            with Trial(search.node, device, weights) as trial:
+                trial.load(launches, kernels, blobs)
+                winner, times = _race(trial)
+            winners[search.key] = search.choices[winner]
+            cache.write("timings", search.key, repr(search.choices[winner]).encode())
+            records.append(_record(search, launches[0], times))
+    Dump()("tuning.json", lambda: json.dumps(records, indent=1))
+    return winners
+
+
+def _built(searches: Sequence[_Search], target: Target, device: Device) -> Generator[_Built, None, None]:
+    """Each search with its kernels. Compilers work on the next batch, in threads, while this one is timed."""
+
+    def build(launches: Sequence[Launch]) -> tuple[Sequence[Kernel], dict[str, Blob], list[Pipeline]]:
+        blobs: dict[str, Blob] = {}
+        kernels = compile_kernels(launches, target, blobs)
+        return kernels, blobs, build_pipelines(device, kernels, blobs, save=False)
+
+    size = max((os.cpu_count() or 1) // 2, 1)
+    batches = [searches[start : start + size] for start in range(0, len(searches), size)]
+    waiting = None
+    with ThreadPoolExecutor(1) as builder:
+        for batch in [*batches, ()]:
+            launches = [[generate(x.node, target, choice) for choice in x.choices] for x in batch]
+            ready, waiting = waiting, (batch, launches, builder.submit(build, [x for own in launches for x in own]))
+            if ready:
+                kernels, blobs, _alive = ready[2].result()  # A pipeline that is still held is not built again.
+                remaining = iter(kernels)
+                for search, own in zip(ready[0], ready[1], strict=True):
+                    yield search, own, [next(remaining) for _ in own], blobs
+
+
+def _race(trial: Trial) -> tuple[int, list[float]]:
+    """The fastest candidate that gives the default's results, and the time of each."""
+    times = trial.seconds()
+    faster = sorted((i for i, seconds in enumerate(times) if seconds < _MARGIN * times[0]), key=times.__getitem__)
+    expected = trial.results(0) if faster else []
+    for number in faster:
+        if trial.agree(trial.results(number), expected):
+            return number, times
+        times[number] = math.inf
+    return 0, times
+
+
+def _record(search: _Search, launch: Launch, times: Sequence[float]) -> dict[str, object]:
+    return {
+        "kernel": launch.name,
+        "operators": list(dict.fromkeys(origin.op for origin in search.node.origins)),
+        "extents": [typical_size(axis.extent) for axis in search.node.axes],
+        "flops": typical_size(launch.flops),
+        "microseconds": {
+            repr(choice): round(1e6 * seconds, 2) if math.isfinite(seconds) else "other results"
+            for choice, seconds in zip(search.choices, times, strict=True)
+        },
+    }

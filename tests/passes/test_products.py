@@ -1,0 +1,79 @@
+"""Products that are merged with their siblings, or cut along their depth."""
+
+import dataclasses
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from pumice.vulkan import open_device
+from tests.support import check
+
+
+class Layers(nn.Module):
+    def __init__(self, function, *shapes):
+        super().__init__()
+        torch.manual_seed(0)
+        self.function = function
+        self.layers = nn.ModuleList(nn.Linear(*shape) for shape in shapes)
+
+    def forward(self, x):
+        return self.function(x, *self.layers)
+
+
+def kernels(program):
+    (segment,) = program.plan.methods[0].stages
+    return [program.plan.kernels[dispatch.kernel].name for dispatch in segment.dispatches]
+
+
+def gated_and_kept(x, gate, value):
+    opening = F.silu(gate(x))
+    return opening * value(x), opening
+
+
+SIBLINGS = {
+    "three widths": (lambda x, q, k, v: (q(x) * 0.5, k(x).relu(), v(x)), [(24, 40), (24, 8), (24, 16)], 1),
+    "gated": (lambda x, gate, value: F.silu(gate(x)) * value(x), [(24, 40)] * 2, 1),
+    "gate is needed too": (gated_and_kept, [(24, 40)] * 2, 2),
+    "gate is read elsewhere": (lambda x, gate, value: gate(x).flip(-1) * value(x), [(24, 40)] * 2, 2),
+    "odd width": (lambda x, a, b: (a(x), b(x)), [(24, 7), (24, 16)], 2),
+    "other operand": (lambda x, a, b: (a(x), b(x.flip(0))), [(24, 16)] * 2, 2),
+    "one after another": (lambda x, a, b: b(a(x)), [(24, 24)] * 2, 2),
+}
+
+
+@pytest.mark.parametrize("name", SIBLINGS)
+def test_siblings(name):
+    function, shapes, products = SIBLINGS[name]
+    assert kernels(check(Layers(function, *shapes), torch.randn(19, 24))) == ["matmul"] * products
+
+
+@pytest.mark.parametrize("name", ["three widths", "gated"])
+def test_siblings_in_half_precision_with_any_number_of_rows(name):
+    function, shapes, _ = SIBLINGS[name]
+    options = {"dynamic_shapes": ({0: torch.export.Dim("rows", max=99)},), "precision": "fp16"}
+    program = check(Layers(function, *shapes), torch.randn(19, 24), more_inputs=[(torch.randn(70, 24),)], **options)
+    assert kernels(program).count("matmul") == 1
+
+
+def residual_and_norm(x, layer):
+    stream = layer(x) + x[:, :32]
+    return F.layer_norm(stream, (32,)), stream.sum(0)
+
+
+DEEP = {
+    "norm adds the parts": (lambda x, layer: F.layer_norm(layer(x) + x[:, :32], (32,)), ["matmul", "reduce"]),
+    "norm keeps the sums for others": (residual_and_norm, ["matmul", "reduce", "reduce"]),
+    "no norm": (lambda x, layer: layer(x).relu(), ["matmul", "pointwise"]),
+}
+
+
+@pytest.mark.parametrize("name", DEEP)
+def test_a_deep_product_is_split_for_a_large_device(name):
+    function, expected = DEEP[name]
+    target = dataclasses.replace(open_device().target, software=False, cores=100)
+    program = check(Layers(function, (3072, 32)), torch.randn(20, 3072), targets=[target], atol=1e-4)
+    assert kernels(program) == expected
+    (segment,) = program.plan.methods[0].stages
+    assert segment.dispatches[0].windows[-1].size > 20 * 32 * 4
