@@ -13,6 +13,7 @@ from pumice.plan.model import (
     Bundle,
     Check,
     Dispatch,
+    HostCall,
     HostValue,
     Kernel,
     Method,
@@ -139,3 +140,9 @@ def accumulate_then_look_up(*, segments):
     else:
         stages = [Segment((0,), (), (), (update,)), Segment((1,), (2,), (), (_look_up(8, 32),), _RANGE)]
     return method("both", [DType.F32, DType.I32, DType.F32], *stages, shape=(8,))
+
+
+def on_host(op, result=DType.F32):
+    """op(x)"""
+    call = HostCall(Origin(op, "model.py:9"), "it was asked for", positional_tree(1), (0,), (1,))
+    return method("on_host", [DType.F32, result], call)

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
+from pumice.errors import FileFormatError
+
 
 class LiteralKind(Enum):
     NONE = "none"
@@ -43,7 +45,7 @@ class Literal:
         return self.kind.value in _TORCH_KINDS
 
     def value(self) -> Any:
-        """Raises ValueError if the text does not suit the kind."""
+        """Raises ValueError if the text of a number does not suit its kind."""
         if self.kind is LiteralKind.NONE:
             return None
         if self.kind is LiteralKind.BOOL:
@@ -56,7 +58,9 @@ class Literal:
             return torch.device("cpu")  # Whatever the model was exported on, host calls run here.
         value = vars(torch).get(self.text)
         if not isinstance(value, getattr(torch, self.kind.value)):
-            raise ValueError(f"{self.text!r} is not a torch.{self.kind.value}")
+            raise FileFormatError(
+                f"The program names torch.{self.text}, which is not a {self.kind.value} in this PyTorch."
+            )
         return value
 
     def __str__(self) -> str:

@@ -1,11 +1,11 @@
 """Large copies on the host. One core moves about 10 GB/s, and the bus to a GPU five times that."""
 
 import contextlib
-import functools
 import os
+import queue
+import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
@@ -13,27 +13,58 @@ _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else o
 THREADS = min(max(_CORES // 2, 1), 8)
 """How many copy at once, counting the caller."""
 
+# An executor's futures cost more than the smaller copies take, and cannot be awaited safely under Ctrl-C.
+# Each helper has a queue of its own, since threads that share one wake each other in turn.
+_helpers: list[queue.SimpleQueue[Callable[[], None]]] = []
 
-@functools.cache
-def _helpers() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(max(THREADS - 1, 1), "pumice-copy")
+
+def _serve(tasks: queue.SimpleQueue[Callable[[], None]]) -> None:
+    while True:
+        tasks.get()()
+
+
+class _Job(Generic[T]):
+    def __init__(self, function: Callable[[T], object], items: Sequence[T]) -> None:
+        self.errors: list[Exception] = []
+        self._function = function
+        self._pending = iter(items)
+        self._busy: list[threading.Lock] = []
+
+    def work(self) -> None:
+        for item in self._pending:
+            self._function(item)
+
+    def help(self) -> None:
+        with (lock := threading.Lock()):
+            self._busy.append(lock)
+            try:
+                self.work()
+            except Exception as error:
+                self.errors.append(error)
+
+    def finish(self) -> None:
+        """Helpers that wake after this find nothing to do."""
+        self._pending = iter(())
+        for lock in self._busy:
+            with lock:
+                pass
 
 
 def in_parallel(function: Callable[[T], object], items: Sequence[T]) -> None:
     """The caller works too, so a helper that is slow to wake costs nothing. None is still at work afterwards."""
-    pending = iter(items)
-
-    def work() -> None:
-        for item in pending:
-            function(item)
-
-    futures: list[Future[None]] = []
+    job, wanted = _Job(function, items), min(THREADS, len(items)) - 1
+    with contextlib.suppress(RuntimeError):  # No thread can start once the interpreter is shutting down.
+        while len(_helpers) < wanted:
+            tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+            threading.Thread(target=_serve, args=[tasks], name="pumice-copy", daemon=True).start()
+            _helpers.append(tasks)
     try:
-        with contextlib.suppress(RuntimeError):  # Once the main thread has ended, there are no helpers.
-            futures.extend(_helpers().submit(work) for _ in range(min(THREADS, len(items)) - 1))
-        work()
-    finally:
-        started = [future for future in futures if not future.cancel()]
-        wait(started)
-    for future in started:
-        future.result()
+        for tasks in _helpers[: max(wanted, 0)]:
+            tasks.put(job.help)
+        job.work()
+        job.finish()
+    except BaseException:
+        job.finish()
+        raise
+    if job.errors:
+        raise job.errors[0]

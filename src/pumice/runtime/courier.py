@@ -36,14 +36,12 @@ class Courier:
             return
         with self._lock:
             if not pieces:
-                with self._stream.transfers() as commands:
-                    commands.fill(destination, 0)
+                self._stream.fill(destination, 0)
                 return
             for start in range(0, destination.size, _STAGING_BYTES):
                 staged = Range(self._staging, 0, min(_STAGING_BYTES, destination.size - start))
                 _assemble(staged.view(), start, pieces)
-                with self._stream.transfers() as commands:
-                    commands.copy(staged, destination.part(start, staged.size))
+                self._stream.copy((staged, destination.part(start, staged.size)))
 
     def read(self, source: Range) -> Blob:
         self._device.ensure_usable()
@@ -51,8 +49,7 @@ class Courier:
         with self._lock:
             for start in range(0, source.size, _STAGING_BYTES):
                 staged = Range(self._staging, 0, min(_STAGING_BYTES, source.size - start))
-                with self._stream.transfers() as commands:
-                    commands.copy(source.part(start, staged.size), staged)
+                self._stream.copy((source.part(start, staged.size), staged))
                 data[start : start + staged.size] = staged.view()
         return data
 

@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import threading
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -55,7 +55,7 @@ class Engine:
             courier_of(device).write(place, [(each.offset, blobs[each.blob]) for each in block.contents])
         # Copies, because the file that these blobs come from may be overwritten before the next reset.
         self._initial = [[(each.offset, blobs[each.blob].copy()) for each in block.contents] for block in plan.state]
-        self._undo = Snapshot(self.stream, self.lasting[Space.STATE])
+        self.undo = Snapshot(self.stream, self.lasting[Space.STATE])
         self.reset()
 
     def ensure_open(self) -> None:
@@ -84,16 +84,6 @@ class Engine:
             self.workspace.clear()
             self.workspace.reserve(layout.extents, self._forget_recordings)
 
-    @contextlib.contextmanager
-    def transaction(self, blocks: Collection[int]) -> Iterator[None]:
-        """Puts these blocks of state back if the body fails."""
-        self._undo.save(blocks)
-        try:
-            yield
-        except BaseException:
-            self._undo.restore(blocks)
-            raise
-
     def close(self) -> None:
         with contextlib.nullcontext() if self.device.failure else self.lock:
             self.closed = True
@@ -102,7 +92,7 @@ class Engine:
             self.status_words = self.status_words[:0].copy()
             for pool in self.pools.values():
                 pool.close()
-            self._undo.close()
+            self.undo.close()
             for places in self.lasting.values():
                 for place in places:
                     place.buffer.close()

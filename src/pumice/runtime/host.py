@@ -21,6 +21,7 @@ class HostStage:
         self._call = call
         self._specs = specs
         self._function = _resolve(call.origin.op)
+        self._mutates = getattr(getattr(self._function, "_schema", None), "is_mutable", False)
         self._build = builder(call.arguments)
         self._where = " at ".join(filter(None, (call.origin.op, call.origin.source)))
 
@@ -37,13 +38,13 @@ class HostStage:
         for index, result in zip(self._call.outputs, results, strict=True):
             values[index] = self._result(result, self._specs[index])
 
-    @staticmethod
-    def _argument(value: Any, spec: HostValue) -> Any:
+    def _argument(self, value: Any, spec: HostValue) -> Any:
         if spec.number:
             return value
         # Row-major, because that is what the graph assumes when an operator reads strides.
         array = np.require(on_host(value, spec.dtype), STORAGE[spec.dtype], ["C", "A", "W"])
-        return to_torch(array if min(array.strides, default=0) >= 0 else array.copy(), spec.dtype)
+        can_share = min(array.strides, default=0) >= 0 and not self._mutates
+        return to_torch(array if can_share else array.copy(), spec.dtype)
 
     def _result(self, result: Any, spec: HostValue) -> Any:
         if spec.number and isinstance(result, bool | int | float):

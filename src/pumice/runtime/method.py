@@ -57,8 +57,11 @@ class Runner:
             bound = binder.bound
             needed = binder if host or binder.symbols else None
             self._stages.append(_Stage(stage, host, sorted(derived.intersection(stage.inputs)), needed))
-        # A result that no stage makes is an argument or a constant, and must not share memory with it.
-        self._results = [(index, specs[index], index in made) for index in method.outputs]
+        # A result must not share memory with an argument, a constant or another result.
+        self._results = []
+        for index in method.outputs:
+            self._results.append((index, specs[index], index in made))
+            made.discard(index)
         self._at_risk = self._state_at_risk()
 
     def _state_at_risk(self) -> frozenset[int]:
@@ -95,8 +98,12 @@ class Runner:
             if engine.closed:
                 engine.ensure_open()
             if self._at_risk and not observer:
-                with engine.transaction(self._at_risk):
+                engine.undo.save(self._at_risk)
+                try:
                     sizes = self._run_stages(values, sizes, resident, observer)
+                except BaseException:
+                    engine.undo.restore(self._at_risk)
+                    raise
             else:
                 sizes = self._run_stages(values, sizes, resident, observer)
 

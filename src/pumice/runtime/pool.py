@@ -18,7 +18,7 @@ _LENT_BUFFERS = 256
 class Lease:
     """Holds a buffer until it is itself collected. Once filled, the buffer is not written again by Pumice."""
 
-    __slots__ = ("_pool", "buffer")
+    _pool: "weakref.ref[Pool] | None" = None
 
     def __init__(self, buffer: Buffer, pool: "Pool") -> None:
         self.buffer = buffer
@@ -26,7 +26,7 @@ class Lease:
 
     def __del__(self) -> None:
         # This can run in any thread at any moment, so it takes no lock.
-        if (pool := self._pool()) and not pool.closed:
+        if self._pool and (pool := self._pool()) and not pool.closed:
             pool.returned.append(self.buffer)
 
 

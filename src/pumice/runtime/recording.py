@@ -121,22 +121,15 @@ class Recording:
         if self._chunks:
             self._send_chunks(values)
         if self._arrivals:
-            with self._arriving as commands:
-                for route in self._arrivals:
-                    source = Range(values[route.index].lease.buffer, 0, route.size)
-                    commands.copy(source, self._workspace[route.bound])
-            stream.submit(commands)
+            sources = [Range(values[route.index].lease.buffer, 0, route.size) for route in self._arrivals]
+            stream.submit(stream.copies(list(zip(sources, map(self._bound, self._arrivals), strict=True))))
         *early, last = self._pieces
         while early and self._interruptible:  # With no state to leave half written, Ctrl-C may come between them.
             stream.run(early.pop(0))
-        if leases:
+        if early or leases:
             stream.submit(*early, last)
-            with stream.transfers() as commands:  # Recorded while the device works.
-                for (route, _), lease in zip(self._loans, leases, strict=True):
-                    commands.copy(self._workspace[route.bound].part(0, route.size), Range(lease.buffer, 0, route.size))
-        elif early:
-            stream.submit(*early, last)
-            stream.finish()
+            loans = zip(self._loans, leases, strict=True)
+            stream.copy(*[(self._bound(route), Range(lease.buffer, 0, route.size)) for (route, _), lease in loans])
         else:
             stream.run(last)
         for (route, memory), lease in zip(self._loans, leases, strict=True):
@@ -173,6 +166,9 @@ class Recording:
         bound = evaluate(check.bound, self.sizes)
         return InputError(check.message.replace("{value}", str(value)).replace("{bound}", str(bound)))
 
+    def _bound(self, route: _Route) -> Range:
+        return self._workspace[route.bound].part(0, route.size)
+
     def _view(self, route: _Route) -> Array:
         assert route.mapped
         data = self._workspace[route.mapped].part(0, route.size).view()
@@ -180,7 +176,6 @@ class Recording:
 
     def _prepare_inputs(self, inputs: Sequence[_Route], least_chunk: int) -> None:
         self._arrivals = [route for route in inputs if not route.mapped]
-        self._arriving = CommandBuffer(self._pool)
         views = [(route, self._view(route)) for route in inputs if route.mapped and route.size]
         self._large = [(route, view) for route, view in views if route.size >= 2 * least_chunk]
         self._writes = [(r.index, view, view.ctypes.data, r.size) for r, view in views if r.size < 2 * least_chunk]

@@ -31,6 +31,4 @@ class Snapshot:
 
     def _copy(self, pairs: Sequence[tuple[Range, Range]]) -> None:
         if pairs:
-            with self._stream.transfers() as commands:
-                for source, destination in pairs:
-                    commands.copy(source, destination)
+            self._stream.copy(*pairs)

@@ -105,6 +105,5 @@ class Workspace:
         buffer = buffer or Buffer(device, needed, memory)
         if device.adapter.instance.validate:
             # Fresh memory is often zero, which would hide a kernel that reads what nothing wrote. These bits are NaN.
-            with self._stream.transfers() as commands:
-                commands.fill(Range(buffer, 0, buffer.size), 0xFFFFFFFF)
+            self._stream.fill(Range(buffer, 0, buffer.size), 0xFFFFFFFF)
         return buffer

@@ -1,6 +1,7 @@
 """Buffers. Each has an allocation of its own: a program packs its tensors into a handful of them."""
 
 import ctypes
+import itertools
 import weakref
 from enum import Enum
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ _USAGE = (
     | vk.BUFFER_USAGE_TRANSFER_SRC_BIT
     | vk.BUFFER_USAGE_TRANSFER_DST_BIT
 )
+_serials = itertools.count()
 
 
 class Memory(Enum):
@@ -56,6 +58,7 @@ class Buffer(Resource):
                 f"{MEMORY_ADVICE}"
             )
         self.size = size
+        self.serial = next(_serials)  # Unlike a handle, it is never used again.
         self.address = 0  # Where the host sees it, if it does.
         self._views: weakref.WeakSet[Foreign] = weakref.WeakSet()
         api = device.api

@@ -4,14 +4,16 @@ import contextlib
 import ctypes
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Sequence
 
 from pumice.errors import DeviceError
 from pumice.vulkan import bindings as vk
 from pumice.vulkan.commands import HOST, TRANSFER, CommandBuffer, CommandPool
 from pumice.vulkan.device import Device, Resource
 from pumice.vulkan.ffi import chain
+from pumice.vulkan.memory import Range
 
+_KEPT_COPIES = 16
 _POLL_SECONDS = 0.005  # Waking from a blocking wait takes some 25 µs, which is nothing beside this much work.
 
 
@@ -29,7 +31,8 @@ class Stream(Resource):
         self._polls = not device.target.software  # A software driver needs the core that polling would take.
         self._pool = CommandPool(device)
         self.on_close(self._pool.close)
-        self._transfers = CommandBuffer(self._pool)
+        self._filling = CommandBuffer(self._pool)
+        self._copies: dict[object, CommandBuffer] = {}  # The least recently used comes first.
 
     def submit(self, *batches: CommandBuffer) -> None:
         """Start work, from any thread. The caller must follow with `run`, or with `drain` if it fails first."""
@@ -67,11 +70,6 @@ class Stream(Resource):
             self.drain()
             raise
 
-    def finish(self) -> None:
-        """Wait for all that was submitted."""
-        with self.transfers():
-            pass
-
     def drain(self) -> None:
         """After an error or an interrupt: wait for whatever was submitted, and be ready for more."""
         with contextlib.suppress(DeviceError):
@@ -82,11 +80,27 @@ class Stream(Resource):
                     fences = (ctypes.c_uint64 * 2)(self._fence, self._spare)
                     self.device.api.vkResetFences(self.device.handle, 2, fences)
 
-    @contextlib.contextmanager
-    def transfers(self) -> Iterator[CommandBuffer]:
-        """Copies and fills recorded in this block are run at its end."""
+    def copies(self, pairs: Sequence[tuple[Range, Range]]) -> CommandBuffer:
+        """Commands that copy each source to its destination. Calls repeat their copies, so the latest are kept."""
+        key = tuple([(a.buffer.serial, a.offset, b.buffer.serial, b.offset, a.size) for a, b in pairs])
+        commands = self._copies.pop(key, None)
+        if commands is None:
+            self.device.ensure_usable()
+            full = len(self._copies) >= _KEPT_COPIES
+            with self._copies.pop(next(iter(self._copies))) if full else CommandBuffer(self._pool) as commands:
+                for source, destination in pairs:
+                    commands.copy(source, destination)
+                commands.barrier(TRANSFER, HOST)
+        self._copies[key] = commands
+        return commands
+
+    def copy(self, *pairs: tuple[Range, Range]) -> None:
+        """Copy after all that was submitted, and wait."""
+        self.run(self.copies(pairs))
+
+    def fill(self, destination: Range, word: int) -> None:
         self.device.ensure_usable()
-        with self._transfers as commands:
-            yield commands
+        with self._filling as commands:
+            commands.fill(destination, word)
             commands.barrier(TRANSFER, HOST)
         self.run(commands)
