@@ -22,7 +22,7 @@ worst verdict of its samples, so one sample on the host makes the entry a host e
 | --- | --- |
 | GPU | right, with no host operator. An entry that takes no tensor may be folded to a constant while compiling |
 | host | right, with some operator run by PyTorch. `report()` names it, and `fallback="error"` refuses it |
-| refused | `compile` raised a `LoweringError` |
+| refused | `compile` raised a `LoweringError` that does not report a bug |
 | wrong | a result differs from PyTorch's |
 | crashed | any other exception, a dead process, or a time or memory limit passed |
 | no export | not counted: `torch.export` fails on every sample, or its program differs from eager in PyTorch itself |

@@ -5,14 +5,18 @@ They are forked from a parent that has imported OpInfo and never opens a device,
 
 import collections
 import dataclasses
+import functools
 import gc
+import importlib
 import multiprocessing
 import os
 import time
+import warnings
 from multiprocessing.connection import wait
 from pathlib import Path
 
 import torch
+import torch._export.utils
 
 from conformance import trial
 from conformance.results import Result, Verdict
@@ -73,7 +77,11 @@ class _Worker:
 def _warm_up():
     """Export imports much on first use, which every worker would otherwise do again."""
     torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    # Each decomposition scans all operators some fifty times, for a third of an entry's cost. None is added here.
+    torch._export.utils._materialize_cpp_cia_ops = functools.cache(torch._export.utils._materialize_cpp_cia_ops)
     torch.export.export(torch.nn.ReLU(), (torch.ones(2),)).run_decompositions()
+    importlib.import_module("pumice.compiler")
     gc.freeze()
 
 

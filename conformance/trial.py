@@ -76,7 +76,7 @@ def _blame(sample, exported, error):
     message = " ".join(str(error).split())[:300]
     if exported is None or not _export_is_faithful(exported, samples.Batch([sample]), 0):
         return Verdict.UNEXPORTABLE, f"{type(error).__name__}: {message[:120]}"
-    if isinstance(error, pumice.LoweringError):
+    if isinstance(error, pumice.LoweringError) and "bug in Pumice" not in str(error):
         return Verdict.REFUSED, message
     frames = traceback.extract_tb(error.__traceback__)
     place = [frame for frame in frames if "pumice" in Path(frame.filename).parts][-2:]

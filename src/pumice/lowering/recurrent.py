@@ -9,6 +9,7 @@ from pumice.ir import ops
 from pumice.ir.index import Index
 from pumice.ir.scalar import Scalar
 from pumice.lowering.builder import settle
+from pumice.lowering.functions import sigmoid, tanh
 from pumice.lowering.products import times_transposed
 from pumice.lowering.registry import aten, lowers
 from pumice.lowering.value import Declined, Position, Value, constant
@@ -19,24 +20,20 @@ _Cell = Callable[[_Gate, _Gate, Sequence[Scalar]], Sequence[Scalar]]
 """One unit's next state, from the input's and the hidden state's shares of its gates, and its last state."""
 
 
-def _sigmoid(x: Scalar) -> Scalar:
-    return 1.0 / (1.0 + ops.apply("exp", -x))
-
-
 def _lstm_cell(given: _Gate, fed_back: _Gate, state: Sequence[Scalar]) -> Sequence[Scalar]:
     admit, keep, candidate, emit = (given(gate) + fed_back(gate) for gate in range(4))
-    memory = _sigmoid(keep) * state[1] + _sigmoid(admit) * ops.apply("tanh", candidate)
-    return _sigmoid(emit) * ops.apply("tanh", memory), memory
+    memory = sigmoid(keep) * state[1] + sigmoid(admit) * tanh(candidate)
+    return sigmoid(emit) * tanh(memory), memory
 
 
 def _gru_cell(given: _Gate, fed_back: _Gate, state: Sequence[Scalar]) -> Sequence[Scalar]:
-    reset, keep = (_sigmoid(given(gate) + fed_back(gate)) for gate in range(2))
-    candidate = ops.apply("tanh", given(2) + reset * fed_back(2))
+    reset, keep = (sigmoid(given(gate) + fed_back(gate)) for gate in range(2))
+    candidate = tanh(given(2) + reset * fed_back(2))
     return ((state[0] - candidate) * keep + candidate,)
 
 
 def _tanh_cell(given: _Gate, fed_back: _Gate, _state: Sequence[Scalar]) -> Sequence[Scalar]:
-    return (ops.apply("tanh", given(0) + fed_back(0)),)
+    return (tanh(given(0) + fed_back(0)),)
 
 
 def _relu_cell(given: _Gate, fed_back: _Gate, _state: Sequence[Scalar]) -> Sequence[Scalar]:

@@ -15,6 +15,7 @@ from pumice.ir.index import Index
 from pumice.ir.ranges import clamp, interval, maximum
 from pumice.ir.scalar import Scalar
 from pumice.lowering.builder import current, result, settle
+from pumice.lowering.functions import absolute, floor, sin
 from pumice.lowering.registry import aten, lowers
 from pumice.lowering.value import Position, Value, generate, replaced
 from pumice.lowering.windows import over_window
@@ -42,8 +43,8 @@ class _Axis:
             return ops.const(1 / self.factor, dtype)
         size, count = (n - self.align_corners for n in (self.size, self.count))
         if isinstance(size, int) and isinstance(count, int):
-            return ops.const(size / max(count, 1), dtype)
-        return ops.scalar(size, dtype) / ops.scalar(maximum(count, 1), dtype)
+            return ops.const(size / count if count else 0, dtype)
+        return ops.where(ops.less(0, count), ops.scalar(size, dtype) / ops.scalar(count, dtype), 0)
 
     def coordinate(self, i: Index, dtype: DType) -> Scalar:
         place = ops.scalar(i, dtype)
@@ -51,7 +52,7 @@ class _Axis:
 
     def cell(self, coordinate: Scalar) -> tuple[Scalar, Scalar]:
         """The input at or before a coordinate, and how far past it that is."""
-        first = ops.minimum(ops.cast(ops.apply("floor", coordinate), DType.I32), self.size - 1)
+        first = ops.minimum(ops.cast(floor(coordinate), DType.I32), self.size - 1)
         return first, ops.minimum(coordinate - ops.cast(first, coordinate.dtype), 1.0)
 
 
@@ -199,7 +200,7 @@ def _antialiasing_filter(axis: _Axis, dtype: DType, *, radius: int, curve: Calla
 
     def weight(at: Position) -> Scalar:
         source, end = first(at[0]) + at[1], ops.to_index(centre(at[0]) + stretch * radius + 0.5, axis.size + 1)
-        distance = ops.apply("abs", (ops.scalar(source, dtype) - centre(at[0]) + 0.5) * (1.0 / stretch))
+        distance = absolute((ops.scalar(source, dtype) - centre(at[0]) + 0.5) * (1.0 / stretch))
         return ops.where(ops.less(source, end) & (distance < radius), curve(distance), 0)
 
     shape = (axis.count, 2 * maximum(reach, radius) + 1)
@@ -260,7 +261,7 @@ def _fixed_point(weights: Value) -> tuple[Value, Value]:
 
 
 def _sinc(x: Scalar) -> Scalar:
-    return ops.where(ops.eq(x, 0), 1, ops.apply("sin", x * math.pi) / (x * math.pi))
+    return ops.where(ops.eq(x, 0), 1, sin(x * math.pi) / (x * math.pi))
 
 
 def _register_antialiased(name: str, radius: int, curve: Callable[[Scalar], Scalar]) -> None:

@@ -8,6 +8,7 @@ from pumice.ir.index import Index
 from pumice.ir.ranges import maximum
 from pumice.ir.scalar import Scalar
 from pumice.lowering.builder import result
+from pumice.lowering.functions import absolute, floor, round_to_even, trunc
 from pumice.lowering.registry import aten, lowers
 from pumice.lowering.resampling import blended, cubic_weights, linear_weights
 from pumice.lowering.value import Position, Value
@@ -35,8 +36,8 @@ def _in_pixels(coordinate: Scalar, size: Index, align_corners: bool) -> Scalar:
 def _reflected(x: Scalar, size: Index, align_corners: bool) -> Scalar:
     edge = 0.0 if align_corners else 0.5
     period = ops.scalar(maximum(2 * (size - align_corners), 1), x.dtype)
-    distance = ops.apply("abs", x + edge)
-    within = distance - ops.apply("trunc", distance / period) * period
+    distance = absolute(x + edge)
+    within = distance - trunc(distance / period) * period
     return ops.minimum(within, period - within) - edge
 
 
@@ -66,12 +67,12 @@ def grid_sample(x: Value, grid: Value, mode: int, outside: int, align_corners: b
         """The pixels along one axis, as whole floats, and their weights."""
         place = _in_pixels(coordinate, size, align_corners)
         if mode == _Mode.NEAREST:
-            return [(ops.apply("round", brought_in(place, size)), ops.const(1, x.dtype))]
+            return [(round_to_even(brought_in(place, size)), ops.const(1, x.dtype))]
         if mode == _Mode.CUBIC:
-            first = ops.apply("floor", place)
+            first = floor(place)
             return [(brought_in(first + tap, size), w) for tap, w in enumerate(cubic_weights(place - first), -1)]
         place = brought_in(place, size)
-        first = ops.apply("floor", place)
+        first = floor(place)
         pair = zip((first, first + 1.0), linear_weights(place - first), strict=True)
         return [(pixel, weight if is_image else ops.where(_inside(pixel, size), weight, 0)) for pixel, weight in pair]
 

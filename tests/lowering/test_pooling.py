@@ -1,0 +1,67 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.export import Dim
+
+from tests.support import check
+
+
+def with_ties_and_specials(*shape):
+    x = torch.randint(-3, 3, shape).float()
+    x.view(-1)[::17], x.view(-1)[5::41] = -torch.inf, torch.nan
+    return x
+
+
+def largest(x):
+    return (
+        F.max_pool1d(x[0], 3, 2, 1, return_indices=True),
+        F.max_pool2d(x, (3, 2), (2, 3), 1, ceil_mode=True, return_indices=True),
+        F.max_pool2d(x, 2, 1, dilation=3),
+        F.max_pool2d(x, 7, 1, 3),
+        F.max_pool3d(x, 2, return_indices=True),
+        F.adaptive_max_pool2d(x, (4, 3), return_indices=True),
+        F.adaptive_max_pool3d(x, (1, 11, 1), return_indices=True),
+    )
+
+
+def averages(x):
+    return (
+        F.avg_pool1d(x[0], 3, 2, 1),
+        F.avg_pool2d(x, 3, 2, 1, ceil_mode=True),
+        F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False),
+        F.avg_pool2d(x, (7, 5), divisor_override=3),
+        F.avg_pool3d(x, 2, 1, 1),
+        F.adaptive_avg_pool2d(x, (4, 6)),
+        F.adaptive_avg_pool3d(x, (2, 11, 1)),
+        F.lp_pool2d(x, 2, 3),
+    )
+
+
+def test_first_of_ties_and_nan_wins():
+    check(largest, with_ties_and_specials(2, 3, 9, 8), more_inputs=[(torch.full((2, 3, 9, 8), -torch.inf),)])
+
+
+def test_averages():
+    check(averages, torch.randn(2, 3, 9, 8))
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float16])
+def test_other_dtypes(dtype):
+    x = torch.randint(-99, 99, (1, 2, 7, 6)).to(dtype)
+    check(lambda x: (F.max_pool2d(x, 3, 2, 1), F.avg_pool2d(x, 3, 2, 1)), x)
+
+
+def test_dynamic_sizes():
+    def model(x):
+        return F.max_pool2d(x, 3, 2, 1), F.avg_pool2d(x, 2, ceil_mode=True), F.adaptive_avg_pool2d(x, (3, 5))
+
+    sizes = [{2: Dim.DYNAMIC, 3: Dim.DYNAMIC}]
+    check(model, torch.randn(1, 2, 9, 12), dynamic_shapes=sizes, more_inputs=[(torch.randn(1, 2, 31, 7),)])
+
+
+def test_fractional():
+    def model(x, samples):
+        planes = F.fractional_max_pool2d(x[0], 2, (5, 3), return_indices=True, _random_samples=samples[0, :, :, :2])
+        return planes, F.fractional_max_pool3d(x, (2, 3, 2), (2, 4, 5), _random_samples=samples[:, :, 0])
+
+    check(model, torch.randn(1, 2, 4, 9, 8), torch.rand(1, 2, 4, 3))
