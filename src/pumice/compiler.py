@@ -1,5 +1,6 @@
 """The compiler from end to end: export, capture, lower, optimise, choose kernels, assemble."""
 
+import contextlib
 import warnings
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -24,6 +25,7 @@ from pumice.lowering.method import find_constants, find_states, lower
 from pumice.lowering.registry import COMPLEX_LOWERINGS, DECOMPOSITIONS, LOWERINGS
 from pumice.options import Options
 from pumice.passes.pipeline import optimise
+from pumice.passes.variants import step_length
 from pumice.plan.model import Blob, Bundle, HostCall, Plan
 from pumice.plan.target import Target
 from pumice.vulkan import open_device
@@ -75,14 +77,24 @@ def _plan(
     optimised, notes = [], []
     for method, known in progress.track(zip(methods, constants, strict=True), "Lowering", len(methods)):
 
-        def observe(stage: str, graph: Graph, name: str = method.name) -> None:
-            dump(f"{name}-{stage}.txt", partial(show_graph, graph))
+        def compiled(fixed: Mapping[str, int], method: Captured = method, known: Any = known) -> tuple[Graph, OptimisedMethod]:
+            name = method.name + "".join(f"-{symbol}={size}" for symbol, size in fixed.items())
 
-        graph, signature = lower(method, known, states, Builder(target, options, shared_states))
-        observe("lowered", graph)
+            def observe(stage: str, graph: Graph) -> None:
+                dump(f"{name}-{stage}.txt", partial(show_graph, graph))
+
+            graph, signature = lower(method, known, states, Builder(target, options, shared_states), fixed)
+            observe("lowered", graph)
+            stages = optimise(graph, signature, target, options, partial(has_template, target=target), observe)
+            return graph, OptimisedMethod(signature, stages)
+
+        graph, general = compiled({})
         notes += graph.notes
-        stages = optimise(graph, signature, target, options, partial(has_template, target=target), observe)
-        optimised.append(OptimisedMethod(signature, stages))
+        if options.fuse and (length := step_length(graph)) is not None:
+            # An operator may mean something else at a length of one, as `squeeze` does. The general kernels then serve.
+            with contextlib.suppress(LoweringError):
+                general = general.with_step(length, compiled({length.name: 1})[1])
+        optimised.append(general)
     nodes = [node for method in optimised for node in method.nodes if not isinstance(node, Check)]
     choices = dict(zip(nodes, tuning.choose(nodes, target, options), strict=True))
     return PlanBuilder(target, choices, blobs, dump).plan(optimised, options.precision, list(dict.fromkeys(notes)))

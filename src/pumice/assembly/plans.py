@@ -1,16 +1,18 @@
 """Puts one target's plan together."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pumice.assembly.blocks import Blocks
 from pumice.assembly.kernels import compile_kernels
 from pumice.assembly.sizes import plan_size
 from pumice.assembly.values import HostValues
+from pumice.assembly.variants import either, host_pattern, host_tensors
+from pumice.assembly.windows import Windows
 from pumice.debug import Dump
 from pumice.errors import LoweringError
 from pumice.ir.graph import Check, Condition, Graph, HostCall, Node, Role, Signature, Tensor
-from pumice.ir.index import INT32_MAX, Index
+from pumice.ir.index import INT32_MAX, Index, Symbol
 from pumice.ir.ranges import interval, known_le
 from pumice.kernels.generate import generate
 from pumice.kernels.launch import Binding, Launch
@@ -27,10 +29,18 @@ from pumice.plan.target import Target
 class OptimisedMethod:
     signature: Signature
     stages: Sequence[Graph | HostCall]
+    step: "tuple[Symbol, OptimisedMethod] | None" = None  # What runs instead when that size is one.
 
     @property
     def nodes(self) -> list[Node]:
-        return [node for stage in self.stages if isinstance(stage, Graph) for node in stage.nodes]
+        own = [node for stage in self.stages if isinstance(stage, Graph) for node in stage.nodes]
+        return own + (self.step[1].nodes if self.step else [])
+
+    def with_step(self, length: Symbol, step: "OptimisedMethod") -> "OptimisedMethod":
+        """Unchanged, unless both are one segment that meets the host in the same way."""
+        alike = host_pattern(self.signature) == host_pattern(step.signature)
+        single = all(len(x.stages) == 1 and isinstance(x.stages[0], Graph) for x in (self, step))
+        return replace(self, step=(length, step)) if alike and single else self
 
 
 class PlanBuilder:
@@ -62,6 +72,12 @@ class PlanBuilder:
                 stages.append(model.HostCall(stage.origins[0], stage.reason, stage.arguments, *numbers))
             else:
                 stages.append(self._segment(stage, values, conditions))
+        if method.step:
+            length, step = method.step
+            (general,), (graph,) = stages, step.stages
+            assert isinstance(general, model.Segment) and isinstance(graph, Graph)
+            values.alias(host_tensors(step.signature), host_tensors(signature))
+            stages = [either(plan_size(length), general, self._segment(graph, values, conditions, general))]
         outputs = tuple(map(values.number, signature.outputs))
         write_backs = tuple(
             model.WriteBack(values.number(old), values.number(new)) for old, new in signature.write_backs
@@ -82,15 +98,22 @@ class PlanBuilder:
             write_backs,
         )
 
-    def _segment(self, graph: Graph, values: HostValues, conditions: list[Condition]) -> model.Segment:
+    def _segment(
+        self, graph: Graph, values: HostValues, conditions: list[Condition], sibling: model.Segment | None = None
+    ) -> model.Segment:
+        """With a `sibling`, inputs, outputs and checks are numbered on from that segment's."""
         ordered = waves(graph)
         memory = plan_memory(ordered, self._target.limits)
         edges: dict[Role, list[int]] = {Role.INPUT: [], Role.OUTPUT: []}
         dispatches: list[model.Dispatch] = []
         checks: list[model.Check] = []
+        if sibling:
+            edges, checks = {Role.INPUT: [*sibling.inputs], Role.OUTPUT: [*sibling.outputs]}, [*sibling.checks]
         state_written = late_checks = False
+        windows = Windows(self._weights, self._state, memory, values, edges)
         for wave in ordered:
-            for position, node in enumerate(wave):
+            apart = True
+            for node in wave:
                 if isinstance(node, Check):
                     launch = generate_check(node, self._target, len(checks))
                     checks.append(model.Check(node.message + _blame(node, graph), plan_size(node.bound)))
@@ -99,12 +122,17 @@ class PlanBuilder:
                     launch = generate(node, self._target, self._choices[node])
                 state_written |= any(x.role is Role.STATE for x in node.writes)
                 conditions += self._conditions(launch, node)
+                if (bound := windows.bind(launch)) is None:
+                    raise _refusal(node, f"reads more than a kernel on {self._target.name} can bind")
+                # A shared window covers the tensors between its own, which others of the wave may be writing.
+                spans = any(x.neighbours and x.tensor.role is not Role.CONSTANT for x in launch.bindings)
+                barrier, apart = (apart or spans) and bool(dispatches), spans
                 dispatch = model.Dispatch(
                     kernel=self._kernels.setdefault(launch.source, (len(self._kernels), launch))[0],
-                    windows=tuple(self._window(x, memory, values, edges) for x in launch.bindings),
-                    constants=tuple(map(plan_size, launch.constants)),
+                    windows=bound[0],
+                    constants=bound[1],
                     groups=(plan_size(launch.groups[0]), plan_size(launch.groups[1]), plan_size(launch.groups[2])),
-                    barrier=position == 0 and bool(dispatches),
+                    barrier=barrier,
                     origins=node.origins,
                     flops=plan_size(launch.flops),
                 )
@@ -112,25 +140,6 @@ class PlanBuilder:
         arenas = tuple(map(plan_size, memory.arenas))
         inputs, outputs = tuple(edges[Role.INPUT]), tuple(edges[Role.OUTPUT])
         return model.Segment(inputs, outputs, arenas, tuple(dispatches), tuple(checks), late_checks=late_checks)
-
-    def _window(
-        self, binding: Binding, memory: Memory, values: HostValues, edges: dict[Role, list[int]]
-    ) -> model.Window:
-        tensor = binding.tensor
-        offset: Index = tensor.start * tensor.dtype.itemsize
-        if tensor.role is Role.TEMPORARY:
-            space, (buffer, offset) = Space.ARENA, memory.places[tensor]
-        elif tensor.role in edges:
-            numbers, number = edges[tensor.role], values.number(tensor)
-            numbers += [] if number in numbers else [number]
-            space, buffer = Space(tensor.role.value), numbers.index(number)
-        elif tensor.role is Role.STATUS:
-            space, buffer = Space.STATUS, 0
-        else:
-            space, blocks = (Space.STATE, self._state) if tensor.role is Role.STATE else (Space.WEIGHTS, self._weights)
-            buffer, start = blocks.place(tensor.whole)
-            offset += start
-        return model.Window(space, buffer, plan_size(offset), plan_size(padded_bytes(tensor)), binding.writes)
 
     def _conditions(self, launch: Launch, node: Node) -> list[Condition]:
         """What a launch needs of the dynamic sizes. What it can never have is refused now."""

@@ -1,5 +1,7 @@
 """What a method holds on the host, and where each of its dynamic sizes is read from."""
 
+from collections.abc import Sequence
+
 from pumice.assembly.blocks import add_blob, bytes_of
 from pumice.assembly.sizes import plan_size
 from pumice.ir.graph import Role, Tensor
@@ -25,6 +27,10 @@ class HostValues:
             shape = tuple(map(plan_size, form.shape))
             self.values.append(model.HostValue(tensor.name, form.dtype, shape, form.number, size, blob))
         return self._numbers[tensor]
+
+    def alias(self, tensors: Sequence[Tensor], known: Sequence[Tensor]) -> None:
+        """Makes each tensor another name for its counterpart's value."""
+        self._numbers.update({x.whole: self.number(other) for x, other in zip(tensors, known, strict=True)})
 
     def supplied(self, tensors: tuple[Tensor, ...]) -> tuple[int, ...]:
         """Numbers values that the caller or a host call supplies, and binds the sizes that first show in them."""

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from pumice.ir.graph import Attention
+from pumice.ir.graph import ALL_KEYS, Attention
 from pumice.ir.ranges import interval, typical
 from pumice.kernels.reductions import has_shuffles
 from pumice.plan.dtypes import DType
@@ -15,6 +15,7 @@ from pumice.plan.target import Feature, MatrixShape, Target
 
 _VECTOR_BYTES = 16
 _SPARE_BYTES = 16  # For the word in which a workgroup agrees where its keys end.
+_TYPICAL_FILL = 256
 _REGISTERS = 65536  # In one core of a desktop GPU.
 _MOST_HELD = 256  # Floats of queries and results in one thread. More would only spill, and take long to compile.
 
@@ -34,6 +35,8 @@ class Problem:
     def of(node: Attention) -> "Problem":
         batch, i, e = node.axes
         heads, queries, keys = (max(typical(x.extent), 1) for x in (batch, i, node.j))
+        if queries == 1 and node.visible is not ALL_KEYS:  # A cache is planned for by what it holds.
+            keys = min(keys, _TYPICAL_FILL)
         depth, width = (max(interval(x.extent)[1], 1) for x in (node.d, e))
         return Problem(heads, queries, keys, depth, width, node.precision is DType.F16)
 
@@ -127,7 +130,9 @@ def register_tilings(problem: Problem, target: Target) -> Iterator[RegisterTilin
     subgroup, head = _shuffle_width(target), max(problem.depth, problem.width)
     for lanes, team_rows, chunk, staged in itertools.product((1, 2, 4, 8, 16, 32), (1, 2, 4), (4, 8), (0, 1, 2, 4)):
         held = 4 * team_rows * (_ceil(problem.depth, 4 * lanes) + _ceil(problem.width, 4 * lanes))
-        if not team_rows <= lanes <= min(subgroup, max(head // 2 - 1, 1)) or held > _MOST_HELD:
+        widest = min(subgroup, 32, max(head // 2 - 1, 1))
+        # With one query nothing is reused, and all that counts is how many loads are under way at once.
+        if not team_rows <= lanes <= widest or held > _MOST_HELD or (problem.queries == 1 and 2 * lanes <= widest):
             continue
         for teams, splits in itertools.product((1, 2, 4, 8, 16, 18, 20, 24, 32, 64), (1, 2, 4, 8, 16, 32, 64)):
             threads = lanes * teams * splits

@@ -11,6 +11,7 @@ from pumice.passes.in_place import checks_first, commit_state, protect_bases
 from pumice.passes.inlining import inline_producers
 from pumice.passes.key_bounds import bound_keys
 from pumice.passes.layout import lay_out
+from pumice.passes.limits import split_large_tensors, stage_inputs
 from pumice.passes.partition import partition
 from pumice.passes.precision import choose_half_products, store_halves
 from pumice.passes.prune import prune
@@ -42,6 +43,7 @@ def method_passes(target: Target, options: Options, has_template: Callable[[Node
 
 
 def segment_passes(target: Target, options: Options) -> Iterator[Pass]:
+    yield partial(stage_inputs, target=target)
     if options.fuse:
         yield partial(inline_producers, target=target)
         yield partial(merge_epilogues, target=target)
@@ -51,6 +53,7 @@ def segment_passes(target: Target, options: Options) -> Iterator[Pass]:
     yield checks_first
     yield protect_bases
     yield lay_out
+    yield partial(split_large_tensors, target=target)
     if options.fuse:
         yield partial(merge_gated_products, target=target)
         yield partial(merge_sibling_products, target=target)

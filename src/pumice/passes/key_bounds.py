@@ -1,0 +1,99 @@
+"""Works out, on the device, where each query's mask ends, so that attention never reads the keys beyond.
+
+That is what makes a cache cost what it holds and not what it could hold, and what skips padding and the far side
+of a causal mask. One small reduction serves every layer that has the same mask.
+"""
+
+from pumice.ir import ops
+from pumice.ir.graph import SCORE, Attention, Graph, Loops, Node, Role, Store, Tensor
+from pumice.ir.index import Div, Expr, Index, Var
+from pumice.ir.ranges import interval
+from pumice.ir.rewrite import substitute
+from pumice.ir.scalar import Apply, Const, Load, Scalar, walk
+from pumice.plan.dtypes import DType
+
+_FEWEST_KEYS = 192  # Kernels take in about this many at a time.
+_GAP = 1e30  # No product of a query and a key makes up for a mask this much lower than another.
+_DEEPEST = 8  # Operators between a mask's constant and its use.
+
+
+def bound_keys(graph: Graph) -> Graph:
+    common: dict[tuple[str, Index], Var] = {}
+    known: dict[tuple[Scalar, Var], Tensor] = {}
+    nodes: list[Node] = []
+
+    def bounded(node: Attention, mask: Scalar) -> Attention:
+        batch, i, _ = node.axes
+        heads = _heads_alike(mask, batch)
+        extents = {"b": batch.extent // heads, "i": i.extent, "j": node.j.extent}
+        b, row, key = (common.setdefault((name, extent), Var(extent, name)) for name, extent in extents.items())
+        mask = substitute(mask, {batch: b * heads, i: row, node.j: key})
+        at = {axis: index for axis, index in ((b, batch // heads), (row, i)) if axis in mask.free}
+        if (mask, key) not in known:
+            tensor = known[mask, key] = Tensor(f"visible{len(known)}", tuple(x.extent for x in at), DType.I32)
+            store = Store(tensor, tuple(at), _end_of(mask, key))
+            nodes.append(Loops(axes=tuple(at), stores=(store,), origins=node.origins, pinned=True))
+        return node.replace(visible=known[mask, key][tuple(at.values())])
+
+    for node in graph.nodes:
+        if isinstance(node, Attention) and interval(node.j.extent)[1] > _FEWEST_KEYS:
+            mask = _mask_in(node.score)
+            if mask is not None and node.j in mask.free and _can_hide(mask, graph, _DEEPEST):
+                nodes.append(bounded(node, mask))
+                continue
+        nodes.append(node)
+    return graph.with_nodes(nodes)
+
+
+def _mask_in(score: Scalar) -> Scalar | None:
+    """The score less the part that the product gives, if it can be taken apart so."""
+    if SCORE not in score.free:
+        return score
+    match score:
+        case Apply("select", (condition, chosen, otherwise)) if SCORE not in condition.free:
+            a, b = _mask_in(chosen), _mask_in(otherwise)
+            return None if a is None or b is None else ops.where(condition, a, b)
+        case Apply("add", (left, right)):
+            a, b = _mask_in(left), _mask_in(right)
+            return None if a is None or b is None else a + b
+    # What is left scales or squashes the product, unless it hides another mask.
+    hides = any(isinstance(x, Load) or _is_low(x) for x in walk(score))
+    return None if hides else ops.const(0, score.dtype)
+
+
+def _is_low(value: Scalar) -> bool:
+    return isinstance(value, Const) and value.value <= -_GAP
+
+
+def _can_hide(value: Scalar, graph: Graph, depth: int) -> bool:
+    """Whether this looks like a mask and not a mere bias. A wrong guess costs only time."""
+    for step in walk(value):
+        if isinstance(step, Load) and step.dtype.is_float:
+            tensor, writer = step.tensor, graph.writer.get(step.tensor)
+            if tensor.role is Role.INPUT or (tensor.data is not None and float(tensor.data.min(initial=0)) < -_GAP):
+                return True
+            if depth and isinstance(writer, Loops) and _can_hide(writer.stores[0].value, graph, depth - 1):
+                return True
+        elif _is_low(step):
+            return True
+    return False
+
+
+def _heads_alike(mask: Scalar, batch: Var) -> Index:
+    """How many neighbours in the batch have one mask."""
+    atoms = (x for step in walk(mask) for i in step.indices if isinstance(i, Expr) for x in (i, *i.operands))
+    heads = next((x.right for x in atoms if isinstance(x, Div) and x.left is batch), 1)
+    head = Var(heads)
+    if batch.extent % heads != 0 or head in substitute(mask, {batch: Var(batch.extent // heads) * heads + head}).free:
+        return 1
+    return heads
+
+
+def _end_of(mask: Scalar, key: Var) -> Scalar:
+    """One past the last key that has weight. Where all are masked alike they all have, as in PyTorch."""
+    highest = ops.reduce("max", (key.extent,), lambda at: substitute(mask, {key: at[0]}))
+
+    def end(at: tuple[Index, ...]) -> Scalar:
+        return ops.where(substitute(mask, {key: at[0]}) < highest - _GAP, 0, ops.scalar(at[0] + 1, DType.I32))
+
+    return ops.reduce("max", (key.extent,), end)
