@@ -40,8 +40,9 @@ class _Search:
     work: int
 
     def stored(self) -> Hashable | None:
-        winner = cache.read("timings", self.key)
-        return next((choice for choice in self.choices if repr(choice).encode() == winner), None)
+        record = cache.read("timings", self.key)
+        winner = record and json.loads(record)["winner"]
+        return next((choice for choice in self.choices if repr(choice) == winner), None)
 
 
 _Built: TypeAlias = tuple[_Search, Sequence[Launch], Sequence[Kernel], dict[str, Blob]]
@@ -104,8 +105,8 @@ def _search(searches: Sequence[_Search], target: Target, device: Device, weights
                 trial.load(launches, kernels, blobs)
                 winner, times = _race(trial)
             winners[search.key] = search.choices[winner]
-            cache.write("timings", search.key, repr(search.choices[winner]).encode())
-            records.append(_record(search, launches[0], times))
+            records.append(_record(search, launches[0], times, winner))
+            cache.write("timings", search.key, json.dumps(records[-1]).encode())
     Dump()("tuning.json", lambda: json.dumps(records, indent=1))
     return winners
 
@@ -144,12 +145,13 @@ def _race(trial: Trial) -> tuple[int, list[float]]:
     return 0, times
 
 
-def _record(search: _Search, launch: Launch, times: Sequence[float]) -> dict[str, object]:
+def _record(search: _Search, launch: Launch, times: Sequence[float], winner: int) -> dict[str, object]:
     return {
         "kernel": launch.name,
         "operators": list(dict.fromkeys(origin.op for origin in search.node.origins)),
         "extents": [typical_size(axis.extent) for axis in search.node.axes],
         "flops": typical_size(launch.flops),
+        "winner": repr(search.choices[winner]),
         "microseconds": {
             repr(choice): round(1e6 * seconds, 2) if math.isfinite(seconds) else "other results"
             for choice, seconds in zip(search.choices, times, strict=True)
