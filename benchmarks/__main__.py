@@ -86,6 +86,7 @@ def peer_workers(work, peers):
 def main():
     arguments = parse_arguments()
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    os.environ.setdefault("PYTHONWARNINGS", "ignore:resource_tracker")  # Workers are killed, not asked to leave.
     log(about := machine())
     ours = [
         Worker("pumice", model, variant, label=Row(model, "pumice", str(variant), variant.precision))
