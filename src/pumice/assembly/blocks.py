@@ -1,11 +1,14 @@
 """The memory that lasts as long as a program: its weights and its state."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from pumice.ir.graph import Tensor
-from pumice.plan.model import PADDING, Blob, Block, Placement, blob_name
+from pumice.plan.model import Blob, Block, Placement, blob_name
 from pumice.plan.target import Limits
 
+_ALIGNMENT = 256  # Whole cache lines, on any device.
 _BLOCK_BYTES = 1 << 28  # Smaller blocks upload in smaller pieces, and still find room in a fragmented heap.
 
 
@@ -42,11 +45,31 @@ class Blocks:
             self._places[tensor] = self._places[key]
         return self._places[tensor]
 
-    def _append(self, blob: str | None, size: int) -> tuple[int, int]:
-        alignment = max(self._limits.offset_alignment, PADDING, 256)
-        size = -(-max(size, 1) // alignment) * alignment
+    def place_together(self, tensors: Sequence[Tensor]) -> list[tuple[int, int]]:
+        """Places that one window can span. Constants that already lie too far apart are laid down again."""
+        places = [self.place(tensor) for tensor in tensors]
+        if len(tensors) == 1:
+            return places
+        sizes = [self._aligned(tensor.data.nbytes) for tensor in tensors if tensor.data is not None]
+        span = max(offset + size for (_, offset), size in zip(places, sizes, strict=True)) - min(x for _, x in places)
+        if len({block for block, _ in places}) > 1 or span > self._limits.buffer_range:
+            self._make_room(sum(sizes))
+            for tensor in tensors:
+                data = bytes_of(tensor)
+                self._places[tensor] = self._append(add_blob(self._blobs, data), data.size)
+        return [self._places[tensor] for tensor in tensors]
+
+    def _aligned(self, size: int) -> int:
+        alignment = max(self._limits.offset_alignment, _ALIGNMENT)
+        return -(-max(size, 1) // alignment) * alignment
+
+    def _make_room(self, size: int) -> None:
         if not self._blocks or self._blocks[-1].size + size > min(self._limits.allocation, _BLOCK_BYTES):
-            self._blocks.append(Block(0, ()))
+            self._blocks += [] if self._blocks and not self._blocks[-1].size else [Block(0, ())]
+
+    def _append(self, blob: str | None, size: int) -> tuple[int, int]:
+        size = self._aligned(size)
+        self._make_room(size)
         last = self._blocks[-1]
         self._blocks[-1] = Block(last.size + size, last.contents + ((Placement(blob, last.size),) if blob else ()))
         return len(self._blocks) - 1, last.size

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from pumice.ir import ops
 from pumice.ir.algebra import ceil_div
-from pumice.ir.graph import Condition, Node, Store
+from pumice.ir.graph import Condition, Node, Store, Tensor
 from pumice.ir.index import Atom, Index, Var
 from pumice.ir.ranges import known_le, minimum
 from pumice.ir.rewrite import Rewriter
@@ -37,13 +37,13 @@ class KernelBuilder:
 
     def __init__(self, node: Node, target: Target) -> None:
         self.target = target
-        self.storage = Storage(target, {store.tensor: store.base for store in node.stores if store.base})
-        self._constants: list[Index] = []
+        self.storage = Storage(node, target, self.push)
+        self._constants: list[Index | Tensor] = []
         self._definitions: list[str] = []
         self._conditions: list[Condition] = []
 
-    def push(self, size: Index) -> str:
-        """A push constant that the host sets to this size."""
+    def push(self, size: Index | Tensor) -> str:
+        """A push constant that the host sets to this size, or to this tensor's offset in its window."""
         if size not in self._constants:
             self._constants.append(size)
         return f"sizes.s{self._constants.index(size)}"

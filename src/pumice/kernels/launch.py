@@ -10,6 +10,7 @@ from pumice.ir.index import Index
 class Binding:
     tensor: Tensor
     writes: bool
+    neighbours: tuple[Tensor, ...] = ()  # Others that the same window must span.
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Launch:
     name: str
     source: str
     bindings: tuple[Binding, ...]
-    constants: tuple[Index, ...]
+    constants: tuple[Index | Tensor, ...]  # A tensor stands for its offset in a shared window, in units of 16 bytes.
     groups: tuple[Index, Index, Index]
     invocations: int
     subgroup_size: int | None = None

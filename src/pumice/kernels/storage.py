@@ -3,10 +3,11 @@
 Narrow types are unpacked from words, so only a store of less than a word needs a device's 8- and 16-bit features.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from pumice.ir.graph import Tensor
+from pumice.ir.bindings import group_tensors
+from pumice.ir.graph import Node, Tensor
 from pumice.kernels.launch import Binding
 from pumice.plan.dtypes import DType
 from pumice.plan.target import Feature, Target
@@ -66,36 +67,54 @@ def encode(dtype: DType, elements: Sequence[str]) -> list[str]:
 @dataclass
 class _Slot:
     number: int
+    tensors: dict[Tensor, None] = field(default_factory=dict)
     writes: bool = False
     views: dict[str, None] = field(default_factory=dict)
 
 
 class Storage:
-    """One kernel's bindings. A tensor gets one when it is first used, and a view for each type it is used as."""
+    """One kernel's bindings. Each is made when it is first used, with a view for each type it is used as."""
 
-    def __init__(self, target: Target, aliases: Mapping[Tensor, Tensor]) -> None:
-        self._target = target
-        self._aliases = aliases
+    def __init__(self, node: Node, target: Target, push: Callable[[Tensor], str]) -> None:
+        self._target, self._push = target, push
+        self._aliases = {store.tensor: store.base for store in node.stores if store.base}
+        groups = group_tensors(node, dict.fromkeys(node.reads + node.writes), target.limits)
+        self._shared = {tensor: group[0] for group in groups if len(group) > 1 for tensor in group}
         self._slots: dict[Tensor, _Slot] = {}
 
+    def has_own_binding(self, tensor: Tensor) -> bool:
+        return self._aliases.get(tensor, tensor) not in self._shared
+
     def view(self, tensor: Tensor, element: str, *, writes: bool = False) -> str:
-        """The name of the tensor's memory as a buffer of any Slang type."""
-        slot = self._slots.setdefault(self._aliases.get(tensor, tensor), _Slot(len(self._slots)))
+        """The memory of a tensor that has a binding of its own, as a buffer of any Slang type."""
+        assert self.has_own_binding(tensor)
+        return self._view(self._aliases.get(tensor, tensor), element, writes)
+
+    def _view(self, tensor: Tensor, element: str, writes: bool) -> str:
+        slot = self._slots.setdefault(self._shared.get(tensor, tensor), _Slot(len(self._slots)))
         slot.writes |= writes
-        slot.views[element] = None
+        slot.views[element] = slot.tensors[tensor] = None
         return _view_name(slot, element)
+
+    def _unit(self, tensor: Tensor, size: int, unit: str, *, writes: bool) -> str:
+        tensor = self._aliases.get(tensor, tensor)
+        start = f"{self._push(tensor)} * {WIDEST // size} + " if tensor in self._shared else ""
+        return f"{self._view(tensor, _UNITS[size], writes)}[{start}{unit}]"
 
     def read(self, tensor: Tensor, size: int, unit: str) -> str:
         """The tensor's `unit`-th run of `size` bytes, which is 4, 8 or 16."""
-        return f"{self.view(tensor, _UNITS[size])}[{unit}]"
+        return self._unit(tensor, size, unit, writes=False)
 
     def write(self, tensor: Tensor, size: int, unit: str, words: Sequence[str]) -> list[str]:
         if size >= 4 or self._target.has(*_NARROW_STORES[size]):
-            return [f"{self.view(tensor, _UNITS[size], writes=True)}[{unit}] = {_UNITS[size]}({', '.join(words)});"]
+            return [f"{self._unit(tensor, size, unit, writes=True)} = {_UNITS[size]}({', '.join(words)});"]
         # Other threads own the rest of this word. Integer atomics give one result in any order.
-        word = f"{self.view(tensor, 'uint', writes=True)}[uint({unit}) / {4 // size}]"
+        word = self._unit(tensor, 4, f"uint({unit}) / {4 // size}", writes=True)
         shift = f"(uint({unit}) % {4 // size} * {8 * size})"
-        return [f"InterlockedAnd({word}, ~({256**size - 1}u << {shift}));", f"InterlockedOr({word}, {words[0]} << {shift});"]
+        return [
+            f"InterlockedAnd({word}, ~({256**size - 1}u << {shift}));",
+            f"InterlockedOr({word}, {words[0]} << {shift});",
+        ]
 
     def declarations(self) -> Iterator[str]:
         for slot in self._slots.values():
@@ -105,7 +124,7 @@ class Storage:
 
     @property
     def bindings(self) -> tuple[Binding, ...]:
-        return tuple(Binding(tensor, slot.writes) for tensor, slot in self._slots.items())
+        return tuple(Binding(next(iter(x.tensors)), x.writes, tuple(x.tensors)[1:]) for x in self._slots.values())
 
 
 def _view_name(slot: _Slot, element: str) -> str:

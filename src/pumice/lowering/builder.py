@@ -11,6 +11,7 @@ from typing import Any
 
 from pumice.ir import ops
 from pumice.ir.algebra import unflatten
+from pumice.ir.bindings import part_length
 from pumice.ir.graph import RESULT, Check, Condition, Loops, MatMul, Node, Role, Softmax, Store, Tensor
 from pumice.ir.index import Index, Shape, Var, product, variables
 from pumice.ir.ranges import known_le
@@ -95,8 +96,12 @@ def settle(value: Value, *, pinned: bool = False) -> Value:
         return Value(value.shape, value.dtype, lambda _: ops.const(0, value.dtype))
     axes = variables(value.shape)
     body = value[axes]
-    if isinstance(body, Load) or (not pinned and _is_free(body)):
-        return Value(value.shape, value.dtype, lambda at: substitute(body, dict(zip(axes, at, strict=True))), value.data)
+    if isinstance(body, Load) and body.children and part_length(body.tensor, current().target.limits):
+        pinned = True  # A gather from a tensor of several bindings may need masked passes of its own.
+    elif isinstance(body, Load) or (not pinned and _is_free(body)):
+        return Value(
+            value.shape, value.dtype, lambda at: substitute(body, dict(zip(axes, at, strict=True))), value.data
+        )
     # An axis that the body ignores is a broadcast, and takes no memory.
     kept = [dim for dim, axis in enumerate(axes) if axis in body.free]
     used = tuple(axes[dim] for dim in kept)

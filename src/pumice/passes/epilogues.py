@@ -5,54 +5,71 @@ It may do so through any reshape and permutation. Its own axes are then worked o
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from pumice.ir import ops
 from pumice.ir.algebra import flatten, unflatten
+from pumice.ir.bindings import fits_bindings
 from pumice.ir.graph import Graph, Loops, Node, Tensor
 from pumice.ir.index import Atom, Div, Index, Mod, Var, polynomial, product, terms, total
 from pumice.ir.rewrite import Rewriter
 from pumice.ir.scalar import Fold, Reduce, Scalar, walk
-from pumice.passes.bindings import bindings_needed
 from pumice.plan.target import Target
 
-_MOST_STEPS = 600  # A template repeats its epilogue for every element that a thread holds.
+_MOST_STEPS = 2500
+_MOST_TEMPLATE_STEPS = 600  # A template repeats its epilogue for every element that a thread holds.
 
 
 @dataclass(frozen=True)
 class _Made:
     """A tensor that some kernel writes once at each of its positions."""
 
-    kernel: int
     value: Scalar
     position: Callable[[Sequence[Index]], Index]  # From an index of the tensor to that position, flattened.
 
 
+@dataclass(eq=False)
+class _Kernel:
+    node: Node
+    position: int  # In the order of running.
+    depth: int  # The longest chain of kernels before it.
+    read: bool = False  # Whether another kernel reads it, after which it cannot be moved.
+
+
 def merge_epilogues(graph: Graph, target: Target) -> Graph:
-    kernels: list[Node] = []
-    writer: dict[Tensor, int] = {}
+    writer: dict[Tensor, _Kernel] = {}
     made: dict[Tensor, _Made] = {}
-    for node in graph.nodes:
-        last = max((writer[x] for x in node.reads if x in writer), default=None)
-        if last is None or not _join(node, last, kernels, writer, made, target):
-            last = len(kernels)
-            kernels.append(node)
+    kernels: list[_Kernel] = []
+    for position, node in enumerate(graph.nodes):
+        producers = sorted({writer[x] for x in node.reads if x in writer}, key=lambda x: -x.position)
+        # The end of the longest chain is best, since the other producers can then run beside that chain.
+        hosts = sorted((x for x in producers if x is producers[0] or not x.read), key=lambda x: -x.depth)
+        kernel = next(
+            (x for x in hosts if x.depth >= producers[0].depth and _join(node, x, writer, made, target)), None
+        )
+        if kernel is None:
+            kernel = _Kernel(node, position, 0)
+            kernels.append(kernel)
             for store in node.stores:
                 if store.index == node.axes and store.guard is ops.TRUE and not store.base:
-                    made[store.tensor] = _Made(
-                        last, store.value, lambda at, shape=store.tensor.shape: flatten(at, shape)
-                    )  # type: ignore[misc]
-        writer.update(dict.fromkeys(node.writes, last))
-    return graph.with_nodes(kernels)
+                    made[store.tensor] = _Made(store.value, partial(flatten, shape=store.tensor.shape))
+        elif kernel is not producers[0]:
+            kernel.position = position
+        for other in producers:
+            if other is not kernel:
+                other.read, kernel.depth = True, max(kernel.depth, other.depth + 1)
+        writer.update(dict.fromkeys(node.writes, kernel))
+    return graph.with_nodes(kernel.node for kernel in sorted(kernels, key=lambda x: x.position))
 
 
 def _join(
-    node: Node, number: int, kernels: list[Node], writer: dict[Tensor, int], made: dict[Tensor, _Made], target: Target
+    node: Node, kernel: _Kernel, writer: dict[Tensor, _Kernel], made: dict[Tensor, _Made], target: Target
 ) -> bool:
-    producer = kernels[number]
+    producer = kernel.node
     if not isinstance(node, Loops) or not node.is_definition:
         return False
     (store,) = node.stores
-    shared = [load for load in node.loads if writer.get(load.tensor) == number]
+    shared = [load for load in node.loads if writer.get(load.tensor) is kernel]
     extents = [axis.extent for axis in producer.axes]
     if any(load.tensor not in made for load in shared) or product(extents) != store.tensor.numel:
         return False
@@ -65,13 +82,11 @@ def _join(
     moved = store.rewritten(Rewriter(axes | {load: made[load.tensor].value for load in shared}))
     origins = tuple(dict.fromkeys(producer.origins + node.origins))
     joined = producer.replace(stores=(*producer.stores, moved), origins=origins)
-    too_long = sum(1 for _ in walk(*(x.value for x in joined.stores))) > _MOST_STEPS and producer.operands
-    if too_long or bindings_needed(joined, {*joined.reads, *joined.writes}, target) > target.limits.bindings:
+    steps = sum(1 for _ in walk(*(x.value for x in joined.stores)))
+    if steps > (_MOST_TEMPLATE_STEPS if producer.operands else _MOST_STEPS) or not fits_bindings(joined, target):
         return False
-    kernels[number] = joined
-    made[store.tensor] = _Made(
-        number, moved.value, lambda at: Rewriter(dict(zip(node.axes, at, strict=True))).index(position)
-    )
+    kernel.node = joined
+    made[store.tensor] = _Made(moved.value, lambda at: Rewriter(dict(zip(node.axes, at, strict=True))).index(position))
     return True
 
 

@@ -5,20 +5,20 @@ known exactly at which positions it would be computed, and how much work would b
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+from pumice.ir.bindings import bindings_needed
 from pumice.ir.graph import Check, Graph, Loops, Node, Role, Tensor
-from pumice.ir.index import Var
+from pumice.ir.index import Var, free
 from pumice.ir.ranges import typical
 from pumice.ir.rewrite import Rewriter, substitute
 from pumice.ir.scalar import Apply, Fold, Load, Reduce, Scalar, loads, walk
-from pumice.passes.bindings import bindings_needed
 from pumice.plan.model import Origin
 from pumice.plan.target import Target
 
 _SPARE_WORK_PER_CORE = 150_000  # Operations that a core does in the time that one more dispatch would take.
-_LONG_REDUCTION = 16  # From here on threads share a reduction, and so a kernel has rows.
+_LONG_REDUCTION = 16  # From here on threads share a reduction, so it cannot be done just anywhere.
 _LONGEST_ROW = 16384  # Elements that one workgroup writes, when there are too few rows to fill the device.
 _MOST_STEPS = 1500  # In one kernel. Compile time and registers grow with it.
 _MOST_USES = 6
@@ -30,7 +30,7 @@ class _Kernel:
     node: Node
     tensors: set[Tensor]
     steps: int
-    rows: frozenset[Var] = frozenset()  # The axes that its long reductions depend on.
+    rows: frozenset[Var] = frozenset()  # The axes that its reductions depend on.
     row_work: int = 0  # The length of those reductions, added up.
     expansions: dict[Scalar, Scalar] = field(default_factory=dict)
     origins: list[Origin] = field(default_factory=list)
@@ -58,9 +58,11 @@ class _Definition:
     node: Loops
     steps: int
     work: int  # For one element, with the rounds of its loops.
-    reduction: int  # The length of the long reductions that it has, or that it continues from.
+    reduction: int  # The length of the loops that it has, or that it continues from.
     epilogue: bool  # It continues from a kernel of its own size, so storing it takes no dispatch.
     variable_loads: int
+    continues: bool  # It is the only reader of a tensor of its size, which could be computed inside it.
+    rows: frozenset[int]  # The axes of the row statistics that it is normalised by, which would come along with it.
 
 
 def inline_producers(graph: Graph, target: Target) -> Graph:
@@ -100,7 +102,7 @@ def _absorb(use: _Use, body: Scalar, definition: _Definition) -> None:
 
 def _add_rows(kernel: _Kernel, values: Iterable[Scalar]) -> None:
     for step in walk(*values):
-        if isinstance(step, Reduce) and step.free.issubset(kernel.node.axes) and _length(step) >= _LONG_REDUCTION:
+        if isinstance(step, Reduce) and step.free.issubset(kernel.node.axes):
             kernel.rows |= {axis for axis in kernel.node.axes if axis in step.free}
             kernel.row_work += _length(step)
 
@@ -124,20 +126,29 @@ def _definitions(graph: Graph) -> dict[Tensor, _Definition]:
             continue
         steps = list(walk(node.stores[0].value))
         rounds = [_length(step) for step in steps if isinstance(step, Reduce | Fold)]
-        reduction = sum(length for length in rounds if length >= _LONG_REDUCTION)
-        epilogue = False
+        reduction = sum(rounds)
+        epilogue = continues = False
         made = [x for x in node.reads if x in graph.writer]
         last = max(made, key=lambda x: graph.order[graph.writer[x]], default=None)
         if last and last.numel == tensor.numel and not reduction:
             before = found.get(last)
+            continues = before is not None and len(graph.readers[last]) == 1
             epilogue = before.epilogue or before.reduction > 0 if before else bool(graph.writer[last].operands)
             reduction = before.reduction if before else 0
         arithmetic = sum(isinstance(step, Apply | Load) for step in steps)
         variable_loads = sum(load.tensor.role is not Role.CONSTANT for load in node.loads)
-        found[tensor] = _Definition(
-            node, arithmetic, arithmetic * max(rounds, default=1), reduction, epilogue, variable_loads
-        )
+        work, rows = arithmetic * max(rounds, default=1), frozenset(_statistic_axes(node, found))
+        found[tensor] = _Definition(node, arithmetic, work, reduction, epilogue, variable_loads, continues, rows)
     return found
+
+
+def _statistic_axes(node: Loops, definitions: dict[Tensor, _Definition]) -> Iterator[int]:
+    size = node.stores[0].tensor.numel
+    for load in node.loads:
+        if before := definitions.get(load.tensor):
+            statistic = before.reduction >= _LONG_REDUCTION and load.tensor.numel != size
+            indices = load.index if statistic else [load.index[dim] for dim in before.rows if before.reduction == 0]
+            yield from (dim for dim, axis in enumerate(node.axes) if any(axis in free(i) for i in indices))
 
 
 def _worth_inlining(definition: _Definition, uses: list[_Use], target: Target) -> bool:
@@ -157,14 +168,20 @@ def _worth_inlining(definition: _Definition, uses: list[_Use], target: Target) -
     size, spare = typical(tensor.numel), _SPARE_WORK_PER_CORE * target.cores
     if any(use.operand for use in uses):
         plain = definition.variable_loads <= 1 and definition.steps <= 3 * _TRIVIAL
-        return plain and not looping and not definition.epilogue and len(uses) == 1
+        return plain and not (looping or definition.epilogue or definition.continues) and len(uses) == 1
     if all(isinstance(kernel.node, Check) for kernel in kernels) and not looping:
         return not definition.epilogue
     if len(kernels) > 1:
         cheap = definition.steps <= _TRIVIAL and definition.variable_loads <= 1 and len(kernels) <= 2
         return cheap and not looping and not definition.epilogue and not any(use.kernel.node.operands for use in uses)
-    if definition.reduction:
-        return _fits_as_row(definition, uses, target)
+    if any(
+        use.kernel.node.operands or use.loops & free(use.load.index[dim]) for use in uses for dim in definition.rows
+    ):
+        return False  # Its statistics could not follow it there, and would each take a dispatch.
+    if definition.reduction and _fits_as_row(definition, uses, target):
+        return True
+    if definition.reduction >= _LONG_REDUCTION:
+        return False
     repeated = sum(use.evaluations for use in uses) - size
     if repeated <= 0:
         return True

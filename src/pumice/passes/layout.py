@@ -61,7 +61,7 @@ def _contiguous_for_templates(graph: Graph) -> dict[Tensor, int]:
             continue
         for operand, var in operands:
             for load in loads(operand):
-                wanted.update({load.tensor: dim for dim, i in enumerate(load.index) if step(i, var) == 1})
+                wanted.update((load.tensor, dim) for dim, i in enumerate(load.index) if step(i, var) == 1)
     return wanted
 
 

@@ -1,12 +1,15 @@
 """Places a segment's temporaries in arenas. Memory is reused only across a barrier, so it never adds one."""
 
+import dataclasses
 import functools
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pumice.ir.algebra import round_up
+from pumice.ir.bindings import is_small, shares_bindings
 from pumice.ir.graph import Node, Role, Tensor
-from pumice.ir.index import Index, total
+from pumice.ir.index import Index
 from pumice.ir.ranges import interval, maximum, typical
 from pumice.plan.model import PADDING
 from pumice.plan.target import Limits
@@ -15,7 +18,7 @@ from pumice.plan.target import Limits
 @dataclass(frozen=True)
 class Memory:
     arenas: tuple[Index, ...]  # Their sizes in bytes.
-    places: dict[Tensor, tuple[int, Index]]  # Each temporary's arena and offset.
+    places: dict[Tensor, tuple[int, Index]]  # Each whole temporary's arena and offset.
 
 
 @dataclass
@@ -37,6 +40,17 @@ def padded_bytes(tensor: Tensor, multiple: int = PADDING) -> Index:
 
 def plan_memory(waves: Sequence[Sequence[Node]], limits: Limits) -> Memory:
     allocations = sorted(_allocations(waves, max(limits.offset_alignment, PADDING)), key=lambda x: -typical(x.size))
+    if not shares_bindings(limits):
+        return _place(allocations, limits)
+    # A window may have to span any of the small tensors, so they get one arena to themselves.
+    small = [x for x in allocations if is_small(x.tensors[0], limits)]
+    near = _place(small, dataclasses.replace(limits, allocation=sys.maxsize))
+    far = _place([x for x in allocations if not is_small(x.tensors[0], limits)], limits)
+    moved = {tensor: (arena + len(near.arenas), offset) for tensor, (arena, offset) in far.places.items()}
+    return Memory(near.arenas + far.arenas, near.places | moved)
+
+
+def _place(allocations: Sequence[_Allocation], limits: Limits) -> Memory:
     memory = _pack_static([x for x in allocations if isinstance(x.size, int)], limits)
     return _stack_dynamic([x for x in allocations if not isinstance(x.size, int)], memory, limits)
 
@@ -47,10 +61,10 @@ def _allocations(waves: Sequence[Sequence[Node]], alignment: int) -> list[_Alloc
     for number, wave in enumerate(waves):
         for node in wave:
             for store in node.stores:
-                if store.base in holding and store.base:
-                    holding[store.tensor] = holding[store.base]
-                    holding[store.tensor].tensors.append(store.tensor)
-            for tensor in node.reads + node.writes:
+                if store.base and store.base.whole in holding:
+                    holding[store.tensor.whole] = holding[store.base.whole]
+                    holding[store.tensor.whole].tensors.append(store.tensor.whole)
+            for tensor in (x.whole for x in node.reads + node.writes):
                 if tensor.role is Role.TEMPORARY and tensor not in holding:
                     found.append(_Allocation(padded_bytes(tensor, alignment), number, number, [tensor]))
                     holding[tensor] = found[-1]
@@ -93,7 +107,7 @@ def _stack_dynamic(allocations: Sequence[_Allocation], static: Memory, limits: L
     arenas, places = list(static.arenas), dict(static.places)
     for slot in slots:
         size = functools.reduce(maximum, dict.fromkeys(allocation.size for allocation in slot))
-        if not arenas or interval(total((arenas[-1], size)))[1] > limits.allocation:
+        if not arenas or min(interval(arenas[-1] + size)[1], sys.maxsize) > limits.allocation:
             arenas.append(0)
         places.update({x: (len(arenas) - 1, arenas[-1]) for allocation in slot for x in allocation.tensors})
         arenas[-1] += size

@@ -30,7 +30,7 @@ def _dependencies(graph: Graph) -> dict[Node, list[Node]]:
         # A check both reads and overwrites the status, as an update in place does its base.
         status = [STATUS] if isinstance(node, Check) else []
         overwritten = [store.base for store in node.stores if store.base] + status
-        needs[node] = [writer[x] for x in (*node.reads, *status) if x in writer]
+        needs[node] = [writer[x] for x in (*node.reads, *node.writes, *status) if x in writer]
         needs[node] += [reader for x in overwritten for reader in readers.pop(x, ())]
         for tensor in node.reads:
             readers[tensor].append(node)

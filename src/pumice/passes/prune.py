@@ -1,7 +1,7 @@
 """Drops what nothing needs."""
 
 from pumice.ir.graph import Check, Graph, HostCall, Node, Role
-from pumice.ir.index import Var, product
+from pumice.ir.index import Var
 from pumice.ir.rewrite import substitute
 
 
@@ -12,7 +12,7 @@ def prune(graph: Graph) -> Graph:
     for node in reversed(_without_repeated_checks(graph)):
         if not isinstance(node, Check | HostCall):
             stores = tuple(x for x in node.stores if x.tensor in needed or x.tensor.role is not Role.TEMPORARY)
-            if not stores or product(axis.extent for axis in node.axes) == 0:
+            if not stores:
                 continue
             node = node if len(stores) == len(node.stores) else node.replace(stores=stores)
         needed.update(node.reads)

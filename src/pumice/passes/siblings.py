@@ -10,12 +10,12 @@ from collections.abc import Hashable, Sequence
 
 from pumice.ir import ops
 from pumice.ir.algebra import known_multiple
+from pumice.ir.bindings import bindings_needed
 from pumice.ir.graph import NEXT_RESULT, RESULT, Graph, MatMul, Node, Role, Store
 from pumice.ir.index import Index, Var, total
 from pumice.ir.ranges import step
 from pumice.ir.rewrite import Rewriter
 from pumice.ir.scalar import Load, Scalar, loads
-from pumice.passes.bindings import bindings_needed
 from pumice.passes.ordering import waves
 from pumice.plan.target import Target
 

@@ -1,0 +1,58 @@
+"""Where a segment's tensors lie, as the windows that its kernels bind."""
+
+import functools
+from dataclasses import dataclass
+
+from pumice.assembly.blocks import Blocks
+from pumice.assembly.sizes import plan_size
+from pumice.assembly.values import HostValues
+from pumice.ir.graph import Role, Tensor
+from pumice.ir.index import Index
+from pumice.ir.ranges import maximum, minimum
+from pumice.kernels.launch import Binding, Launch
+from pumice.passes.memory import Memory, padded_bytes
+from pumice.plan.model import PADDING, Space, Window
+from pumice.plan.sizes import Size
+
+
+@dataclass(frozen=True)
+class Windows:
+    weights: Blocks
+    state: Blocks
+    memory: Memory
+    values: HostValues
+    edges: dict[Role, list[int]]  # The values that the segment takes and gives, added to as they are met.
+
+    def bind(self, launch: Launch) -> tuple[tuple[Window, ...], tuple[Size, ...]] | None:
+        """A launch's windows and push constants, or None if tensors that must share a window lie too far apart."""
+        windows, offsets = [], {}
+        for binding in launch.bindings:
+            tensors = (binding.tensor, *binding.neighbours)
+            space, places = self._places(binding)
+            if len({buffer for buffer, _ in places}) > 1:
+                return None
+            start = functools.reduce(minimum, (offset for _, offset in places))
+            end = functools.reduce(maximum, (at + padded_bytes(x) for x, (_, at) in zip(tensors, places, strict=True)))
+            offsets.update({x: (at - start) // PADDING for x, (_, at) in zip(tensors, places, strict=True)})
+            windows.append(Window(space, places[0][0], plan_size(start), plan_size(end - start), binding.writes))
+        return tuple(windows), tuple(plan_size(offsets[x] if isinstance(x, Tensor) else x) for x in launch.constants)
+
+    def _places(self, binding: Binding) -> tuple[Space, list[tuple[int, Index]]]:
+        tensors, role = (binding.tensor, *binding.neighbours), binding.tensor.role
+        wholes = [tensor.whole for tensor in tensors]
+        found: list[tuple[int, Index]]
+        if role is Role.TEMPORARY:
+            space, found = Space.ARENA, [self.memory.places[x] for x in wholes]
+        elif role is Role.CONSTANT:
+            space, found = Space.WEIGHTS, [*self.weights.place_together(wholes)]
+        elif role is Role.STATE:
+            space, found = Space.STATE, [self.state.place(x) for x in wholes]
+        elif role is Role.STATUS:
+            space, found = Space.STATUS, [(0, 0)]
+        else:
+            numbers, number = self.edges[role], self.values.number(binding.tensor)
+            numbers += [] if number in numbers else [number]
+            space, found = Space(role.value), [(numbers.index(number), 0)]
+        return space, [
+            (buffer, at + x.start * x.dtype.itemsize) for x, (buffer, at) in zip(tensors, found, strict=True)
+        ]

@@ -1,0 +1,78 @@
+"""Which tensors of a kernel share a storage binding.
+
+Each tensor has a binding of its own where there are enough. Phones promise only four, so there one window spans
+several neighbours, and the kernel is told their offsets. A tensor larger than a binding takes one for each part.
+"""
+
+from collections.abc import Callable, Collection, Hashable
+
+from pumice.ir.graph import STATUS, Check, Node, Role, Tensor
+from pumice.ir.ranges import typical
+from pumice.plan.target import Limits, Target
+
+_PLENTY = 16  # With this many bindings, fusion simply stops when they run out.
+_SIZES = 8  # Push constants that are kept for dynamic sizes.
+
+
+def shares_bindings(limits: Limits) -> bool:
+    return limits.bindings < _PLENTY
+
+
+def is_small(tensor: Tensor, limits: Limits) -> bool:
+    """Small tensors of one kind are kept close together, so that a window can span any of them."""
+    return typical(tensor.whole.numel) * tensor.dtype.itemsize <= limits.buffer_range // 8
+
+
+def part_length(tensor: Tensor, limits: Limits) -> int | None:
+    """The elements in each part of a tensor that is too large for one binding: whole rows, if that can be."""
+    numel, most = tensor.numel, limits.buffer_range // tensor.dtype.itemsize
+    if not isinstance(numel, int) or numel <= most:
+        return None
+    # Any multiple of 256 elements starts at an offset that every device can bind.
+    unit = next(unit for unit in (256 * row_length(tensor), 256) if unit <= most or unit == 256)
+    return most // unit * unit
+
+
+def row_length(tensor: Tensor) -> int:
+    extents = [extent for extent in tensor.whole.shape if extent != 1]
+    return typical(tensor.whole.numel) // typical(extents[0]) if extents else 1
+
+
+def group_tensors(node: Node, tensors: Collection[Tensor], limits: Limits) -> list[list[Tensor]]:
+    """The tensors of each binding, sharing no more than the limit makes necessary."""
+    replaced = {store.tensor for store in node.stores if store.base}
+    own = [x for x in tensors if x not in replaced and x is not STATUS]
+    written = {store.base or store.tensor for store in node.stores}
+    # Writes to state test the status, if the method has checks.
+    status = [[STATUS]] if isinstance(node, Check) or any(x.role is Role.STATE for x in node.writes) else []
+
+    def small(tensor: Tensor, *roles: Role) -> bool:
+        return tensor.role in roles and is_small(tensor, limits)
+
+    rules: list[Callable[[Tensor], Hashable]] = [
+        lambda x: x.role if small(x, Role.CONSTANT) else x,
+        lambda x: x.role if small(x, Role.CONSTANT, Role.TEMPORARY) and x not in written else x,
+        lambda x: x.role if small(x, Role.CONSTANT, Role.TEMPORARY, Role.STATE) else x,
+    ]
+    groups = [[x] for x in own]
+    for rule in rules if shares_bindings(limits) and len(own) <= limits.push_constant_bytes // 4 - _SIZES else ():
+        if _count(groups + status, limits) > limits.bindings:
+            by_key: dict[Hashable, list[Tensor]] = {}
+            for tensor in own:
+                by_key.setdefault(rule(tensor), []).append(tensor)
+            groups = list(by_key.values())
+    return groups + status
+
+
+def bindings_needed(node: Node, tensors: Collection[Tensor], target: Target) -> int:
+    """For a node that reads and writes these tensors."""
+    return _count(group_tensors(node, tensors, target.limits), target.limits)
+
+
+def fits_bindings(node: Node, target: Target) -> bool:
+    return bindings_needed(node, dict.fromkeys(node.reads + node.writes), target) <= target.limits.bindings
+
+
+def _count(groups: list[list[Tensor]], limits: Limits) -> int:
+    lengths = ((typical(group[0].numel), part_length(group[0], limits)) for group in groups)
+    return sum(-(-numel // length) if length else 1 for numel, length in lengths)

@@ -1,0 +1,53 @@
+"""The node of a recurrent layer that loops over time inside one kernel, and what it takes of a device."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from pumice.ir.graph import Node
+from pumice.ir.index import Index, Var
+from pumice.ir.scalar import Placeholder, Scalar
+from pumice.plan.dtypes import DType
+from pumice.plan.target import Limits
+
+FED_BACK = tuple(Placeholder(f"fed_back{gate}", DType.F32) for gate in range(4))
+"""For each gate: the sum over `k` of its weight times unit k's last hidden value."""
+
+STATE = Placeholder("hidden", DType.F32), Placeholder("memory", DType.F32)
+"""A unit's own two values: before the step in `Recurrence.hidden` and `memory`, and after it in the stores."""
+
+_MOST_SPLITS = 8
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Recurrence(Node):
+    """With axes (sequence, time, unit), STATE starts as the first values and becomes (hidden, memory) at each time."""
+
+    k: Var
+    gate: Var
+    weight: Scalar  # Of sequence, unit, k and gate.
+    first_hidden: Scalar
+    first_memory: Scalar
+    hidden: Scalar
+    memory: Scalar
+
+    OPERANDS = ("weight",)
+    EXPRESSIONS = ("first_hidden", "first_memory", "hidden", "memory")
+
+
+@dataclass(frozen=True)
+class Workgroup:
+    lanes: int  # Units that are worked on side by side.
+    splits: int  # Threads that share each one's product.
+
+    @classmethod
+    def fitting(cls, units: Index, limits: Limits) -> Self | None:
+        """The largest that helps, if shared memory holds the state beside a vector of sums for each thread."""
+        if not isinstance(units, int) or (room := (limits.shared_bytes - 12 * units) // 16) < 64:
+            return None
+        threads = 1 << min(room, limits.invocations).bit_length() - 1
+        lanes = min(1 << (units - 1).bit_length(), threads)
+        return cls(lanes, max(min(threads // lanes, units // 8, _MOST_SPLITS), 1))
+
+    def rounds(self, units: int) -> int:
+        """Of one thread's loops, in a step."""
+        return -(-units // self.lanes) * (-(-units // self.splits) + self.splits + 2) + 2

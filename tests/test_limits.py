@@ -1,0 +1,103 @@
+"""Small devices: few bindings, small bindings, few workgroups and little shared memory."""
+
+import dataclasses
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from pumice.plan.target import Feature
+from pumice.vulkan import open_device
+from tests.support import check
+
+
+def shrunken(without=(), **limits):
+    target = open_device(None).target
+    limits = dataclasses.replace(target.limits, **limits)
+    return [dataclasses.replace(target, limits=limits, features=target.features - set(without))]
+
+
+def within_limits(program):
+    limits = program.plan.target.limits
+    dispatches = [x for method in program.plan.methods for stage in method.stages for x in stage.dispatches]
+    assert max(len(x.windows) for x in dispatches) <= limits.bindings
+    assert all(w.size <= limits.buffer_range for x in dispatches for w in x.windows if isinstance(w.size, int))
+    assert all(n <= limits.groups for x in dispatches for n in x.groups if isinstance(n, int))
+
+
+class Tied(nn.Module):
+    def __init__(self, rows):
+        super().__init__()
+        self.table = nn.Parameter(torch.randn(rows, 32))
+
+    def forward(self, tokens):
+        return F.linear(F.embedding(tokens, self.table), self.table)[..., ::97]
+
+
+class Cache(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("rows", torch.randn(1500, 32))
+
+    def forward(self, at, new):
+        self.rows.index_copy_(0, at, new)
+        return self.rows.sum(1)
+
+
+@pytest.mark.parametrize("bindings", [4, 32])
+@pytest.mark.parametrize("tokens", [[2999], [0, 511, 512, 1024, 2047, 2999]])
+def test_a_tied_table_of_six_bindings(bindings, tokens):
+    targets = shrunken(buffer_range=1 << 16, bindings=bindings)
+    within_limits(check(Tied(3000).eval(), torch.tensor(tokens), targets=targets, atol=1e-4))
+
+
+LARGE = {
+    "pointwise": lambda x: x * 2 + 1,
+    "transposed": lambda x: x.T.contiguous().relu(),
+    "rows": lambda x: x.softmax(-1),
+    "columns": lambda x: x.sum(0),
+    "everything": lambda x: x.amax(),
+    "product": lambda x: (x @ x[:40].T).tanh()[::5],
+}
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_inputs_outputs_and_temporaries_larger_than_a_binding(name):
+    within_limits(check(LARGE[name], torch.randn(1100, 40), targets=shrunken(buffer_range=1 << 16), atol=1e-4))
+
+
+def test_state_larger_than_a_binding():
+    calls = [(torch.tensor(at), torch.randn(2, 32)) for at in ([3, 1499], [700, 3])]
+    within_limits(check(Cache().eval(), *calls[0], more_inputs=calls[1:], targets=shrunken(buffer_range=1 << 16)))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_transformer_layer_on_the_least_that_vulkan_promises(precision):
+    narrow = (Feature.STORAGE8, Feature.STORAGE16, Feature.FLOAT16, Feature.SUBGROUP_OPS, Feature.MATRIX)
+    targets = shrunken(narrow, bindings=4, invocations=128, shared_bytes=1 << 14, groups=8, push_constant_bytes=128)
+    layer = nn.TransformerEncoderLayer(32, 4, 64, batch_first=True).eval()
+    length = {1: torch.export.Dim("length", max=64)}
+    tolerance = 1e-4 if precision == "fp32" else 1e-2
+    program = check(
+        layer,
+        torch.randn(2, 19, 32),
+        more_inputs=[(torch.randn(2, 63, 32),)],
+        dynamic_shapes=(length,),
+        targets=targets,
+        precision=precision,
+        atol=tolerance,
+        rtol=tolerance,
+    )
+    within_limits(program)
+
+
+def test_more_inputs_than_bindings():
+    q, k, v = torch.randn(3, 2, 9, 8)
+    pieces = [torch.randn(2, 9, 1 + i % 3) for i in range(11)]
+
+    def model(q, k, v, mask, pieces):
+        return F.scaled_dot_product_attention(q, k, v, mask), torch.cat(pieces, -1) > 0
+
+    targets = shrunken([Feature.STORAGE8], bindings=4)
+    within_limits(check(model, q, k, v, torch.randn(9, 9), pieces, targets=targets))
