@@ -13,6 +13,7 @@ from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from pumice.errors import LoweringError
+from pumice.frontend.recurrent import layers_kept_whole
 from pumice.frontend.trees import argument_tree, tree_of
 from pumice.plan.tree import Tree
 
@@ -103,7 +104,7 @@ def _decomposed(
 ) -> ExportedProgram:
     table = dict(torch.export.default_decompositions().materialize()) | dict(decompositions)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), layers_kept_whole():
             warnings.simplefilter("ignore", FutureWarning)  # PyTorch's, about its own internals.
             return program.run_decompositions({op: rule for op, rule in table.items() if not whole(op)})
     except Exception as error:

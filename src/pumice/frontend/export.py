@@ -12,6 +12,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from pumice.errors import FileFormatError, LoweringError, PumiceWarning
+from pumice.frontend.recurrent import layers_kept_whole
 
 
 def exported_programs(source: object, example_inputs: Any, dynamic_shapes: Any) -> dict[str, ExportedProgram]:
@@ -54,7 +55,8 @@ def _export(module: torch.nn.Module, example_inputs: Any, dynamic_shapes: Any) -
     else:
         args, kwargs = tuple(examples) if isinstance(examples, tuple | list) else (examples,), {}
     try:
-        return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
+        with layers_kept_whole():
+            return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
     except Exception as error:
         raise LoweringError(f"torch.export could not capture {name}. {type(error).__name__}: {error}") from error
 

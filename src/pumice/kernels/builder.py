@@ -17,9 +17,7 @@ from pumice.kernels.indices import spell_size
 from pumice.kernels.launch import Launch
 from pumice.kernels.spelling import type_name
 from pumice.kernels.storage import Storage, unit_type
-from pumice.plan.target import Target
-
-_SOFTWARE_LOOP_LIMIT = 65535  # Mesa's software driver silently leaves a thread's loops after this many rounds.
+from pumice.plan.target import SOFTWARE_LOOP_LIMIT, Target
 
 Parameters: TypeAlias = Sequence[Var | Placeholder]
 
@@ -140,9 +138,9 @@ class KernelBuilder:
 
     def loops(self, rounds: Index) -> None:
         """Declares how many times a thread goes round a loop, so that no driver can cut it short unnoticed."""
-        if self.target.software and not known_le(rounds, _SOFTWARE_LOOP_LIMIT):
+        if self.target.software and not known_le(rounds, SOFTWARE_LOOP_LIMIT):
             message = "the sizes need a longer loop than a software Vulkan driver runs; use a GPU, or smaller inputs"
-            self._conditions.append(Condition(_SOFTWARE_LOOP_LIMIT - rounds, message))
+            self._conditions.append(Condition(SOFTWARE_LOOP_LIMIT - rounds, message))
 
     def finish(
         self,

@@ -3,7 +3,8 @@
 from collections.abc import Hashable, Iterator
 
 from pumice.ir.graph import Attention, Loops, MatMul, Node
-from pumice.kernels import attention, attention_tiles, loops, matmul
+from pumice.ir.recurrence import Recurrence, Workgroup
+from pumice.kernels import attention, attention_tiles, loops, matmul, recurrence
 from pumice.kernels.launch import Launch
 from pumice.kernels.matmul_tiling import Tiling
 from pumice.plan.target import Target
@@ -15,6 +16,8 @@ def candidates(node: Node, target: Target) -> Iterator[Hashable]:
         return matmul.tilings(node, target)
     if isinstance(node, Attention):
         return attention.tilings(node, target)
+    if isinstance(node, Recurrence):
+        return recurrence.workgroups(node, target)
     assert isinstance(node, Loops)
     return loops.schedules(node, target)
 
@@ -24,6 +27,8 @@ def generate(node: Node, target: Target, choice: Hashable) -> Launch:
         return matmul.generate_matmul(node, target, choice)
     if isinstance(node, Attention) and isinstance(choice, attention_tiles.Tiling):
         return attention.generate_attention(node, target, choice)
+    if isinstance(node, Recurrence) and isinstance(choice, Workgroup):
+        return recurrence.generate_recurrence(node, target, choice)
     assert isinstance(node, Loops) and isinstance(choice, loops.Schedule)
     return loops.generate_loops(node, target, choice)
 

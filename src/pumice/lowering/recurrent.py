@@ -1,19 +1,30 @@
-"""Recurrent layers. The inputs' share of every gate is one product for all of time; the rest is unrolled."""
+"""Recurrent layers. The inputs' share of every gate is one product for all of time, outside the loop."""
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from pumice.ir import ops
-from pumice.ir.index import Index
+from pumice.ir.algebra import unflatten
+from pumice.ir.graph import Role, Store, Tensor
+from pumice.ir.index import Index, variables
+from pumice.ir.ranges import hint
+from pumice.ir.recurrence import FED_BACK, STATE, Recurrence, Workgroup
 from pumice.ir.scalar import Scalar
-from pumice.lowering.builder import settle
+from pumice.lowering.builder import current, settle
 from pumice.lowering.functions import sigmoid, tanh
-from pumice.lowering.products import times_transposed
+from pumice.lowering.products import times_transposed, transposed
 from pumice.lowering.registry import aten, lowers
-from pumice.lowering.value import Declined, Position, Value, constant
+from pumice.lowering.value import Declined, Position, Value, constant, generate, stored
 from pumice.lowering.views import joined, narrowed
+from pumice.plan.dtypes import DType
+from pumice.plan.target import SOFTWARE_LOOP_LIMIT
+
+_FEW_UNITS = 192  # By estimate, one core reads this layer's weights in the time of an unrolled step's dispatches.
+_LONG = 512  # More steps than this take too long to compile, one by one.
 
 _Gate = Callable[[int], Scalar]
 _Cell = Callable[[_Gate, _Gate, Sequence[Scalar]], Sequence[Scalar]]
@@ -47,51 +58,154 @@ def _stacked(values: Sequence[Value]) -> Value:
     return joined([value.reshape((1, *value.shape)) for value in values], 0)
 
 
+def _as_data(step: int, length: int) -> Index:
+    """Read from memory, the time is not in the kernel's text, so every step shares one kernel."""
+    return ops.to_index(Tensor("constant", (), DType.I32, Role.CONSTANT, np.array(step, np.int32))[()], length)
+
+
 def _affine(x: Value, weight: Value, bias: Value | None) -> Value:
     """Each direction's rows of `x` times its own weight."""
     y = times_transposed(x, weight)
     return y if bias is None else Value(y.shape, y.dtype, lambda at: y[at] + ops.cast(bias[at[::2]], y.dtype))
 
 
-def _layer(
-    cell: _Cell, x: Value, state: Sequence[Value], weights: Sequence[Value], has_biases: bool
-) -> tuple[Value, Sequence[Value]]:
-    """From (time, batch, features) to the same. States and weights lead with the direction, and both run at once."""
-    length, batch, features = x.shape
-    if not isinstance(length, int):
-        raise Declined("has a dynamic length, and recurrent layers are unrolled. Pad the sequences to one length")
-    directions, units = state[0].shape[0], state[-1].shape[2]
-    input_weight, hidden_weight, *rest = weights
-    input_bias, hidden_bias, *projection = rest if has_biases else (None, None, *rest)
-    rows = x.reshape((length * batch, features)).expand((directions, length * batch, features))
-    given = settle(_affine(rows, input_weight, input_bias)).reshape((directions, length, batch, input_weight.shape[1]))
+def _in_turn(x: Value) -> Value:
+    """Of (direction, time, ...), with the second direction's time reversed."""
+    return x.reindex(x.shape, lambda at: (at[0], at[1] + at[0] * (x.shape[1] - 1 - 2 * at[1]), *at[2:]))
 
-    def turn(time: Index, direction: Index) -> Index:
-        """The second direction runs backwards."""
-        return time + direction * (length - 1 - 2 * time)
 
-    def advanced(step: int, state: Sequence[Value]) -> list[Value]:
-        fed_back = _affine(state[0], hidden_weight, hidden_bias)
+@dataclass(frozen=True)
+class _Layer:
+    """Everything leads with the direction, so that both run at once."""
+
+    cell: _Cell
+    given: Value  # The input's share of the gates: (direction, time, batch, gates * units).
+    initial: Sequence[Value]  # Each (direction, batch, units).
+    weight: Value
+    bias: Value | None
+    projection: Value | None
+
+    @property
+    def units(self) -> Index:
+        return self.initial[-1].shape[2]
+
+    def advanced(self, at: Position, fed_back: _Gate, state: Sequence[Scalar]) -> Sequence[Scalar]:
+        direction, time, row, unit = at
+
+        def biased(gate: int) -> Scalar:
+            bias = self.bias and self.bias.widened()[direction, gate * self.units + unit]
+            return fed_back(gate) if bias is None else fed_back(gate) + bias
+
+        return self.cell(lambda gate: self.given[direction, time, row, gate * self.units + unit], biased, state)
+
+
+def _unrolled(layer: _Layer, length: int) -> tuple[Value, Sequence[Value]]:
+    """A product for each step, which has the whole device."""
+
+    def advanced(time: Index, state: Sequence[Value]) -> list[Value]:
+        products = times_transposed(state[0], layer.weight)
 
         def part(number: int, at: Position) -> Scalar:
             direction, row, unit = at
-            return cell(
-                lambda gate: given[direction, turn(step, direction), row, gate * units + unit],
-                lambda gate: fed_back[direction, row, gate * units + unit],
+            return layer.advanced(
+                (direction, time, row, unit),
+                lambda gate: products[direction, row, gate * layer.units + unit],
                 [value.widened()[at] for value in state],
             )[number]
 
-        shape = (directions, batch, units)
-        hidden, *others = (settle(Value(shape, given.dtype, functools.partial(part, n))) for n in range(len(state)))
-        return [_affine(hidden, projection[0], None) if projection and projection[0] else hidden, *others]
+        shape = layer.initial[-1].shape
+        hidden, *memory = (settle(Value(shape, products.dtype, functools.partial(part, n))) for n in range(len(state)))
+        return [times_transposed(hidden, layer.projection) if layer.projection else hidden, *memory]
 
-    outputs = []
+    state, outputs = layer.initial, []
     for step in range(length):
-        state = advanced(step, state)
+        state = advanced(_as_data(step, length), state)
         outputs.append(state[0])
-    steps, width = settle(_stacked(outputs)), state[0].shape[2]
-    y = steps.reindex((length, batch, directions, width), lambda at: (turn(at[0], at[2]), at[2], at[1], at[3]))
-    return y.reshape((length, batch, directions * width)), state
+    return settle(_stacked(outputs)).permute((1, 0, 2, 3)), state
+
+
+def _looped(layer: _Layer) -> tuple[Value, Sequence[Value]]:
+    """One kernel for all of time, in which a sequence has one workgroup."""
+    if layer.projection:
+        return _looped_with_projection(layer, layer.projection)
+    directions, length, batch, width = layer.given.shape
+    axes = sequence, time, unit = variables((directions * batch, length, layer.units))
+    direction, row = unflatten(sequence, (directions, batch))
+    k, gate = variables((layer.units, width // layer.units))
+    weight = layer.weight
+    shape = (directions, gate.extent, layer.units, layer.units)
+    weight = weight.reshape(shape) if weight.data is None else constant(weight.data.reshape(list(map(hint, shape))))
+    first = [value.widened()[direction, row, unit] for value in layer.initial]
+    updated = layer.advanced((direction, time, row, unit), FED_BACK.__getitem__, STATE)
+    tensors = [current().temporary([axis.extent for axis in axes], DType.F32) for _ in first]
+    current().add(
+        Recurrence,
+        axes=axes,
+        k=k,
+        gate=gate,
+        weight=ops.cast(weight.laid_out((0, 3, 2, 1))[direction, gate, unit, k], DType.F32),
+        first_hidden=first[0],
+        first_memory=first[-1],
+        hidden=updated[0],
+        memory=updated[-1],
+        stores=tuple(Store(tensor, axes, value) for tensor, value in zip(tensors, STATE, strict=False)),
+    )
+    states = [stored(x).reshape((directions, batch, length, layer.units)).permute((0, 2, 1, 3)) for x in tensors]
+    return states[0], [_at_the_end(state) for state in states]
+
+
+def _looped_with_projection(layer: _Layer, projection: Value) -> tuple[Value, Sequence[Value]]:
+    """The loop carries the hidden state unprojected. The first one is not of that kind, so it counts as an input."""
+    head_start, given, memory = times_transposed(layer.initial[0], layer.weight), layer.given, layer.initial[1]
+
+    def with_head_start(at: Position) -> Scalar:
+        return given[at] + ops.where(ops.less(at[1], 1), head_start[at[0], *at[2:]], 0)
+
+    if layer.weight.data is None or projection.data is None:
+        weight = times_transposed(layer.weight, transposed(projection))
+    else:
+        weight = constant((layer.weight.data.double() @ projection.data.double()).float())
+    initial = generate(memory.shape, given.dtype, lambda _: 0), memory
+    steps, final = _looped(
+        _Layer(layer.cell, Value(given.shape, given.dtype, with_head_start), initial, weight, layer.bias, None)
+    )
+    directions, length, batch, units = steps.shape
+    y = times_transposed(steps.reshape((directions, length * batch, units)), projection)
+    y = y.reshape((directions, length, batch, projection.shape[1]))
+    return y, [_at_the_end(y), final[1]]
+
+
+def _at_the_end(steps: Value) -> Value:
+    directions, length, *others = steps.shape
+    return steps.reindex((directions, *others), lambda at: (at[0], length - 1, *at[1:]))
+
+
+def _run(layer: _Layer) -> tuple[Value, Sequence[Value]]:
+    """The hidden state at each (direction, time, batch), and the final state."""
+    target, length, units = current().target, layer.given.shape[1], hint(layer.units)
+    group = Workgroup.fitting(layer.units, target.limits) if layer.given.dtype is DType.F32 else None
+    if not isinstance(length, int):
+        if group is None:
+            raise Declined("has a dynamic length, which needs float32 and a state that fits in shared memory")
+        return _looped(layer)
+    if group is None or layer.given.numel == 0 or (units > _FEW_UNITS and length <= _LONG):
+        return _unrolled(layer, length)
+    too_long = target.software and length * group.rounds(units) + units > SOFTWARE_LOOP_LIMIT
+    return _unrolled(layer, length) if too_long else _looped(layer)
+
+
+def _layer(
+    cell: _Cell, x: Value, initial: Sequence[Value], weights: Sequence[Value], has_biases: bool
+) -> tuple[Value, Sequence[Value]]:
+    """From (time, batch, features) to the same."""
+    length, batch, features = x.shape
+    input_weight, hidden_weight, *rest = weights
+    input_bias, hidden_bias = rest[:2] if has_biases else (None, None)
+    directions, width, _ = input_weight.shape
+    rows = x.reshape((length * batch, features)).expand((directions, length * batch, features))
+    given = _in_turn(settle(_affine(rows, input_weight, input_bias)).reshape((directions, length, batch, width)))
+    steps, final = _run(_Layer(cell, given, initial, hidden_weight, hidden_bias, rest[-1] if len(rest) % 2 else None))
+    return _in_turn(steps).permute((1, 2, 0, 3)).reshape((length, batch, directions * steps.shape[3])), final
 
 
 def _recurrent(

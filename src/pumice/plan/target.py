@@ -5,6 +5,8 @@ from enum import Enum
 
 from pumice.plan.dtypes import DType
 
+SOFTWARE_LOOP_LIMIT = 65535  # Mesa's software driver silently leaves a thread's loops after this many rounds.
+
 
 class Feature(Enum):
     """An optional ability of a device that a kernel may rely on."""

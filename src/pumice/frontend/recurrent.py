@@ -1,0 +1,43 @@
+"""Keeps export from unrolling recurrent layers.
+
+To learn the shapes of a layer's results, PyTorch traces every step. That takes seconds and fixes the length, though
+the graph keeps only the one operator, which Pumice always lowers or leaves to the host whole.
+"""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import is_fake
+
+_LAYERS = [getattr(torch.ops.aten, name).input for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")]
+_KEYS = torch._C.DispatchKey.CompositeImplicitAutograd, torch._C.DispatchKey.Autograd
+_lock = threading.RLock()
+
+
+def _shapes_only(traced: Callable[..., Any], owner: int, *arguments: Any) -> Any:
+    x, initial, *_, bidirectional, _batch_first = arguments
+    if threading.get_ident() != owner or not is_fake(x):
+        return traced(*arguments)
+    states = [initial] if isinstance(initial, torch.Tensor) else initial
+    y = x.new_empty((x.shape[0], x.shape[1], states[0].shape[2] * (1 + bidirectional)))
+    return y, *(state.new_empty(state.shape) for state in states)
+
+
+@contextmanager
+def layers_kept_whole() -> Iterator[None]:
+    def install(kernels: dict[tuple[Any, Any], Any]) -> None:
+        for (op, key), kernel in kernels.items():
+            op.py_kernels[key] = kernel
+            op._dispatch_cache.clear()
+
+    with _lock:
+        usual = {(op, key): op.py_kernels[key] for op in _LAYERS for key in _KEYS if key in op.py_kernels}
+        install({place: functools.partial(_shapes_only, x, threading.get_ident()) for place, x in usual.items()})
+        try:
+            yield
+        finally:
+            install(usual)
