@@ -291,6 +291,18 @@ def dynamic_image():
     return Sample(model, [(randn(1, 3, 8, 12),), (randn(1, 3, 16, 6),)], (sizes,))
 
 
+@sample("1.4.1")
+def dynamic_views():
+    """A reshape shares the memory of a tensor that is read again after it. Patches fix the image's size."""
+
+    def forward(self, image):
+        x = self.patches(image).flatten(2).transpose(1, 2).contiguous() + self.places
+        return x + self.layer(x), F.instance_norm(image)
+
+    model = Model(forward, patches=nn.Conv2d(1, 4, 2, 2), places=randn(6, 4), layer=nn.Linear(4, 4))
+    return Sample(model, [(randn(n, 1, 4, 6),) for n in (2, 1, 3)], ({0: Dim("batch", max=3)},), vulkan=None)
+
+
 # Quantization
 
 

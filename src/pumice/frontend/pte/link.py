@@ -1,7 +1,7 @@
 """Turns a method into a routine: follows its memory plan, finds its state, and inlines its blobs."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from pumice.frontend.pte.storage import Storage, from_memory_order
 
 # With share_mutable_buffers, ExecuTorch plans the buffers of all methods into this arena.
 _SHARED_ARENA = 2
+_DYNAMIC_VIEW = "executorch_prim.et_view.default"
 
 
 @dataclass
@@ -25,6 +26,8 @@ class _Cell:
     variable: Variable
     origin: Variable | None = None
     """The input or mutable buffer that lives here."""
+    views: dict[int, Variable] = field(default_factory=dict)
+    """The values that are dynamic reshapes of it."""
 
 
 @dataclass(frozen=True)
@@ -72,9 +75,10 @@ class _Linker:
     def _value(self, number: int) -> Value:
         return pick(self._method.values, number, "value")
 
-    def _place(self, number: int, value: TensorValue) -> Hashable:
+    def _place(self, number: int) -> Hashable:
+        value = self._value(number)
         # An empty tensor can have the offset of any other.
-        return value.slot if value.slot and value.numel else number
+        return value.slot if isinstance(value, TensorValue) and value.slot and value.numel else number
 
     def _variable(self, number: int) -> Variable:
         value = self._value(number)
@@ -87,7 +91,7 @@ class _Linker:
         self._defined.add(number)
         if isinstance(value, TensorValue):
             variable = self._variable(number)
-            self._cells[self._place(number, value)] = _Cell(variable, origin=variable)
+            self._cells[self._place(number)] = _Cell(variable, origin=variable)
             self._routine.inputs.append(variable)
         else:
             self._routine.inputs.append(value)  # type: ignore[arg-type]
@@ -104,8 +108,12 @@ class _Linker:
         mutated = [pick(given, position, "argument") for position in operator.mutates]
         results = tuple(self._variable(number) for number in (*numbers, *mutated))
         self._routine.steps.append(Step(call.operator, operator, arguments, results))
+        if call.operator == _DYNAMIC_VIEW and given and self._place(last) == self._place(given[0]) in self._cells:
+            self._cells[self._place(last)].views[last] = results[0]
+            self._defined.add(last)
+            return
         for number, result in zip(numbers, results, strict=False):
-            if not any(self._same_place(number, other) for other in mutated):
+            if self._place(number) not in map(self._place, mutated):
                 self._write(number, result)
         for number, result in zip(mutated, results[len(numbers) :], strict=True):
             self._write(number, result, in_place=True)
@@ -118,11 +126,6 @@ class _Linker:
         if given and self._value(given[-1]) == ValueList(tuple(results)):
             return given[:-1]
         return given
-
-    def _same_place(self, number: int, other: int) -> bool:
-        a, b = self._value(number), self._value(other)
-        tensors = isinstance(a, TensorValue) and isinstance(b, TensorValue)
-        return tensors and self._place(number, a) == self._place(other, b)  # type: ignore[arg-type]
 
     def _delegate(self, call: DelegateCall) -> None:
         if call.blob is None:
@@ -152,12 +155,13 @@ class _Linker:
         if not isinstance(value, TensorValue):
             self._numbers[number] = variable
             return
-        place = self._place(number, value)
+        place = self._place(number)
         cell = self._cells.get(place)
         # A buffer keeps its memory for good. An input's is lent to other tensors once it has been read.
         if cell and cell.origin and (in_place or cell.origin in self._routine.stored):
             assert cell.origin.type is not None
             cell.variable = self._routine.updates[cell.origin] = self._view(variable, cell.origin.type)
+            cell.views.clear()
         else:
             self._cells[place] = _Cell(variable)
 
@@ -173,11 +177,12 @@ class _Linker:
                     "Pass the number in a tensor, or compile the model itself."
                 )
             return self._numbers.get(number, value)  # type: ignore[return-value]
-        place = self._place(number, value)
+        place = self._place(number)
         if place not in self._cells:
             self._cells[place] = self._first_read(value)
         self._defined.add(number)
-        return self._view(self._cells[place].variable, value)
+        cell = self._cells[place]
+        return cell.views.get(number) or self._view(cell.variable, value)
 
     def _first_read(self, value: TensorValue) -> _Cell:
         """A tensor that is read before anything writes it is a constant or a mutable buffer."""

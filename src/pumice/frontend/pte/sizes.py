@@ -14,6 +14,7 @@ import torch
 from torch import SymInt, Tensor
 from torch.export import Dim, ExportedProgram
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._sympy.functions import Mod, PythonMod
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 from torch.utils._sympy.value_ranges import ValueRanges
@@ -38,6 +39,9 @@ def assert_relations(inputs: Sequence[Any]) -> None:
         return
     shape_env = next(iter(symbols.values())).node.shape_env
     for relation in _relations(shape_env):
+        for symbol in _fixed_by(relation):
+            int(symbols[symbol])  # Taking its value is how the tracer learns that a size is fixed.
+    for relation in _relations(shape_env):
         is_bound = len(relation.free_symbols) == 1 and not isinstance(relation, sympy.Eq)
         if not is_bound and not _avoids_one(relation) and shape_env.bound_sympy(relation).lower != sympy.true:
             holds = sympy_interp(PythonReferenceAnalysis, symbols, relation)
@@ -51,7 +55,11 @@ def admit_ones(program: ExportedProgram) -> None:
     sizes = [size for x in values if isinstance(x, Tensor) for size in x.shape if isinstance(size, SymInt)]
     if not sizes:
         return
-    relations = [_allowing_one(relation) for relation in _relations(sizes[0].node.shape_env)]
+    shape_env = sizes[0].node.shape_env
+    relations = [_allowing_one(relation) for relation in _relations(shape_env)]
+    # What matters of the guards is in the bounds and assertions. The rest would refuse sizes that the file allows.
+    shape_env.guards.clear()
+    getattr(program, "_guards_code", []).clear()
     ranges = program.range_constraints
     lows = {}
     for symbol in [size for size in ranges if size.is_Symbol]:
@@ -66,6 +74,20 @@ def _relations(shape_env: ShapeEnv) -> list[Any]:
     """What tracing took to be true. That two sizes differ is left out: it only ever decides strides."""
     guards = [part for guard in shape_env.guards for part in sympy.And.make_args(shape_env.replace(guard.expr))]
     return [g for g in dict.fromkeys(guards) if isinstance(g, sympy.Eq | sympy.Le | sympy.Ge | sympy.Lt | sympy.Gt)]
+
+
+def _fixed_by(relation: Any) -> set[sympy.Symbol]:
+    """The sizes that must stay at their limits to keep a count constant, as an image's for 14 x 14 patches."""
+    if not isinstance(relation, sympy.Eq) or relation.lhs == 0 or relation.rhs == 0:
+        return set()
+    sides = sorted((relation.lhs / relation.rhs).as_numer_denom(), key=lambda side: bool(side.is_number))
+    count, constant = sides
+    grows = not count.has(Mod, PythonMod) and not any(n.is_negative for n in _coefficients(count))
+    return set(count.free_symbols) if constant.is_number and constant > 1 and grows else set()
+
+
+def _coefficients(count: sympy.Expr) -> list[sympy.Number]:
+    return [product.as_coeff_Mul()[0] for product in count.atoms(sympy.Mul)]
 
 
 def _avoids_one(relation: Any) -> bool:

@@ -156,6 +156,16 @@ def copy_(target: Tensor, source: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return result, result
 
 
+@means("aten._native_batch_norm_legit")
+def batch_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any) -> Any:
+    *statistics, training, momentum, eps = rest
+    if not statistics:
+        return torch.ops.aten._native_batch_norm_legit.no_stats(x, weight, bias, training, momentum, eps)
+    if training:
+        raise NotImplementedError("the model was exported in training mode")
+    return torch.ops.aten._native_batch_norm_legit_no_training(x, weight, bias, *statistics, momentum, eps)
+
+
 @means("aten.gather")
 def gather(x: Tensor, dim: int, index: Tensor, *_: Any) -> Tensor:
     return x.gather(int(dim), index.long())
