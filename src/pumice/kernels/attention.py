@@ -6,7 +6,7 @@ from pumice.ir import ops
 from pumice.ir.algebra import ceil_div, known_multiple, round_up
 from pumice.ir.graph import ALL_KEYS, RESULT, SCORE, Attention
 from pumice.ir.index import Var
-from pumice.ir.ranges import known_le
+from pumice.ir.ranges import maximum
 from pumice.ir.rewrite import substitute
 from pumice.ir.scalar import Placeholder, Scalar, loads, walk
 from pumice.kernels.attention_tiles import MatrixTiling, Problem, RegisterTiling, Tiling, matrix_shape, ranked
@@ -20,7 +20,7 @@ _CANDIDATES = 12
 
 
 def supports(node: Attention, target: Target) -> bool:
-    return known_le(1, node.j.extent) and bool(ranked(Problem.of(node), target))
+    return bool(ranked(Problem.of(node), target))
 
 
 def tilings(node: Attention, target: Target) -> Iterator[Tiling]:
@@ -32,7 +32,7 @@ def generate_attention(node: Attention, target: Target, tiling: Tiling) -> Launc
     kernel, problem = KernelBuilder(node, target), Problem.of(node)
     group = tiling.workgroup(problem, target)
     batch, i, e = node.axes
-    row, key = Var(round_up(i.extent, group.rows)), Var(round_up(node.j.extent, group.step))
+    row, key = Var(round_up(i.extent, group.rows)), Var(round_up(maximum(node.j.extent, 1), group.step))
     blocks = ceil_div(i.extent, group.rows)
     kernel.constants(
         KEYS=node.j.extent,

@@ -121,7 +121,8 @@ void merge_parts(Place place, int thread, int first_vector)
             sum = mad(own.y, weight, sum);
             total = mad(asfloat(tile[part_row(part, row) + vector]), float4(weight), total);
         }
-        let result = total * select(sum == 0.0, SAFE ? 0.0 : math::not_a_number(), 1.0 / sum);
+        let weightless = SAFE || KEYS == 0 ? 0.0 : math::not_a_number();
+        let result = total * select(sum == 0.0, weightless, 1.0 / sum);
         store_result(place.batch, place.first_row + row, first_vector + vector, result.x, result.y, result.z, result.w);
     }
 }

@@ -1,0 +1,138 @@
+"""Fused attention against eager PyTorch: how models spell it, the edges of softmax, and every way of tiling it."""
+
+import dataclasses
+import math
+
+import pytest
+import torch
+from torch.export import Dim
+from torch.nn.functional import scaled_dot_product_attention as sdpa
+
+from pumice.kernels import attention
+from pumice.kernels.attention_tiles import MatrixTiling, Problem, RegisterTiling, matrix_shape, ranked
+from pumice.kernels.reductions import has_shuffles
+from pumice.plan.target import Feature, Limits, Target
+from pumice.vulkan import open_device
+from tests.support import check, require
+
+LOWEST = torch.finfo(torch.float32).min
+FORMS = ["fp32", pytest.param("fp16", marks=pytest.mark.matrix)]
+
+
+def operands(queries, keys, depth=16, width=None, heads=2, key_heads=None):
+    rows = ((heads, queries, depth), (key_heads or heads, keys, depth), (key_heads or heads, keys, width or depth))
+    return [torch.randn(2, *shape) for shape in rows]
+
+
+def written_out(q, k, v, mask):
+    return torch.softmax(q @ k.mT * 0.25 + mask, -1) @ v
+
+
+def fused(function, *inputs, **options):
+    program = check(function, *inputs, **options)
+    assert any(kernel.name.startswith("attention") for kernel in program.plan.kernels)
+    return program
+
+
+def awkward_mask(keys, fill):
+    """A row each: open, wholly masked, masked from the start, masked to the end, and open at its last key alone."""
+    j = torch.arange(keys)
+    hidden = torch.stack([j < 0, j >= 0, j < keys // 2, j >= 3, j < keys - 1])
+    return torch.zeros(hidden.shape).masked_fill(hidden, fill)
+
+
+CASES = {
+    "odd sizes": (sdpa, (37, 45, 13, 7)),
+    "one query": (sdpa, (1, 70, 64)),
+    "grouped heads": (lambda *x: sdpa(*x, enable_gqa=True), (9, 20, 16, 16, 6, 2)),
+    "long and causal": (lambda *x: sdpa(*x, is_causal=True), (210, 210, 8)),
+    "capped scores": (lambda q, k, v: torch.softmax(5 * torch.tanh(q @ k.mT / 5), -1) @ v, (12, 12)),
+}
+
+
+@pytest.mark.parametrize("precision", FORMS)
+@pytest.mark.parametrize("name", CASES)
+def test_shapes_and_spellings(name, precision):
+    function, sizes = CASES[name]
+    fused(function, *operands(*sizes), precision=precision)
+
+
+@pytest.mark.parametrize("precision", FORMS)
+@pytest.mark.parametrize("function", [sdpa, written_out])
+def test_masked_rows_are_as_in_pytorch(function, precision):
+    """All -inf gives zeros from the operator and NaN from a softmax, and all lowest gives the mean of the values."""
+    q, k, v = operands(5, 200)
+    mixed = awkward_mask(200, LOWEST).index_fill(1, torch.arange(150, 200), -math.inf)
+    others = [(q, k, v, awkward_mask(200, LOWEST)), (q, k, v, mixed), (q, k, v, awkward_mask(200, -1e4) / 1e3)]
+    fused(function, q, k, v, awkward_mask(200, -math.inf), more_inputs=others, precision=precision)
+
+
+def test_large_scores_and_nan():
+    q, k, v = operands(6, 40)
+    spoiled = k.clone()
+    spoiled[0, 1, 33, 2] = math.nan
+    fused(sdpa, q, k, v, more_inputs=[(q * 64, k.round() * 64, v), (q, spoiled, v)])
+
+
+@pytest.mark.parametrize("precision", FORMS)
+def test_dynamic_lengths_with_padding(precision):
+    def inputs(queries, keys):
+        return (*operands(queries, keys), torch.arange(keys) < torch.tensor([keys, keys // 3]).view(2, 1, 1, 1))
+
+    i, j = Dim("i", max=300), Dim("j", max=300)
+    others = [inputs(1, 1), inputs(33, 257), inputs(70, 3), inputs(2, 0)]
+    shapes = ({2: i}, {2: j}, {2: j}, {3: j})
+    fused(sdpa, *inputs(9, 11), dynamic_shapes=shapes, more_inputs=others, precision=precision)
+
+
+@pytest.mark.parametrize("queries", [1, 7])
+def test_keys_past_the_mask_are_never_read(queries):
+    q, k, v = operands(queries, 2048)
+    mask = torch.arange(2048) <= 20 + torch.arange(queries)[:, None]
+    program = fused(sdpa, q, k, v, mask)
+    want = program(q, k, v, mask)
+    v[:, :, 512:] = math.nan  # Even with no weight, it would spoil a sum that it entered.
+    assert torch.equal(program(q, k, v, mask), want)
+
+
+TILINGS = [
+    RegisterTiling(lanes=1, team_rows=1, teams=16, splits=2, chunk=4, staged=2),
+    RegisterTiling(lanes=4, team_rows=4, teams=3, splits=4, chunk=4, staged=1),
+    RegisterTiling(lanes=2, team_rows=2, teams=1, splits=16, chunk=4, staged=0),
+    pytest.param(
+        MatrixTiling(subgroups=1, bands=1, splits=3, key_tiles=2, in_registers=False), marks=pytest.mark.matrix
+    ),
+    pytest.param(
+        MatrixTiling(subgroups=2, bands=2, splits=1, key_tiles=1, in_registers=False), marks=pytest.mark.matrix
+    ),
+    pytest.param(
+        MatrixTiling(subgroups=2, bands=2, splits=2, key_tiles=2, in_registers=True), marks=pytest.mark.matrix
+    ),
+]
+
+
+@pytest.mark.parametrize("tiling", TILINGS, ids=str)
+def test_tilings(tiling, monkeypatch):
+    target, on_matrices = open_device().target, isinstance(tiling, MatrixTiling)
+    if on_matrices and (not matrix_shape(target) or tiling.in_registers > target.has(Feature.MATRIX2)):
+        pytest.skip("the device does not have these matrices")
+    require(has_shuffles(target), "subgroup shuffling")
+    monkeypatch.setattr(attention, "ranked", lambda *_: [tiling])
+    fused(written_out, *operands(21, 75, 12, 20), torch.randn(21, 75), precision="fp16" if on_matrices else "fp32")
+
+
+def test_the_least_device():
+    least = dataclasses.replace(open_device().target, features=frozenset(), limits=Limits(), subgroup_size=None)
+    fused(sdpa, *operands(10, 30), targets=[least])
+
+
+def test_a_head_too_large_for_the_template_is_composed():
+    program = check(sdpa, *operands(3, 5, 5000, heads=1), atol=1e-4)
+    assert not any(kernel.name.startswith("attention") for kernel in program.plan.kernels)
+
+
+@pytest.mark.parametrize("subgroup", [None, 4, 16, 64, 128])
+@pytest.mark.parametrize("queries", [1, 500])
+def test_common_heads_fit_any_device(subgroup, queries):
+    target = Target("phone", features=frozenset({Feature.SUBGROUP_OPS}), subgroup_size=subgroup)
+    assert all(ranked(Problem(8, queries, 500, head, head, half=False), target) for head in (1, 32, 80, 128))
