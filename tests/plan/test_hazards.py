@@ -45,9 +45,11 @@ def test_our_checker_finds_a_removed_barrier():
     assert "in arena 0, kernel 0 (test.add) writes bytes 0 to 64 and kernel 0 (test.add) reads" in str(hazard)
 
 
-def test_the_validation_layer_finds_a_removed_barrier():
+def test_validation_finds_a_removed_barrier_both_ways():
     require(open_device().adapter.instance.validate, "the validation layer")
     program = Program(plans.bundle(plans.twice_plus(barrier=False)))
     for n in range(1, 14):  # More often than the layer repeats itself by default.
         program(*np.ones((2, n), np.float32))
-        assert any("READ-AFTER-WRITE" in message for message in drain_validation_messages())
+        ours, *layers = drain_validation_messages()
+        assert "Hazard in the plan" in ours
+        assert any("READ-AFTER-WRITE" in message for message in layers)

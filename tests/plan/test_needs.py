@@ -1,5 +1,6 @@
 import dataclasses
 
+import numpy as np
 import pytest
 
 from pumice.errors import DeviceError
@@ -51,6 +52,18 @@ def test_the_best_plan_that_runs_is_chosen():
     too_rich, own = plan(features=frozenset(Feature), vulkan=(1, 3)), plan(name="phone")
     assert best_plan([plain, too_rich, richer], DEVICE, []) is richer
     assert best_plan([richer, own], DEVICE, []) is own
+
+
+def test_a_lazy_program_reports_and_saves_where_it_cannot_run(tmp_path):
+    original = plans.bundle(plans.twice_plus())
+    foreign = plans.with_plan(original, target=Target("elsewhere", limits=Limits(offset_alignment=4)))
+    x = np.ones(2, np.float32)
+    for program in (Program(foreign, lazy=True), Program(original, "no such device", lazy=True)):
+        assert program.report().dispatches == 2
+        program.save(tmp_path / "m.pumice")
+        with pytest.raises(DeviceError):
+            program(x, x)
+    assert Program(original, lazy=True)(x, x).tolist() == [3, 3]
 
 
 def test_a_program_takes_the_plan_that_its_device_can_run():

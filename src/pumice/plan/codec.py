@@ -21,6 +21,7 @@ MAX_DEPTH = 96
 """How deeply the JSON may nest. That bounds size expressions and argument trees."""
 
 _OPERATORS = typing.get_args(SizeOperator)
+_size_op = functools.lru_cache(4096)(SizeOp)  # Most of a dynamic plan is the same few expressions.
 _SIZE_MEMBERS = frozenset(typing.get_args(Size))
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 
@@ -131,7 +132,7 @@ def _read_size(data: Any) -> Size:
         return _read_integer(data)
     if len(data) < 3 or data[0] not in _OPERATORS:
         raise _Mismatch(f"one of {', '.join(_OPERATORS)} with two or more operands", data)
-    return SizeOp(data[0], tuple(map(_read_size, data[1:])))
+    return _size_op(data[0], tuple(map(_read_size, data[1:])))
 
 
 def _sequence_reader(hint: Any, length: int | None = None) -> Reader:

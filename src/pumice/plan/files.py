@@ -1,14 +1,13 @@
 """Writing a file so that it is never seen half written."""
 
 import os
-import secrets
 from collections.abc import Iterable
 from pathlib import Path
 
 
 def write_atomically(path: Path, pieces: Iterable[bytes | memoryview]) -> None:
     """Readers see the old file or the whole new one, even after a power cut."""
-    temporary = path.parent / f".pumice-{secrets.token_hex(8)}.tmp"
+    temporary = path.parent / f".pumice-{os.urandom(8).hex()}.tmp"
     try:
         with temporary.open("xb") as file:
             file.writelines(pieces)

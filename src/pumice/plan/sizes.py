@@ -1,6 +1,9 @@
 """Integer expressions over a method's dynamic sizes, evaluated when a command buffer is recorded."""
 
+import functools
 import operator
+import threading
+import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
@@ -8,13 +11,30 @@ from typing import Literal, TypeAlias
 SizeOperator: TypeAlias = Literal["add", "mul", "floordiv", "mod", "min", "max", "eq", "le"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class SizeOp:
-    """An operator folded over two or more operands from the left. Comparisons give 0 or 1."""
+    """An operator folded over two or more operands from the left. Comparisons give 0 or 1.
+
+    Equal expressions are one object. A plan repeats a few hundred of them all over, and so each is worked out once.
+    """
 
     op: SizeOperator
     operands: tuple["Size", ...]
 
+    def __new__(cls, op: SizeOperator, operands: tuple["Size", ...]) -> "SizeOp":
+        with _lock:
+            return _expressions.setdefault((op, operands), super().__new__(cls))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return SizeOp, (self.op, self.operands)
+
+    @functools.cached_property
+    def symbols(self) -> frozenset[str]:
+        return frozenset().union(*map(symbols_in, self.operands))
+
+
+_expressions: weakref.WeakValueDictionary[object, SizeOp] = weakref.WeakValueDictionary()
+_lock = threading.RLock()
 
 Size: TypeAlias = int | str | SizeOp
 """A constant, the name of a dynamic size, or an operation on sizes."""
@@ -32,21 +52,27 @@ _OPERATORS: dict[str, Callable[[int, int], int]] = {
 }
 
 
+class Evaluator(dict[Size, int]):
+    """Maps each size to its value, given those of the symbols, and remembers what it has worked out."""
+
+    def __missing__(self, size: Size) -> int:
+        if isinstance(size, str):
+            raise KeyError(size)
+        if isinstance(size, SizeOp):
+            value = functools.reduce(_OPERATORS[size.op], [self[operand] for operand in size.operands])
+        else:
+            value = size
+        self[size] = value
+        return value
+
+
 def evaluate(size: Size, sizes: Mapping[str, int]) -> int:
-    if isinstance(size, int):
-        return size
-    if isinstance(size, str):
-        return sizes[size]
-    function, (first, *others) = _OPERATORS[size.op], size.operands
-    result = evaluate(first, sizes)
-    for operand in others:
-        result = function(result, operand if isinstance(operand, int) else evaluate(operand, sizes))
-    return result
+    return size if isinstance(size, int) else Evaluator(sizes.items())[size]
 
 
 def symbols_in(size: Size) -> frozenset[str]:
     if isinstance(size, SizeOp):
-        return frozenset().union(*map(symbols_in, size.operands))
+        return size.symbols
     return frozenset([size] if isinstance(size, str) else [])
 
 

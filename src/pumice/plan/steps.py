@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from pumice.plan.model import PADDING, Dispatch, HostValue, Method, Segment, Space, Window
-from pumice.plan.sizes import evaluate
+from pumice.plan.sizes import Evaluator, evaluate
 
 _LARGE = 1 << 20
 
@@ -32,21 +32,22 @@ class Step(NamedTuple):
 
 
 def steps(dispatches: Sequence[Dispatch], sizes: Mapping[str, int]) -> Iterator[Step]:
+    value = Evaluator(sizes.items())
+
     def span(window: Window) -> Span:
-        offset, size = evaluate(window.offset, sizes), evaluate(window.size, sizes)
-        return Span(window.space, window.buffer, offset, size, window.writes)
+        return Span(window.space, window.buffer, value[window.offset], value[window.size], window.writes)
 
     barrier = False
     for dispatch in dispatches:
-        if not evaluate(dispatch.guard, sizes):
+        if not value[dispatch.guard]:
             continue
         barrier |= dispatch.barrier
-        groups = [evaluate(count, sizes) for count in dispatch.groups]
+        groups = [value[count] for count in dispatch.groups]
         if dispatch.indirect or min(groups) > 0:
             spans = [span(window) for window in dispatch.windows]
-            constants = [evaluate(constant, sizes) for constant in dispatch.constants]
+            constants = [value[constant] for constant in dispatch.constants]
             grid = span(dispatch.indirect) if dispatch.indirect else groups
-            yield Step(dispatch, spans, constants, grid, barrier, evaluate(dispatch.flops, sizes))
+            yield Step(dispatch, spans, constants, grid, barrier, value[dispatch.flops])
             barrier = False
 
 

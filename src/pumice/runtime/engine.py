@@ -23,7 +23,8 @@ from pumice.vulkan.stream import Stream
 if TYPE_CHECKING:
     from pumice.runtime.recording import Recording
 
-RECORDINGS = 64
+CLOSED = "This program is closed. Load or compile it again."
+RECORDINGS = 128
 """How many sets of sizes keep their command buffers."""
 
 
@@ -61,7 +62,7 @@ class Engine:
     def ensure_open(self) -> None:
         self.device.ensure_usable()
         if self.closed:
-            raise PumiceError("This program is closed. Load or compile it again.")
+            raise PumiceError(CLOSED)
 
     def reset(self) -> None:
         self.device.ensure_usable()  # Before the lock, which a fork may have copied while it was held.

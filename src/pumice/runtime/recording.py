@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pumice.errors import InputError
+from pumice.plan.hazards import find_hazards
 from pumice.plan.model import HostValue, Segment, Space
 from pumice.plan.sizes import evaluate
 from pumice.plan.steps import Span, Step, bytes_of, shape_of, steps, written_state
@@ -19,6 +20,7 @@ from pumice.runtime.launches import check_limits, launch_of
 from pumice.runtime.pool import Lease
 from pumice.runtime.tensors import DeviceTensor
 from pumice.runtime.workspace import Layout, Place, Use
+from pumice.vulkan import validation
 from pumice.vulkan.commands import HOST, TRANSFER, CommandBuffer, CommandPool, either, kernel_access
 from pumice.vulkan.memory import Memory, Range
 
@@ -59,6 +61,9 @@ class Recording:
         self.steps = list(steps(segment.dispatches, sizes))
         for step in self.steps:
             check_limits(step, engine.device, sizes)
+        if engine.device.adapter.instance.validate:
+            for hazard in find_hazards(segment, sizes):
+                validation.report(f"Hazard in the plan: {hazard}")
         self._segment, self.sizes = segment, sizes
         self._stream, self._workspace, self._status = engine.stream, engine.workspace, engine.status_words
         self._pools = engine.pools

@@ -26,8 +26,13 @@ def validation_requested() -> bool:
 
 
 def drain_validation_messages() -> list[str]:
-    """The layer's warnings and errors since the last call. They are also printed as they come."""
+    """The layer's messages, and hazards found in plans, since the last call. They are also printed as they come."""
     return [_messages.popleft() for _ in range(len(_messages))]
+
+
+def report(message: str) -> None:
+    _messages.append(message)
+    print(message, file=sys.stderr)
 
 
 def layer_settings() -> vk.LayerSettingsCreateInfoEXT:
@@ -41,8 +46,7 @@ def layer_settings() -> vk.LayerSettingsCreateInfoEXT:
 def _on_message(severity: int, kinds: int, address: int, user_data: int) -> int:
     message = vk.DebugUtilsMessengerCallbackDataEXT.from_address(address)
     text = b"%s: %s" % (message.pMessageIdName or b"validation", message.pMessage)
-    _messages.append(text.decode(errors="replace"))
-    print(text.decode(errors="replace"), file=sys.stderr)
+    report(text.decode(errors="replace"))
     return 0
 
 
