@@ -13,7 +13,7 @@ _TYPES = {
     DType.BOOL: "bool",
     DType.I32: "int",
     DType.U32: "uint",
-    DType.I64: "int64_t",
+    DType.I64: "i64",
     DType.F32: "float",
     DType.F64: "double",
 }
@@ -37,7 +37,7 @@ def literal(constant: Const) -> str:
         plain = math.isfinite(value) and (1e-30 < abs(value) < 1e30 or constant.text == "0.0")
         return f"({value!r}f)" if plain else f"asfloat({struct.unpack('<I', struct.pack('<f', value))[0]:#x}u)"
     if dtype is DType.I64:
-        return f"int64_t({value})" if abs(value) < 2**31 else f"int64_t({value % 2**64:#x}ull)"
+        return f"from_words({value % 2**32:#x}u, {(value >> 32) % 2**32:#x}u)"
     if dtype is DType.U32:
         return f"{value}u"
     return f"({value})" if value > -(2**31) else "int(0x80000000u)"
@@ -57,6 +57,11 @@ def primitive(node: Apply, operands: Sequence[str], target: Target) -> str:
             return f"bit_cast<{type_name(node.dtype)}>({a})"
         case "sub" if a == b and dtype.is_float:  # Slang folds x - x to zero, which is wrong for inf and NaN.
             return f"{a} + -{a}"
+        case "mul" | "div" if target.software and dtype.is_float and ops.const(0, dtype) in node.arguments:
+            # lavapipe takes x * 0 and 0 / x for zero even where they are NaN, but not so for a negative zero.
+            zero = node.arguments.index(ops.const(0, dtype))
+            a, b = (literal(ops.const(-0.0, dtype)) if i == zero else x for i, x in enumerate(operands))
+            return f"-({a} {'*' if op == 'mul' else '/'} {b})"
         case "and" | "or" | "xor" if dtype is DType.BOOL:
             return f"{a} != {b}" if op == "xor" else f"{op}({a}, {b})"
         case "neg":

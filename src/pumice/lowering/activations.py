@@ -84,8 +84,3 @@ def threshold(x: Scalar, level: Scalar, fill: Scalar) -> Scalar:
 @pointwise(aten.hardshrink)
 def hardshrink(x: Scalar, width: Scalar) -> Scalar:
     return ops.where(fn.absolute(x) <= width, 0.0, x)
-
-
-@pointwise(aten.softshrink)
-def softshrink(x: Scalar, width: Scalar) -> Scalar:
-    return ops.where(fn.absolute(x) <= width, 0.0, x - fn.copysign(width, x))

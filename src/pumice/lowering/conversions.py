@@ -28,7 +28,7 @@ def bits_of(x: Scalar) -> Scalar:
     if x.dtype.itemsize >= 4:
         return ops.bitcast(x, DType.I64 if x.dtype.itemsize == 8 else DType.I32)
     if not x.dtype.is_float:
-        return ops.cast(x, DType.I32) & (256**x.dtype.itemsize - 1)
+        return ops.cast(x, DType.I32) & ((1 << 8 * x.dtype.itemsize) - 1)
     wide = ops.cast(x, DType.F32)
     bits = bits_of(wide)
     if x.dtype is DType.BF16:

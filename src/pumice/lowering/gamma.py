@@ -105,10 +105,10 @@ def _incomplete(a: Scalar, x: Scalar, *, upper: bool) -> Scalar:
     below = x < a + 1.0
     smaller = density * ops.where(below, (series + 1.0) / a, 1.0 / (x - a + 1.0 + fraction))
     deviations = (fn.expm1(_log_ratio(x, a) / 3.0) + 1.0 / (9.0 * a)) * 3.0 * fn.sqrt(a)
-    undefined = ~((a >= 0) & (x >= 0)) | (ops.eq(a, x) & (ops.eq(a, 0) | fn.isinf(a)))
+    undefined = (a < 0) | (x < 0) | (ops.eq(a, x) & (ops.eq(a, 0) | fn.isinf(a)))
     return fn.cases(
         (undefined, fn.NAN),
-        (ops.eq(a, 0) | fn.isinf(x), float(not upper)),
+        ((ops.eq(a, 0) & (x > 0)) | fn.isinf(x), float(not upper)),
         (ops.eq(x, 0) | fn.isinf(a), float(upper)),
         (a > _NEARLY_NORMAL, normal_cdf(-deviations if upper else deviations)),
         otherwise=ops.where(~below if upper else below, smaller, 1.0 - smaller),
