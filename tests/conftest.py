@@ -7,6 +7,7 @@ tests run without them and the header says so, unless PUMICE_TEST_STRICT is set.
 import atexit
 import ctypes
 import functools
+import importlib
 import json
 import os
 import shutil
@@ -78,6 +79,13 @@ def pytest_configure(config):
 
 def pytest_report_header():
     return f"validation layer: {LAYER or 'MISSING'}; spirv-val: {SPIRV_VAL or 'MISSING'}"
+
+
+def pytest_collection_finish():
+    """Each export rescans PyTorch's operators dozens of times, which adds up to minutes."""
+    utils = sys.modules.get("torch") and importlib.import_module("torch._export.utils")
+    if hasattr(utils, "_materialize_cpp_cia_ops"):
+        utils._materialize_cpp_cia_ops = functools.cache(utils._materialize_cpp_cia_ops)
 
 
 @pytest.fixture(autouse=True)

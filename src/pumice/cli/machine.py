@@ -70,7 +70,7 @@ def selftest(
 ) -> None:
     """Check each family of kernels on this device, and print a report for the bug tracker."""
     require_torch("The self-test")
-    from pumice.diagnostics.cases import CASES
+    from pumice.diagnostics.cases import CASES, run_case
     from pumice.diagnostics.selftest import selftest as run_cases
 
     names = [name for name in CASES if not only or any(part in name for part in only)]
@@ -80,7 +80,7 @@ def selftest(
     versions = ", ".join(map(_version, ("pumice", "torch", "slangpy")))
     show(f"{versions}; Python {platform.python_version()} on {platform.platform()}", *_describe(adapter), "")
     failures = []
-    for outcome in run_cases(names, str(adapter.index)):
+    for outcome in run_cases(names, run_case, str(adapter.index)):
         error = "" if outcome.error is None else f"{outcome.error:.0e}"
         show(f"{'FAIL' if outcome.fault else 'ok':5} {outcome.name:30} {error:6} {' '.join(outcome.features)}")
         if outcome.fault:

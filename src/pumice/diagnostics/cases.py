@@ -7,6 +7,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import nn, randn
+from torch.utils import _pytree as pytree
+
+import pumice
+from pumice.diagnostics.compare import compare, tolerance_for
+from pumice.diagnostics.selftest import Outcome
+
+_REPLAYS = 3
 
 
 @dataclass(frozen=True)
@@ -18,7 +25,7 @@ class Case:
 
 
 def _special_values(x: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    return x.isnan(), x.isinf(), x.tanh(), x.sigmoid(), x.relu(), x.round(), x * 0
+    return x.isnan(), x.isinf(), x.tanh(), x.sigmoid(), x.relu(), x.round(), x - x
 
 
 def _integers(a: torch.Tensor, b: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -75,3 +82,29 @@ CASES = {
     },
     "textures": Case(_TEMPLATES["convolution"], {"storage": "texture"}),
 }
+
+
+class _Function(torch.nn.Module):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs: torch.Tensor) -> Any:
+        return self.function(*inputs)
+
+
+@torch.no_grad()
+def run_case(name: str, device: str | None) -> Outcome:
+    torch.manual_seed(0)
+    case = CASES[name]
+    function, *inputs = case.make()
+    model = _Function(function).eval()
+    tolerance = tolerance_for(case.options.get("precision", "fp32"), case.options.get("quantize"))
+    with pumice.compile(model, tuple(inputs), fallback="error", device=device, **case.options) as program:
+        first, *replays = (pytree.tree_leaves(program(*inputs)) for _ in range(_REPLAYS))
+        features = tuple(sorted({f.name.lower() for kernel in program.plan.kernels for f in kernel.features}))
+    differences = [compare(a, b, tolerance) for a, b in zip(first, pytree.tree_leaves(model(*inputs)), strict=True)]
+    faults = [f"result {number} {each.fault}" for number, each in enumerate(differences) if each.fault]
+    if not all(a.nan_to_num().equal(b.nan_to_num()) for replay in replays for a, b in zip(first, replay, strict=True)):
+        faults.append("replays differ")
+    return Outcome(name, "; ".join(faults), max(each.relative for each in differences), features)

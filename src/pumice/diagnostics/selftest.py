@@ -7,18 +7,10 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
-from typing import Any
 
-import torch
-from torch.utils import _pytree as pytree
-
-import pumice
-from pumice.diagnostics.cases import CASES
-from pumice.diagnostics.compare import compare, tolerance_for
 from pumice.vulkan import SWITCHES
 
 _SECONDS = 120  # For one case, the start of a process included.
-_REPLAYS = 3
 
 
 @dataclass(frozen=True)
@@ -28,32 +20,6 @@ class Outcome:
     error: float | None = None  # Relative to the norm of PyTorch's result.
     features: tuple[str, ...] = ()  # What its kernels used.
     cure: str | None = None  # A value of PUMICE_DISABLE under which it passes.
-
-
-class _Function(torch.nn.Module):
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__()
-        self.function = function
-
-    def forward(self, *inputs: torch.Tensor) -> Any:
-        return self.function(*inputs)
-
-
-@torch.no_grad()
-def run_case(name: str, device: str | None) -> Outcome:
-    torch.manual_seed(0)
-    case = CASES[name]
-    function, *inputs = case.make()
-    model = _Function(function).eval()
-    tolerance = tolerance_for(case.options.get("precision", "fp32"), case.options.get("quantize"))
-    with pumice.compile(model, tuple(inputs), fallback="error", device=device, **case.options) as program:
-        first, *replays = (pytree.tree_leaves(program(*inputs)) for _ in range(_REPLAYS))
-        features = tuple(sorted({f.name.lower() for kernel in program.plan.kernels for f in kernel.features}))
-    differences = [compare(a, b, tolerance) for a, b in zip(first, pytree.tree_leaves(model(*inputs)), strict=True)]
-    faults = [f"result {number} {each.fault}" for number, each in enumerate(differences) if each.fault]
-    if not all(a.equal(b) or a.isnan().any() for replay in replays for a, b in zip(first, replay, strict=True)):
-        faults.append("replays differ")
-    return Outcome(name, "; ".join(faults), max(each.relative for each in differences), features)
 
 
 def _serve(connection: Connection, run: Callable[[str, str | None], Outcome]) -> None:
@@ -101,9 +67,8 @@ class _Sandbox:
             self._process = None
 
 
-def selftest(
-    names: Sequence[str], device: str | None = None, run: Callable[[str, str | None], Outcome] = run_case
-) -> Iterator[Outcome]:
+def selftest(names: Sequence[str], run: Callable[[str, str | None], Outcome], device: str | None) -> Iterator[Outcome]:
+    """`run` checks one case on a device. It is called in another process."""
     already = os.environ.get("PUMICE_DISABLE", "")
     with contextlib.closing(_Sandbox(run)) as sandbox:
 

@@ -1,0 +1,17 @@
+import pytest
+import torch
+
+from pumice.diagnostics.cases import CASES, Case, run_case
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.matrix] * ("fp16" in name)) for name in CASES])
+def test_every_case_passes_here(name):
+    assert run_case(name, None).fault == ""
+
+
+def test_a_wrong_result_fails(monkeypatch):
+    def differs_once_compiled(x):
+        return x + (1 if torch.compiler.is_exporting() else 2)
+
+    monkeypatch.setitem(CASES, "wrong", Case(lambda: (differs_once_compiled, torch.ones(3))))
+    assert "off by" in run_case("wrong", None).fault
