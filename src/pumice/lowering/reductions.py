@@ -141,7 +141,7 @@ def norm(x: Value, order: Operand, dims: Sequence[int]) -> Value:
     if order == 1:
         return reduced("add", sizes, dims)
     if order == 2:
-        return mapped(lambda total: fn.sqrt(total), reduced("add", mapped(lambda v: v * v, x), dims))
+        return mapped(fn.sqrt, reduced("add", mapped(lambda v: v * v, x), dims))
     if math.isinf(order):
         return mapped(lambda v: ops.maximum(v, 0), reduced("max" if order > 0 else "min", sizes, dims))
     total = reduced("add", mapped(lambda v: fn.power(v, order), sizes), dims)
