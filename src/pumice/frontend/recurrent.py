@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch._decomp import decomposition_table
 from torch._subclasses.fake_tensor import is_fake
 
 _LAYERS = [getattr(torch.ops.aten, name).input for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")]
@@ -29,14 +30,17 @@ def _shapes_only(traced: Callable[..., Any], owner: int, *arguments: Any) -> Any
 
 @contextmanager
 def layers_kept_whole() -> Iterator[None]:
-    def install(kernels: dict[tuple[Any, Any], Any]) -> None:
-        for (op, key), kernel in kernels.items():
-            op.py_kernels[key] = kernel
+    places = [(op.py_kernels, key) for op in _LAYERS for key in _KEYS] + [(decomposition_table, op) for op in _LAYERS]
+
+    def install(entries: list[tuple[Any, Any, Any]]) -> None:
+        for table, key, function in entries:
+            table[key] = function
+        for op in _LAYERS:
             op._dispatch_cache.clear()
 
     with _lock:
-        usual = {(op, key): op.py_kernels[key] for op in _LAYERS for key in _KEYS if key in op.py_kernels}
-        install({place: functools.partial(_shapes_only, x, threading.get_ident()) for place, x in usual.items()})
+        usual, owner = [(table, key, table[key]) for table, key in places if key in table], threading.get_ident()
+        install([(table, key, functools.partial(_shapes_only, traced, owner)) for table, key, traced in usual])
         try:
             yield
         finally:
