@@ -6,8 +6,12 @@ from pumice.vulkan import open_device
 
 ROUTES = {
     "native": None,
-    "discrete": Policy(direct_input=256, direct_output=256, lent_output=4096, chunk=8192, piece_flops=1000),
-    "no-shared-memory": Policy(direct_input=-1, direct_output=-1, lent_output=4096, chunk=8192, piece_flops=1000),
+    "discrete": Policy(
+        direct_input=256, direct_output=256, lent_output=4096, large_input=8192, chunk=8192, piece_flops=1000
+    ),
+    "no-shared-memory": Policy(
+        direct_input=-1, direct_output=-1, lent_output=4096, large_input=8192, chunk=8192, piece_flops=1000
+    ),
 }
 
 

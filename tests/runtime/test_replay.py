@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 
 from pumice.errors import FileFormatError, InputError
 from pumice.plan.dtypes import DType
@@ -40,6 +41,17 @@ def test_every_size_takes_its_route(route, flops):
 def test_any_strides_and_byte_order(route, form, n):
     x, y = map(form, pair(n))
     np.testing.assert_array_equal(Program(bundle(plans.twice_plus()))(x, y), x + y + x, strict=True)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("n", [3000, 600_001])
+def test_large_torch_tensors(route, monkeypatch, threads, n):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    program = Program(bundle(plans.twice_plus()))
+    for mode in (torch.inference_mode, torch.inference_mode, torch.enable_grad):
+        x, y = torch.randn(n + 1)[1:], torch.randn(n, requires_grad=True)
+        with mode():
+            assert torch.equal(program(x, y), x + y + x)
 
 
 def test_kept_results_are_copied_out_once_too_many_are_on_loan(route, monkeypatch):

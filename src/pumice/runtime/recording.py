@@ -1,10 +1,9 @@
 """A segment at one set of sizes, recorded once and replayed for every call."""
 
 import ctypes
-import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -14,12 +13,12 @@ from pumice.plan.model import HostValue, Segment, Space
 from pumice.plan.sizes import evaluate
 from pumice.plan.steps import Span, Step, bytes_of, shape_of, steps, written_state
 from pumice.runtime.arrays import STORAGE, Array
-from pumice.runtime.copying import THREADS, in_parallel
 from pumice.runtime.engine import Engine
 from pumice.runtime.launches import check_limits, launch_of
 from pumice.runtime.pool import Lease
+from pumice.runtime.sending import LargeInput, Sender
 from pumice.runtime.tensors import DeviceTensor
-from pumice.runtime.workspace import Layout, Place, Use
+from pumice.runtime.workspace import Layout, Place, Policy, Use
 from pumice.vulkan import validation
 from pumice.vulkan.commands import HOST, TRANSFER, CommandBuffer, CommandPool, either, kernel_access
 from pumice.vulkan.memory import Memory, Range
@@ -38,14 +37,6 @@ class _Route:
     size: int
     bound: Place  # What kernels see.
     mapped: Place | None  # What the host sees: `bound`, a place copied to or from it, or None for a buffer of its own.
-
-
-class _Chunk(NamedTuple):
-    value: int
-    start: int
-    size: int
-    address: int
-    onward: CommandBuffer | None
 
 
 class Recording:
@@ -86,7 +77,7 @@ class Recording:
 
         self.launches = [launch_of(step, engine.pipelines, whole) for step in self.steps]
         self._pool = CommandPool(engine.device)
-        self._prepare_inputs(inputs, engine.policy.chunk)
+        self._prepare_inputs(inputs, engine.policy)
         self._reads = [(route.index, self._view(route), route.spec.number) for route in outputs if route.mapped]
         self._loans = [
             (route, Memory.DEVICE if route.index in resident else Memory.HOST) for route in outputs if not route.mapped
@@ -123,8 +114,8 @@ class Recording:
         stream = self._stream
         # Whatever can fail comes before any work, which may change the state.
         leases = [self._pools[memory].lease(route.bound.size) for route, memory in self._loans]
-        if self._chunks:
-            self._send_chunks(values)
+        if self._sender:
+            self._sender.send(values)
         if self._arrivals:
             sources = [Range(values[route.index].lease.buffer, 0, route.size) for route in self._arrivals]
             stream.submit(stream.copies(list(zip(sources, map(self._bound, self._arrivals), strict=True))))
@@ -146,25 +137,6 @@ class Recording:
         array = lease.buffer.view(0, route.size, lease).view(STORAGE[route.spec.dtype]).reshape(route.shape)
         return array.copy() if self._pools[memory].overdrawn else array
 
-    def _send_chunks(self, values: list[Any]) -> None:
-        addresses = {}
-        for route, view in self._large:
-            value = values[route.index]
-            if type(value) is not np.ndarray:
-                addresses[route.index] = value.data_ptr()
-            elif value.flags.c_contiguous and value.dtype.isnative:
-                addresses[route.index] = value.ctypes.data
-            else:
-                view[...] = value
-
-        def send(chunk: _Chunk) -> None:
-            if chunk.value in addresses:
-                ctypes.memmove(chunk.address, addresses[chunk.value] + chunk.start, chunk.size)
-            if chunk.onward:
-                self._stream.submit(chunk.onward)
-
-        in_parallel(send, self._chunks)
-
     def _failed_check(self) -> InputError:
         number, value = int(self._status[0]) - 1, int(self._status[1:3].copy().view(np.int64)[0])
         check = self._segment.checks[min(number, len(self._segment.checks) - 1)]
@@ -179,34 +151,28 @@ class Recording:
         data = self._workspace[route.mapped].part(0, route.size).view()
         return data.view(STORAGE[route.spec.dtype]).reshape(route.shape)
 
-    def _prepare_inputs(self, inputs: Sequence[_Route], least_chunk: int) -> None:
+    def _prepare_inputs(self, inputs: Sequence[_Route], policy: Policy) -> None:
         self._arrivals = [route for route in inputs if not route.mapped]
-        views = [(route, self._view(route)) for route in inputs if route.mapped and route.size]
-        self._large = [(route, view) for route, view in views if route.size >= 2 * least_chunk]
-        self._writes = [(r.index, view, view.ctypes.data, r.size) for r, view in views if r.size < 2 * least_chunk]
-        # Two rounds for each thread: the bus carries the first while they copy the second.
-        chunk = max(least_chunk, sum(route.size for route, _ in self._large) // (2 * THREADS))
-        self._chunks = []
-        for route, view in self._large:
-            step = -(-route.size // math.ceil(route.size / chunk) // 4096) * 4096
-            for start in range(0, route.size, step):
-                size, onward = min(step, route.size - start), None
-                if route.mapped and route.mapped != route.bound:
-                    with CommandBuffer(self._pool) as onward:
-                        source, destination = self._workspace[route.mapped], self._workspace[route.bound]
-                        onward.copy(source.part(start, size), destination.part(start, size))
-                self._chunks.append(_Chunk(route.index, start, size, view.ctypes.data + start, onward))
+        self._writes, large = [], []
+        for route in inputs:
+            if route.mapped and route.size >= policy.large_input:
+                mapped = self._workspace[route.mapped].part(0, route.size)
+                large.append(LargeInput(route.index, self._view(route), mapped, self._bound(route)))
+            elif route.mapped and route.size:
+                view = self._view(route)
+                self._writes.append((route.index, view, view.ctypes.data, route.size))
+        self._sender = Sender(large, policy.chunk, self._stream, self._pool) if large else None
 
     def _record(self, inputs: Sequence[_Route], outputs: Sequence[_Route], piece_flops: int) -> None:
         workspace, access = self._workspace, kernel_access(self.launches)
-        chunked = {route.index for route, _ in self._large}
+        small = {write[0] for write in self._writes}
         pieces = list(_pieces(self.steps, piece_flops))
         self._pieces = [CommandBuffer(self._pool) for _ in pieces]
         for commands, piece in zip(self._pieces, pieces, strict=True):
             with commands:
                 if piece is pieces[0] and any(route.mapped != route.bound for route in inputs):
                     for route in inputs:
-                        if route.mapped and route.mapped != route.bound and route.index not in chunked:
+                        if route.mapped and route.mapped != route.bound and route.index in small:
                             commands.copy(workspace[route.mapped], workspace[route.bound])
                     commands.barrier(TRANSFER, access)
                 commands.launch(self.launches[piece], access)
@@ -218,7 +184,7 @@ class Recording:
                             commands.copy(workspace[bound], workspace[mapped])
                     if any(mapped for _, mapped in copied):
                         commands.barrier(TRANSFER, HOST)
-        self._is_plain = len(pieces) == 1 and not (self._chunks or self._arrivals or self._loans)
+        self._is_plain = len(pieces) == 1 and not (self._sender or self._arrivals or self._loans)
 
 
 def _route_input(

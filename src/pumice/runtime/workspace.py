@@ -9,7 +9,7 @@ from typing import NamedTuple
 from pumice.errors import DeviceError
 from pumice.plan.steps import padded
 from pumice.vulkan.device import Device
-from pumice.vulkan.memory import Buffer, Memory, Range, has_shared_memory
+from pumice.vulkan.memory import Buffer, Memory, Range, shared_bytes
 from pumice.vulkan.stream import Stream
 
 _ALIGNMENT = 256  # No device asks for more.
@@ -23,15 +23,18 @@ class Policy:
     direct_input: int  # Up to this, the host writes where kernels read. Above it, the GPU copies from staging.
     direct_output: int  # Up to this, kernels write where the host reads. Scattered writes over a bus are slow.
     lent_output: int  # From this on, a result is the very memory that the GPU copied to.
-    chunk: int  # An input of two chunks or more is copied in threads, and each chunk is sent as soon as it is ready.
+    large_input: int  # From this on, an input is copied by several cores.
+    chunk: int  # The least that is worth a thread or a submission of its own.
     piece_flops: int  # Work in one submission: some tens of milliseconds, far under any driver's watchdog.
 
     @staticmethod
     def of(device: Device) -> "Policy":
         if device.unified:
-            return Policy(_UNLIMITED, 512 << 10, 512 << 10, 2 << 20, 2 * 10**9 if device.target.software else 10**10)
-        direct_input = 256 << 10 if has_shared_memory(device) else -1
-        return Policy(direct_input, 16 << 10, 512 << 10, 1 << 20, device.target.cores * 4 * 10**9)
+            piece_flops = 2 * 10**9 if device.target.software else 10**10
+            return Policy(_UNLIMITED, 512 << 10, 512 << 10, 2 << 20, 2 << 20, piece_flops)
+        # Without a resizable BAR the host reaches only 256 MiB of the device, which every process shares.
+        direct_input = min(shared_bytes(device) // 64, 8 << 20) or -1
+        return Policy(direct_input, 16 << 10, 512 << 10, 384 << 10, 1 << 20, device.target.cores * 4 * 10**9)
 
 
 class Use(Enum):

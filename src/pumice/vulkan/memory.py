@@ -35,9 +35,11 @@ class Memory(Enum):
     HOST = (_MAPPED | _CACHED, _MAPPED)
 
 
-def has_shared_memory(device: Device) -> bool:
-    """Whether the host can write straight into the device's own memory."""
-    return bool(_memory_types(device, _LOCAL | _MAPPED))
+def shared_bytes(device: Device) -> int:
+    """How much of the device's own memory the host can write straight into."""
+    properties = device.adapter.memory_properties
+    heaps = (properties.memoryTypes[index].heapIndex for index in _memory_types(device, _LOCAL | _MAPPED))
+    return int(max((properties.memoryHeaps[heap].size for heap in heaps), default=0))
 
 
 def _memory_types(device: Device, wanted: int) -> list[int]:
