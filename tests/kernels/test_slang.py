@@ -100,7 +100,7 @@ def test_each_source_is_compiled_once(compiles):
 
 def test_the_key_covers_imported_files(compiles, monkeypatch, tmp_path):
     monkeypatch.setattr(slang, "SHADERS", tmp_path)
-    monkeypatch.setattr(slang, "_KERNELS_PER_SESSION", 1)
+    monkeypatch.setattr(slang, "_idle", [])
     (tmp_path / "elsewhere").mkdir()
     (tmp_path / "elsewhere/outer.slang").write_text("A file in the working directory must not be imported.")
     monkeypatch.chdir(tmp_path / "elsewhere")

@@ -32,13 +32,16 @@ class _Compiler:
         self._slang = libslang.GlobalSession()
         self._session: libslang.Session | None = None
         self._version = (0, 0)
+        self._seen: dict[str, str] = {}  # The files that the session may have parsed, as they were then.
 
-    def compile(self, source: str, version: tuple[int, int]) -> bytes:
-        if self._session and (version != self._version or self._session.compiled >= _KERNELS_PER_SESSION):
+    def compile(self, source: str, version: tuple[int, int], files: dict[str, str]) -> bytes:
+        edited = any(self._seen.get(name, text) != text for name, text in files.items())
+        if self._session and (edited or version != self._version or self._session.compiled >= _KERNELS_PER_SESSION):
             self._session.close()
             self._session = None
         if not self._session:
-            self._session, self._version = self._slang.session(version, SHADERS), version
+            self._session, self._version, self._seen = self._slang.session(version, SHADERS), version, {}
+        self._seen |= files
         try:
             return self._session.compile(source)
         except libslang.SlangError as error:
@@ -97,14 +100,17 @@ def compile_all(sources: Sequence[str], spirv_version: tuple[int, int]) -> list[
     # These modules' own text stands for the options that Slang gets, and for what is done to its output.
     recipe = (Path(file).read_bytes() for file in (__file__, libslang.__file__, spirv.__file__))
     settings = cache.key(libslang.version(), str(spirv_version), *recipe)
-    keys = {source: cache.key(settings, source, *_dependencies(source, {}).values()) for source in set(sources)}
+    files = {source: _dependencies(source, {}) for source in set(sources)}
+    keys = {source: cache.key(settings, source, *texts.values()) for source, texts in files.items()}
     modules = {source: module for source, key in keys.items() if (module := cache.read("kernels", key))}
     missing = [source for source in dict.fromkeys(sources) if source not in modules]
 
     def compile_one(source: str) -> bytes:
         with _borrowed_compiler() as compiler:
-            module = spirv.forbid_contraction(spirv.narrow_capabilities(compiler.compile(source, spirv_version)))
-        cache.write("kernels", keys[source], module)
+            module = compiler.compile(source, spirv_version, files[source])
+        module = spirv.forbid_contraction(spirv.narrow_capabilities(module))
+        if _dependencies(source, {}) == files[source]:  # An edit while compiling must not poison the cache.
+            cache.write("kernels", keys[source], module)
         return module
 
     pool = ThreadPoolExecutor(_threads(len(missing)))
