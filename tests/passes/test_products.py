@@ -7,8 +7,9 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+import pumice
 from pumice.vulkan import open_device
-from tests.support import check
+from tests.support import assert_matches, check
 
 
 class Layers(nn.Module):
@@ -33,28 +34,39 @@ def gated_and_kept(x, gate, value):
 
 
 SIBLINGS = {
-    "three widths": (lambda x, q, k, v: (q(x) * 0.5, k(x).relu(), v(x)), [(24, 40), (24, 8), (24, 16)], 1),
-    "gated": (lambda x, gate, value: F.silu(gate(x)) * value(x), [(24, 40)] * 2, 1),
-    "gate is needed too": (gated_and_kept, [(24, 40)] * 2, 2),
-    "gate is read elsewhere": (lambda x, gate, value: gate(x).flip(-1) * value(x), [(24, 40)] * 2, 2),
-    "odd width": (lambda x, a, b: (a(x), b(x)), [(24, 7), (24, 16)], 2),
-    "other operand": (lambda x, a, b: (a(x), b(x.flip(0))), [(24, 16)] * 2, 2),
-    "one after another": (lambda x, a, b: b(a(x)), [(24, 24)] * 2, 2),
+    "three widths": (lambda x, q, k, v: (q(x) * 0.5, k(x).relu(), v(x)), [(32, 40), (32, 8), (32, 16)], 1),
+    "gated": (lambda x, gate, value: F.silu(gate(x)) * value(x), [(32, 40)] * 2, 1),
+    "gate is needed too": (gated_and_kept, [(32, 40)] * 2, 2),
+    "gate is read elsewhere": (lambda x, gate, value: gate(x).flip(-1) * value(x), [(32, 40)] * 2, 2),
+    "equal weights": (lambda x, a: (a(x), F.linear(x, a.weight.clone()).relu()), [(32, 16)], 1),
+    "odd width": (lambda x, a, b: (a(x), b(x)), [(32, 7), (32, 16)], 2),
+    "other operand": (lambda x, a, b: (a(x), b(x.flip(0))), [(32, 16)] * 2, 2),
+    "one after another": (lambda x, a, b: b(a(x)), [(32, 32)] * 2, 2),
 }
 
 
 @pytest.mark.parametrize("name", SIBLINGS)
 def test_siblings(name):
     function, shapes, products = SIBLINGS[name]
-    assert kernels(check(Layers(function, *shapes), torch.randn(19, 24))) == ["matmul"] * products
+    assert kernels(check(Layers(function, *shapes), torch.randn(19, 32))) == ["matmul"] * products
 
 
 @pytest.mark.parametrize("name", ["three widths", "gated"])
 def test_siblings_in_half_precision_with_any_number_of_rows(name):
     function, shapes, _ = SIBLINGS[name]
     options = {"dynamic_shapes": ({0: torch.export.Dim("rows", max=99)},), "precision": "fp16"}
-    program = check(Layers(function, *shapes), torch.randn(19, 24), more_inputs=[(torch.randn(70, 24),)], **options)
+    program = check(Layers(function, *shapes), torch.randn(19, 32), more_inputs=[(torch.randn(70, 32),)], **options)
     assert kernels(program).count("matmul") == 1
+
+
+def test_merged_weights_are_stored_once():
+    function, shapes, _ = SIBLINGS["three widths"]
+    model, x = Layers(function, *shapes).eval(), torch.randn(19, 32)
+    methods = {"many": torch.export.export(model, (x,)), "one": torch.export.export(model, (x[:1],))}
+    program = pumice.compile(methods)
+    assert_matches(program.method("many")(x), model(x))
+    assert_matches(program.method("one")(x[:1]), model(x[:1]))
+    assert sum(len(block.contents) for block in program.plan.weights) == 6
 
 
 def residual_and_norm(x, layer):

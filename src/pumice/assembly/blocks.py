@@ -1,10 +1,12 @@
 """The memory that lasts as long as a program: its weights and its state."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
 
 from pumice.ir.graph import Tensor
+from pumice.ir.ranges import typical
 from pumice.plan.model import Blob, Block, Placement, blob_name
 from pumice.plan.target import Limits
 
@@ -35,6 +37,8 @@ class Blocks:
 
     def place(self, tensor: Tensor) -> tuple[int, int]:
         """The tensor's block and offset."""
+        if tensor.pieces:
+            return self._place_in_a_row(tensor.pieces)
         if tensor not in self._places:
             data = bytes_of(tensor)
             # State starts as zeros anyway, so an empty cache takes no room in the file.
@@ -50,14 +54,27 @@ class Blocks:
         places = [self.place(tensor) for tensor in tensors]
         if len(tensors) == 1:
             return places
-        sizes = [self._aligned(tensor.data.nbytes) for tensor in tensors if tensor.data is not None]
+        sizes = [self._aligned(typical(tensor.numel) * tensor.dtype.itemsize) for tensor in tensors]
         span = max(offset + size for (_, offset), size in zip(places, sizes, strict=True)) - min(x for _, x in places)
         if len({block for block, _ in places}) > 1 or span > self._limits.buffer_range:
             self._make_room(sum(sizes))
-            for tensor in tensors:
-                data = bytes_of(tensor)
-                self._places[tensor] = self._append(add_blob(self._blobs, data), data.size)
-        return [self._places[tensor] for tensor in tensors]
+            self._lay_down([piece for tensor in tensors for piece in tensor.pieces or (tensor,)])
+        return [self.place(tensor) for tensor in tensors]
+
+    def _place_in_a_row(self, pieces: Sequence[Tensor]) -> tuple[int, int]:
+        """Each piece fills whole lines. Those that are new fall into a row by themselves."""
+        sizes = [bytes_of(piece).size for piece in pieces]
+        places = [self.place(piece) for piece in pieces]
+        block, start = places[0]
+        if places != [(block, start + offset) for offset in itertools.accumulate(sizes[:-1], initial=0)]:
+            self._make_room(sum(sizes))
+            self._lay_down(pieces)
+        return self._places[pieces[0]]
+
+    def _lay_down(self, tensors: Sequence[Tensor]) -> None:
+        for tensor in tensors:
+            data = bytes_of(tensor)
+            self._places[tensor] = self._append(add_blob(self._blobs, data), data.size)
 
     def _aligned(self, size: int) -> int:
         alignment = max(self._limits.offset_alignment, _ALIGNMENT)

@@ -60,6 +60,7 @@ class Tensor:
     host: HostForm | None = None  # Of whatever the host holds.
     part_of: Tensor | None = None  # The tensor whose memory this is a run of, if not its own.
     start: Index = 0  # Where that run begins, in elements.
+    pieces: tuple[Tensor, ...] = ()  # A constant may have no data of its own, and be these laid end to end.
 
     @property
     def whole(self) -> Tensor:

@@ -17,7 +17,7 @@ from pumice.kernels.indices import spell_size
 from pumice.kernels.launch import Launch
 from pumice.kernels.spelling import type_name
 from pumice.kernels.storage import Storage, unit_type
-from pumice.plan.target import SOFTWARE_LOOP_LIMIT, Target
+from pumice.plan.target import SOFTWARE_LOOP_LIMIT, Feature, Target
 
 Parameters: TypeAlias = Sequence[Var | Placeholder]
 
@@ -91,49 +91,42 @@ class KernelBuilder:
         self._define_function(f"Fetched_{name}", f"fetch_{name}", parameters, body)
         return Fetched(f"Fetched_{name}", fields)
 
-    def function(
-        self, name: str, parameters: Parameters, values: Sequence[Scalar], fetched: Fetched | None = None
-    ) -> None:
+    def function(self, name: str, parameters: Parameters, values: Sequence[Scalar], *fetched: Fetched) -> None:
         """Defines `name(parameters)`, which gives one to four values. Neighbouring loads become one.
 
         Each variable's argument must lie within its extent, which is all that keeps unclamped loads in bounds.
         """
-        body = self.emitter(parameters, fetched)
+        body = self.emitter(parameters, *fetched)
         kind = type_name(values[0].dtype) + (str(len(values)) if len(values) > 1 else "")
         body.line(f"return {kind}({', '.join(body.values(values))});")
-        self._define_function(kind, name, parameters, body, fetched)
+        self._define_function(kind, name, parameters, body, *fetched)
 
-    def packed_function(
-        self, name: str, parameters: Parameters, values: Sequence[Scalar], fetched: Fetched | None = None
-    ) -> None:
+    def packed_function(self, name: str, parameters: Parameters, values: Sequence[Scalar], *fetched: Fetched) -> None:
         """As `function`, for 2, 4 or 8 floats given as halves in a uint, uint2 or uint4.
 
         Halves that come straight from memory, masked or not, are never converted.
         """
-        body = self.emitter(parameters, fetched)
+        body = self.emitter(parameters, *fetched)
         kind = unit_type(2 * len(values))
         body.line(f"return {kind}({', '.join(body.packed_halves(values))});")
-        self._define_function(kind, name, parameters, body, fetched)
+        self._define_function(kind, name, parameters, body, *fetched)
 
-    def store_function(
-        self, name: str, parameters: Parameters, stores: Sequence[Store], fetched: Fetched | None = None
-    ) -> None:
+    def store_function(self, name: str, parameters: Parameters, stores: Sequence[Store], *fetched: Fetched) -> None:
         """Defines `void name(parameters)`, which does the stores. Neighbouring ones become one."""
-        body = self.emitter(parameters, fetched)
+        body = self.emitter(parameters, *fetched)
         body.store(stores)
-        self._define_function("void", name, parameters, body, fetched)
+        self._define_function("void", name, parameters, body, *fetched)
 
-    def emitter(self, parameters: Parameters, fetched: Fetched | None = None) -> Emitter:
+    def emitter(self, parameters: Parameters, *fetched: Fetched) -> Emitter:
         body = Emitter(self, {parameter: f"p{i}" for i, parameter in enumerate(parameters)})
-        body.names.update({unit: f"fetched.{field}" for unit, field in (fetched.fields if fetched else {}).items()})
+        for given in fetched:
+            body.names.update({unit: f"{given.type.lower()}.{field}" for unit, field in given.fields.items()})
         return body
 
-    def _define_function(
-        self, kind: str, name: str, parameters: Parameters, body: Emitter, fetched: Fetched | None = None
-    ) -> None:
+    def _define_function(self, kind: str, name: str, parameters: Parameters, body: Emitter, *fetched: Fetched) -> None:
         types = ("int" if isinstance(x, Var) else type_name(x.dtype) for x in parameters)
-        signature = ", ".join(f"{kind} p{i}" for i, kind in enumerate(types))
-        signature = f"{fetched.type} fetched, {signature}" if fetched else signature
+        given = (f"{x.type} {x.type.lower()}" for x in fetched)
+        signature = ", ".join((*given, *(f"{kind} p{i}" for i, kind in enumerate(types))))
         self.define(f"[ForceInline] {kind} {name}({signature})\n{{\n{body.text}\n}}")
 
     def loops(self, rounds: Index) -> None:
@@ -166,6 +159,7 @@ class KernelBuilder:
         fields = "".join(f" int s{i};" for i in range(len(self._constants)))
         parts = [
             "import math;",
+            f"import int64_{'native' if self.target.has(Feature.INT64) else 'pairs'};",
             *self.storage.declarations(),
             f"struct Sizes {{{fields} }};\n[[vk::push_constant]] ConstantBuffer<Sizes> sizes;" if fields else "",
             *self._definitions,

@@ -5,7 +5,7 @@ then shares the row's other axes. Pointwise work is the case of one element to a
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pumice.ir import ops
 from pumice.ir.algebra import ceil_div, known_multiple, unflatten
@@ -91,13 +91,16 @@ def schedules(node: Loops, target: Target) -> Iterator[Schedule]:
     """The default, then others worth timing."""
     usual, nest = default_schedule(node, target), _nest(node)
     yield usual
-    for invocations in (64, 128, 256):
-        for team in {max(usual.team // 4, 1), max(usual.team // 2, 1), usual.team, 2 * usual.team, 4 * usual.team}:
-            for rows in {1, 2, usual.rows}:
-                candidate = Schedule(team, usual.width, rows, invocations)
-                fits = team <= invocations <= target.limits.invocations and known_multiple(nest.row_count, rows)
-                if fits and candidate != usual and (team == 1 or nest.reductions):
-                    yield candidate
+    teams = (int(usual.team * factor) for factor in (2, 0.5, 4, 0.25) if nest.reductions)
+    others = [
+        *(replace(usual, team=team, invocations=max(team, usual.invocations)) for team in teams if team),
+        *(replace(usual, rows=rows) for rows in (2 * usual.rows, usual.rows // 2) if 1 <= rows <= 8),
+        *(replace(usual, invocations=count) for count in (256, 128, 64) if count != usual.invocations),
+    ]
+    for other in others:
+        fits = other.team <= other.invocations <= min(target.limits.invocations, 512)
+        if fits and known_multiple(nest.row_count, other.rows):
+            yield other
 
 
 def _width(accesses: Sequence[Load], var: Var) -> int:

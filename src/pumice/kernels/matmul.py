@@ -11,7 +11,6 @@ from pumice.ir.scalar import Placeholder, Scalar, loads
 from pumice.kernels.builder import KernelBuilder, at_each, stores_at_each
 from pumice.kernels.launch import Launch
 from pumice.kernels.matmul_costs import ranked
-from pumice.kernels.matmul_tensor import generate_tensor_matmul
 from pumice.kernels.matmul_tiling import Footprint, Problem, Tiling, fragment
 from pumice.plan.dtypes import DType
 from pumice.plan.target import Target
@@ -19,12 +18,22 @@ from pumice.plan.target import Target
 
 def tilings(node: MatMul, target: Target) -> Iterator[Tiling]:
     """The default, then others worth timing."""
-    return iter(ranked(problem(node), target))
+    return iter(ranked(problem(node, target), target))
 
 
-def problem(node: MatMul) -> Problem:
-    batch, rows, columns = (max(typical(axis.extent), 1) for axis in oriented(node).axes)
-    return Problem(batch, rows, columns, max(typical(node.k.extent), 1), node.precision is DType.F16)
+def problem(node: MatMul, target: Target) -> Problem:
+    node = oriented(node)
+    batch, rows, columns, depth = (max(typical(axis.extent), 1) for axis in (*node.axes, node.k))
+    a, b = (_loads_in_a_vector(node, operand, target) for operand in node.operands)
+    return Problem(batch, rows, columns, depth, node.precision is DType.F16, (a, b))
+
+
+def _loads_in_a_vector(node: MatMul, operand: Scalar, target: Target) -> int:
+    width = _vector(node)
+    vector = Var(ceil_div(node.k.extent, width))
+    body = KernelBuilder(node, target).emitter((*node.axes, vector))
+    body.prepare(loads(*at_each([operand], [{node.k: vector * width + i} for i in range(width)])))
+    return max(len(body.units), 1)
 
 
 def oriented(node: MatMul) -> MatMul:
@@ -38,8 +47,6 @@ def oriented(node: MatMul) -> MatMul:
 
 def generate_matmul(node: MatMul, target: Target, tiling: Tiling) -> Launch:
     node = oriented(node)
-    if tiling.form == "tensor":
-        return generate_tensor_matmul(node, target, tiling)
     kernel, footprint = KernelBuilder(node, target), Footprint(tiling, target)
     batch, m, n = node.axes
     steps, down, across = (
@@ -58,8 +65,8 @@ def generate_matmul(node: MatMul, target: Target, tiling: Tiling) -> Launch:
         TILE_M=tiling.rows,
         TILE_N=tiling.columns,
         TILE_K=tiling.depth,
-        DOWN=tiling.down if tiling.form != "workgroup" else 1,
-        ACROSS=tiling.across if tiling.form != "workgroup" else 1,
+        DOWN=tiling.down,
+        ACROSS=tiling.across,
         SLICES=tiling.slices,
         STAGES=min(tiling.stages, max(interval(steps)[1], 1)),
         BUFFERS=tiling.buffers,
@@ -73,12 +80,11 @@ def generate_matmul(node: MatMul, target: Target, tiling: Tiling) -> Launch:
         WIDTH=width,
         EARLY=footprint.passes == 1 and results <= 16,
     )
+    # Written out, a few steps need no tests for the end, and their addresses are constants.
+    short = tiling.form == "matrix" and isinstance(steps, int) and steps <= 8 and not target.software
+    kernel.define(f"#define STEP_LOOP {'unroll' if short else 'loop'}")
     kernel.define(f"#define MATRIX_UNITS {int(tiling.form != 'scalar')}")
-    if tiling.form == "workgroup":
-        kernel.define("#define SCOPE MemoryScope.Workgroup")
-        kernel.constants(FRAGMENT_M=tiling.rows, FRAGMENT_N=tiling.columns, FRAGMENT_K=tiling.depth)
     if tiling.form == "matrix" and (shape := fragment(target)):
-        kernel.define("#define SCOPE MemoryScope.Subgroup")
         kernel.constants(FRAGMENT_M=shape.m, FRAGMENT_N=shape.n, FRAGMENT_K=shape.k)
     _define_operand(kernel, "a", node, node.a, m, tiling.depth)
     _define_operand(kernel, "b", node, node.b, n, tiling.depth)
@@ -130,5 +136,7 @@ def _define_results(kernel: KernelBuilder, node: MatMul, width: int) -> None:
             node.stores, [{n: run * width + i, RESULT: results[i], NEXT_RESULT: results[i | 1]}]
         )
     ]
-    fetched = kernel.fetch_function("result", (batch, m, run), [x for store in stores for x in store.expressions])
-    kernel.store_function("store_result", (batch, m, run, *results), stores, fetched)
+    read = loads(*(x for store in stores for x in store.expressions))
+    columns = kernel.fetch_function("columns", (batch, run), [x for x in read if m not in x.free])
+    elements = kernel.fetch_function("elements", (batch, m, run), [x for x in read if m in x.free])
+    kernel.store_function("store_results", (batch, m, run, *results), stores, columns, elements)

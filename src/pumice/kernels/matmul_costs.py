@@ -58,7 +58,8 @@ def ranked(problem: Problem, target: Target) -> tuple[Tiling, ...]:
     tilings, _ = space(target, problem.half)
     chosen: list[Tiling] = []
     shapes: Counter[tuple[int, int]] = Counter()
-    for number in np.argsort(nanoseconds(problem, target), kind="stable"):
+    times = nanoseconds(problem, target)
+    for number in np.argsort(times, kind="stable")[: np.isfinite(times).sum()]:
         tiling = tilings[number]
         shapes[tiling.rows, tiling.columns] += 1
         if shapes[tiling.rows, tiling.columns] <= _ALIKE:
@@ -108,18 +109,20 @@ def nanoseconds(problem: Problem, target: Target) -> NDArray[np.float64]:
 
 
 @functools.lru_cache(16)
-def space(target: Target, half: bool) -> tuple[tuple[Tiling, ...], NDArray[np.float64]]:
+def space(target: Target, half: bool, matrix: bool = True) -> tuple[tuple[Tiling, ...], NDArray[np.float64]]:
     """Every sensible tiling that fits the target; and their numbers, threads and shared bytes as columns of a table."""
-    found = [x for x in (Footprint(tiling, target) for tiling in _tilings(target, half)) if x.fits]
+    found = [x for x in (Footprint(tiling, target) for tiling in _tilings(target, half, matrix)) if x.fits]
+    if matrix and not found:
+        return space(target, half, matrix=False)
     table = [(*tuple(vars(x.tiling).values())[1:], x.invocations, x.shared_units * UNIT) for x in found]
     return tuple(x.tiling for x in found), np.array(table, np.float64).T
 
 
-def _tilings(target: Target, half: bool) -> Iterator[Tiling]:
-    shape, vector = fragment(target) if half else None, 8 if half else 4
+def _tilings(target: Target, half: bool, matrix: bool) -> Iterator[Tiling]:
+    shape, vector = fragment(target) if half and matrix else None, 8 if half else 4
     if shape:
         form, width, grain, most_threads = "matrix", target.subgroup_size or 1, shape.k, 512
-        counts, spans = (1, 2, 4), [(i * shape.m, j * shape.n) for i in (1, 2, 3, 4) for j in (1, 2, 3, 4)]
+        counts, spans = (1, 2, 4), [(i * shape.m, j * shape.n) for i in (1, 2, 3, 4, 5, 7) for j in (1, 2, 3, 4)]
     else:
         form, width, grain, most_threads = "scalar", 1, 4, 256
         counts, spans = (4, 8, 16), [(i, j) for i in (2, 4, 7, 8) for j in (4, 8)]

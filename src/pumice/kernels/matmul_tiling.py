@@ -15,7 +15,7 @@ UNIT = 16
 class Tiling:
     """A workgroup's share of a product, and how its workers divide it. A worker is a thread, or a subgroup."""
 
-    form: Literal["scalar", "matrix", "workgroup", "tensor"]
+    form: Literal["scalar", "matrix"]
     rows: int
     columns: int
     depth: int  # Taken in each step.
@@ -35,6 +35,7 @@ class Problem:
     columns: int
     depth: int
     half: bool
+    loads: tuple[int, int] = (1, 1)  # That a vector of each operand takes: more where it is gathered or computed.
 
 
 def fragment(target: Target) -> MatrixShape | None:
@@ -76,7 +77,7 @@ class Footprint:
     def passes(self) -> int:
         """How many times shared memory is filled with results."""
         t, shape = self.tiling, fragment(self.target)
-        bands = 1 if t.form == "workgroup" else t.rows // t.down // (shape.m if shape and t.form == "matrix" else 1)
+        bands = t.rows // t.down // (shape.m if shape and t.form == "matrix" else 1)
         for passes in range(1, bands):
             few = t.rows * t.columns <= 16 * passes * self.invocations  # Or the epilogue's code would be long.
             if bands % passes == 0 and few and self.result_units(passes) * UNIT <= self.target.limits.shared_bytes:

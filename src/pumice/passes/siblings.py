@@ -1,9 +1,8 @@
 """Runs products of one left operand in one dispatch: queries, keys and values, or a gated layer's two halves.
 
-Their weights stay apart, as every other kernel and method finds them. The merged product selects one by its column.
+Their weights are not copied. They are laid end to end, where other kernels and methods still find each by itself.
 """
 
-import dataclasses
 import functools
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -11,7 +10,7 @@ from collections.abc import Hashable, Sequence
 from pumice.ir import ops
 from pumice.ir.algebra import known_multiple
 from pumice.ir.bindings import bindings_needed
-from pumice.ir.graph import NEXT_RESULT, RESULT, Graph, MatMul, Node, Role, Store
+from pumice.ir.graph import NEXT_RESULT, RESULT, Graph, MatMul, Node, Role, Store, Tensor
 from pumice.ir.index import Index, Var, total
 from pumice.ir.ranges import step
 from pumice.ir.rewrite import Rewriter
@@ -20,6 +19,8 @@ from pumice.passes.ordering import waves
 from pumice.plan.target import Target
 
 _MOST_SIBLINGS = 4  # Each brings its epilogue's code along.
+_LINE_BYTES = 256  # Weights start on such lines.
+_MOST_BYTES = 1 << 27  # Larger products fill any device by themselves.
 _RUN = 8  # Results are stored this many at a time, and such a run must belong to one product.
 
 
@@ -34,28 +35,30 @@ def merge_gated_products(graph: Graph, target: Target) -> Graph:
             continue
         if store.base or gate in replaced or readers[0] in replaced or not overwritten.isdisjoint(gate.reads):
             continue
-        if (pair := _paired(gate, readers[0])) and _fits(pair, target):
+        if (pair := _paired(gate, readers[0], target)) and _fits(pair, target):
             replaced |= {gate: None, readers[0]: pair}
     return graph.with_nodes(filter(None, (replaced.get(node, node) for node in graph.nodes)))
 
 
-def _paired(gate: Node, value: Node) -> MatMul | None:
+def _paired(gate: Node, value: Node, target: Target) -> MatMul | None:
     assert isinstance(gate, MatMul)
     if not isinstance(value, MatMul) or not _is_mergeable(value) or _extents(gate) != _extents(value):
         return None
-    gate = _on_axes(gate, value, value.axes[2])
+    gate = _on_axes(gate, value, value.axes[2]).replace(axes=value.axes, k=value.k)
     (store,) = gate.stores
     made = Load(store.tensor, store.index)
     elsewhere = any(x.tensor is store.tensor and x is not made for x in value.loads) or made in loads(*value.operands)
     if elsewhere or gate.a is not value.a or gate.precision is not value.precision:
         return None
     batch, m, n = value.axes
-    column = Var(2 * n.extent, "n")
+    column, joined_column = Var(2 * n.extent, "n"), Var(2 * n.extent, "n")
+    if (weights := _joined_weights([gate, value], joined_column, target)) is None:
+        return None
     halved, even = Rewriter({n: column // 2}), ops.less(column % 2, 1)
     joined = Rewriter({made: store.value, RESULT: NEXT_RESULT})
     return value.replace(
         axes=(batch, m, column),
-        b=ops.where(even, halved(gate.b), halved(value.b)),
+        b=Rewriter({joined_column: column % 2 * n.extent + column // 2})(weights),
         stores=tuple(x.rewritten(joined).rewritten(halved).guarded(even) for x in value.stores),
         origins=tuple(dict.fromkeys(gate.origins + value.origins)),
     )
@@ -73,32 +76,67 @@ def merge_sibling_products(graph: Graph, target: Target) -> Graph:
                 nodes.append(node)
         for family in families.values():
             while family:
-                merged = (_side_by_side(family[:count]) for count in range(min(len(family), _MOST_SIBLINGS), 1, -1))
-                node = next((x for x in merged if _fits(x, target)), family[0])
+                merged = (
+                    _side_by_side(family[:count], target) for count in range(min(len(family), _MOST_SIBLINGS), 1, -1)
+                )
+                node = next((x for x in merged if x and _fits(x, target)), family[0])
                 nodes.append(node)
                 family = [x for x in family if x.writes[0] not in node.writes]
     return graph.with_nodes(nodes) if len(nodes) < len(graph.nodes) else graph
 
 
-def _side_by_side(family: Sequence[MatMul]) -> MatMul:
+def _side_by_side(family: Sequence[MatMul], target: Target) -> MatMul | None:
     first = family[0]
     column = Var(total(node.axes[2].extent for node in family), "n")
+    if (weights := _joined_weights(family, column, target)) is None:
+        return None
     start: Index = 0
-    weights: list[tuple[Scalar, Scalar]] = []
     stores: list[Store] = []
     for node in family:
-        width = node.axes[2].extent
-        moved = _on_axes(node, first, column - start)
-        weights.append((ops.less(column, start + width), moved.b))
-        stores += (store.guarded(ops.within(column - start, width)) for store in moved.stores)
-        start += width
-    return dataclasses.replace(
-        first,
-        axes=(*first.axes[:2], column),
-        b=functools.reduce(lambda rest, case: ops.where(*case, rest), reversed(weights), weights[-1][1]),
-        stores=tuple(stores),
-        origins=tuple(dict.fromkeys(origin for node in family for origin in node.origins)),
+        own = ops.within(column - start, node.axes[2].extent)
+        stores += (store.guarded(own) for store in _on_axes(node, first, column - start).stores)
+        start += node.axes[2].extent
+    origins = tuple(dict.fromkeys(origin for node in family for origin in node.origins))
+    return first.replace(axes=(*first.axes[:2], column), b=weights, stores=tuple(stores), origins=origins)
+
+
+def _joined_weights(family: Sequence[MatMul], column: Var, target: Target) -> Scalar | None:
+    """The first product's right operand, running on through the others' constants, if that is what they read."""
+    first, constants = family[0], [list(dict.fromkeys(x.tensor for x in loads(node.b))) for node in family]
+    if any(len(own) != len(constants[0]) for own in constants):
+        return None
+    places: list[dict[Tensor, tuple[Tensor, Index]]] = [{} for _ in family]
+    for pieces in zip(*constants, strict=True):
+        if (whole := _end_to_end(pieces, target)) is None:
+            return None
+        for number, piece in enumerate(pieces):
+            places[number][piece] = whole, total(x.numel for x in pieces[:number])
+
+    def operand(number: int, at: Index) -> Scalar:
+        def moved(load: Load) -> Scalar:
+            whole, start = places[number][load.tensor]
+            return Load(whole, (start + load.index[0],))
+
+        return Rewriter(on_load=moved)(_on_axes(family[number], first, at).b)
+
+    start: Index = 0
+    for number, node in enumerate(family):
+        if operand(0, start + node.axes[2]) is not operand(number, node.axes[2]):
+            return None
+        start += node.axes[2].extent
+    return operand(0, column)
+
+
+def _end_to_end(pieces: Sequence[Tensor], target: Target) -> Tensor | None:
+    dtype, line = pieces[0].dtype, max(target.limits.offset_alignment, _LINE_BYTES)
+    sizes = [x.whole.data.nbytes if x.role is Role.CONSTANT and x.whole.data is not None else 0 for x in pieces]
+    fit = all(size and size % line == 0 for size in sizes) and sum(sizes) <= min(
+        target.limits.buffer_range, _MOST_BYTES
     )
+    wholes = tuple(dict.fromkeys(x.whole for x in pieces if x.dtype is dtype and x.numel == x.whole.numel))
+    if not fit or len(wholes) < len(pieces):
+        return None
+    return Tensor("siblings", (sum(sizes) // dtype.itemsize,), dtype, Role.CONSTANT, pieces=wholes)
 
 
 def _is_mergeable(node: Node) -> bool:

@@ -1,6 +1,7 @@
 """Times the candidate kernels of each distinct node, and remembers the winners for the device and its driver."""
 
 import contextlib
+import dataclasses
 import json
 import math
 import os
@@ -16,7 +17,7 @@ from pumice import cache, progress
 from pumice.assembly.kernels import compile_kernels
 from pumice.debug import Dump
 from pumice.errors import LoweringError, PumiceWarning
-from pumice.ir.graph import Node, Role
+from pumice.ir.graph import Node, Role, Tensor
 from pumice.kernels.generate import candidates, generate
 from pumice.kernels.launch import Launch
 from pumice.plan.model import Blob, Kernel
@@ -26,6 +27,8 @@ from pumice.vulkan import Device, open_device
 from pumice.vulkan.pipelines import Pipeline, build_pipelines
 
 _SECONDS = 120.0
+_MOST_CANDIDATES = 8
+_MINOR_SHARE = 0.03  # A node with less of the model's work than this gets half as many.
 _MARGIN = 0.98  # A candidate must beat the default by more than the timer's noise.
 _DISPATCH_FLOPS = 50_000_000  # Work that takes about as long as an empty dispatch.
 
@@ -49,23 +52,31 @@ _Built: TypeAlias = tuple[_Search, Sequence[Launch], Sequence[Kernel], dict[str,
 
 
 def tuned(nodes: Sequence[Node], target: Target, selection: object) -> list[Hashable]:
-    searches: dict[str, _Search] = {}
-    keys = []
-    for node in nodes:
-        choices = tuple(dict.fromkeys(candidates(node, target)))
-        launch = generate(node, target, choices[0])
-        sizes = [typical_size(size) for size in (*launch.constants, *launch.groups)]
-        keys.append(key := cache.key(target.name, target.driver, launch.source, repr(sizes), repr(choices)))
-        searches.setdefault(key, _Search(key, node, choices, typical_size(launch.flops) + _DISPATCH_FLOPS))
+    each = [_search_for(node, target) for node in nodes]
+    searches, work = {x.key: x for x in each}, Counter[str]()
+    for search in each:
+        work[search.key] += search.work
     winners = {key: x.choices[0] if len(x.choices) == 1 else x.stored() for key, x in searches.items()}
-    counts = Counter(keys)
-    # The most work goes first, in case the time runs out.
-    missing = sorted((x for x in searches.values() if winners[x.key] is None), key=lambda x: -counts[x.key] * x.work)
+    missing = []
+    for key, own in work.most_common():  # The most work goes first, in case the time runs out.
+        if winners[key] is None:
+            count = _MOST_CANDIDATES if own >= _MINOR_SHARE * work.total() else _MOST_CANDIDATES // 2
+            missing.append(dataclasses.replace(searches[key], choices=searches[key].choices[:count]))
     if missing and (device := _device(target, selection)):
         constants = {x for node in nodes if node.operands for x in node.reads if x.role is Role.CONSTANT}
-        weights = sum(x.data.nbytes for x in constants if x.data is not None)
+        weights = sum(typical_size(x.numel) * x.dtype.itemsize for x in constants)
         winners.update(_search(missing, target, device, weights))
-    return [winners[key] or searches[key].choices[0] for key in keys]
+    return [winners[x.key] or x.choices[0] for x in each]
+
+
+def _search_for(node: Node, target: Target) -> _Search:
+    choices = tuple(dict.fromkeys(candidates(node, target)))
+    launch = generate(node, target, choices[0])
+    sizes = [typical_size(size) for size in (*launch.constants, *launch.groups) if not isinstance(size, Tensor)]
+    key = cache.key(target.name, target.driver, launch.source, repr(sizes), repr(choices))
+    # Where tensors share a binding, their places are not known until the plan is laid out.
+    placed = any(isinstance(x, Tensor) for x in launch.constants)
+    return _Search(key, node, choices[:1] if placed else choices, typical_size(launch.flops) + _DISPATCH_FLOPS)
 
 
 def _device(target: Target, selection: object) -> Device | None:

@@ -107,8 +107,9 @@ class Trial:
             Window(*self._names[x.tensor], copy * self._strides.get(x.tensor, 0), padded(self._data[x.tensor].size))
             for x in launch.bindings
         )
+        constants = (typical_size(size) for size in launch.constants if not isinstance(size, Tensor))
         x, y, z = map(typical_size, launch.groups)
-        return Dispatch(number, windows, tuple(map(typical_size, launch.constants)), (x, y, z), barrier=True)
+        return Dispatch(number, windows, tuple(constants), (x, y, z), barrier=True)
 
     def __enter__(self) -> Self:
         return self
@@ -120,8 +121,10 @@ class Trial:
 def _contents(tensor: Tensor) -> Blob:
     """A constant's own bytes. Other floats are random; integers are one, which as a mask hides nothing."""
     count = typical_size(tensor.numel)
-    if tensor.data is not None and tensor.role is Role.CONSTANT:
-        data = np.ascontiguousarray(tensor.data)
+    if tensor.pieces:
+        return np.concatenate([_contents(piece) for piece in tensor.pieces])
+    if tensor.role is Role.CONSTANT and tensor.whole.data is not None:
+        data = np.ascontiguousarray(tensor.whole.data).reshape(-1)[typical_size(tensor.start) :][:count]
     elif tensor.dtype.is_float:
         data = np.resize(_noise(tensor.dtype), count)
     else:

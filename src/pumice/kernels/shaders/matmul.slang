@@ -5,9 +5,12 @@
 // small to share out, SLICES sets of workers each take a part of every step, and are added up in a fixed order.
 //
 // The generator supplies, for X in a, b:
-//   fetch_X(batch, row, step, vector)         starts the loads of VECTOR neighbours along the depth
+//   fetch_X(batch, row, step, vector)             starts the loads of VECTOR neighbours along the depth
 //   decode_X(fetched, batch, row, step, vector)   waits for them, and gives 8 halves or 4 floats
-// and likewise fetch_result and store_result, for WIDTH neighbouring results of a row.
+// and for a run of WIDTH neighbouring results of a row:
+//   fetch_columns(batch, run)                     starts the loads that all rows share, such as a bias
+//   fetch_elements(batch, row, run)               starts the others, such as a residual
+//   store_results(columns, elements, batch, row, run, eight sums)
 
 groupshared uint4 shared[SHARED_UNITS];
 
@@ -90,20 +93,22 @@ struct Stage
 // The results leave in PASSES, each of as many rows as shared memory holds, so that they are stored as vectors.
 static const int PASS_ROWS = TILE_M / PASSES;
 static const int RUNS = TILE_N / WIDTH;
-static const int RESULT_ROUNDS = (PASS_ROWS * RUNS + INVOCATIONS - 1) / INVOCATIONS;
+static const int ROWS_AT_ONCE = INVOCATIONS / RUNS;
+static const int RESULT_ROUNDS = (PASS_ROWS + ROWS_AT_ONCE - 1) / ROWS_AT_ONCE;
 
+// A thread keeps to the same columns in all its runs.
 struct Run
 {
     int slot, row, run;
     bool exists;
 
-    __init(Tile tile, int pass, uint item)
+    __init(Tile tile, int pass, int round, uint thread)
     {
-        int down = int(item / RUNS), across = int(item % RUNS);
+        int down = int(thread / RUNS) + round * ROWS_AT_ONCE, across = int(thread % RUNS);
         slot = down * PITCH + across * (WIDTH / 4);
         row = tile.top + pass * PASS_ROWS + down;
         run = tile.left / WIDTH + across;
-        exists = and(down < PASS_ROWS, and(row < M, run * WIDTH < N));
+        exists = and(and(thread < ROWS_AT_ONCE * RUNS, down < PASS_ROWS), and(row < M, run * WIDTH < N));
     }
 };
 
@@ -117,23 +122,31 @@ float4 sum_of_slices(int slot)
 
 struct Epilogue
 {
-    Fetched_result inputs[RESULT_ROUNDS];
+    Fetched_columns columns;
+    Fetched_elements elements[RESULT_ROUNDS];
 
     [ForceInline] [mutating] void fetch(Tile tile, int pass, int thread)
     {
         [unroll] for (int i = 0; i < RESULT_ROUNDS; i++) {
-            let at = Run(tile, pass, i * INVOCATIONS + thread);
-            if (at.exists) inputs[i] = fetch_result(tile.batch, at.row, at.run);
+            let at = Run(tile, pass, i, thread);
+            if (at.exists) elements[i] = fetch_elements(tile.batch, at.row, at.run);
         }
+    }
+
+    [ForceInline] [mutating] void start(Tile tile, int thread)
+    {
+        let at = Run(tile, 0, 0, thread);
+        if (at.exists) columns = fetch_columns(tile.batch, at.run);
+        fetch(tile, 0, thread);
     }
 
     [ForceInline] void store(Tile tile, int pass, int thread)
     {
         [unroll] for (int i = 0; i < RESULT_ROUNDS; i++) {
-            let at = Run(tile, pass, i * INVOCATIONS + thread);
+            let at = Run(tile, pass, i, thread);
             if (at.exists) {
                 float4 x = sum_of_slices(at.slot), y = WIDTH == 8 ? sum_of_slices(at.slot + 1) : x;
-                store_result(inputs[i], tile.batch, at.row, at.run, x.x, x.y, x.z, x.w, y.x, y.y, y.z, y.w);
+                store_results(columns, elements[i], tile.batch, at.row, at.run, x.x, x.y, x.z, x.w, y.x, y.y, y.z, y.w);
             }
         }
     }
@@ -153,24 +166,24 @@ void main(uint3 id: SV_GroupID, uint3 local: SV_GroupThreadID)
 
     // With few results to a thread, what is added to them is read now, which saves a trip to memory at the end.
     Epilogue next;
-    if (EARLY) next.fetch(tile, 0, thread);
+    if (EARLY) next.start(tile, thread);
 
     var worker = Worker(thread);
-    [loop] for (int first = 0; first < STEPS; first += STAGES) {
+    [STEP_LOOP] for (int first = 0; first < STEPS; first += STAGES) {
         [ForceUnroll] for (int s = 0; s < STAGES; s++) {
             int step = first + s;
             if (STEPS % STAGES == 0 || step < STEPS) {
                 int buffer = (step & (BUFFERS - 1)) * (SHARED_OPERANDS / BUFFERS);
                 stages[s].share(tile, step, thread, buffer);
-                if (step + STAGES < STEPS) stages[s].fetch(tile, step + STAGES, thread);
                 GroupMemoryBarrierWithGroupSync();
+                if (step + STAGES < STEPS) stages[s].fetch(tile, step + STAGES, thread);
                 worker.multiply(buffer);
                 if (BUFFERS == 1) GroupMemoryBarrierWithGroupSync();
             }
         }
     }
 
-    if (!EARLY) next.fetch(tile, 0, thread);
+    if (!EARLY) next.start(tile, thread);
     [loop] for (int pass = 0; pass < PASSES; pass++) {
         if (BUFFERS == 2 || pass > 0) GroupMemoryBarrierWithGroupSync();
         worker.share_results(pass);

@@ -2,9 +2,9 @@
 
 using namespace linalg;
 
-typealias FragmentA = CoopMat<half, SCOPE, FRAGMENT_M, FRAGMENT_K, CoopMatMatrixUse.MatrixA>;
-typealias FragmentB = CoopMat<half, SCOPE, FRAGMENT_K, FRAGMENT_N, CoopMatMatrixUse.MatrixB>;
-typealias Sum = CoopMat<float, SCOPE, FRAGMENT_M, FRAGMENT_N, CoopMatMatrixUse.MatrixAccumulator>;
+typealias FragmentA = CoopMat<half, MemoryScope.Subgroup, FRAGMENT_M, FRAGMENT_K, CoopMatMatrixUse.MatrixA>;
+typealias FragmentB = CoopMat<half, MemoryScope.Subgroup, FRAGMENT_K, FRAGMENT_N, CoopMatMatrixUse.MatrixB>;
+typealias Sum = CoopMat<float, MemoryScope.Subgroup, FRAGMENT_M, FRAGMENT_N, CoopMatMatrixUse.MatrixAccumulator>;
 
 static const int ROWS = TILE_M / DOWN / FRAGMENT_M;
 static const int COLUMNS = TILE_N / ACROSS / FRAGMENT_N;

@@ -12,11 +12,11 @@ int b_slot(int column) { return a_slot(TILE_M) + column * UNITS + (column >> 2);
 
 void put(int slot, float4 floats) { shared[slot] = asuint(floats); }
 
-// This reorders the depth, but alike in both operands.
 void put(int slot, uint4 halves)
 {
-    shared[slot] = asuint(f16tof32(halves));
-    shared[slot + VECTORS] = asuint(f16tof32(halves >> 16));
+    // Not f16tof32, which Slang builds from 16-bit types.
+    shared[slot] = asuint(float4(unpackHalf2x16ToFloat(halves.x), unpackHalf2x16ToFloat(halves.y)));
+    shared[slot + VECTORS] = asuint(float4(unpackHalf2x16ToFloat(halves.z), unpackHalf2x16ToFloat(halves.w)));
 }
 
 struct Worker
