@@ -59,6 +59,11 @@ def test_sample_runs_as_one_segment_a_method(name):
     assert_replays(program, name, TOLERANCES.get(name, 1e-4))
 
 
+def test_decomposed_attention_is_one_kernel_again():
+    kernels = [kernel.name for kernel in compiled("attention").plan.kernels]
+    assert kernels.count("attention") == 2  # The sample has a plain one and a causal one.
+
+
 def test_half_precision_blob_compiles_in_half_precision():
     assert_replays(compiled("force_fp16", precision="fp16"), "force_fp16", 5e-3)
 

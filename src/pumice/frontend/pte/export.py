@@ -11,6 +11,7 @@ from pumice.frontend.pte import sizes, trees
 from pumice.frontend.pte.flat import damaged
 from pumice.frontend.pte.model import Method
 from pumice.frontend.pte.operators.integers import as_tensor
+from pumice.frontend.pte.recompose import recompose_safe_softmax
 from pumice.frontend.pte.routine import Routine, Variable, look_up, run
 from pumice.frontend.pte.storage import Storage, zeros
 
@@ -79,6 +80,9 @@ def export(module: Rebuilt) -> ExportedProgram:
             "Compile the model itself with pumice.compile(model, example_inputs)."
         ) from error
     sizes.admit_ones(program)
+    recompose_safe_softmax(program.graph_module)
+    for node in program.graph.nodes:  # Its lines would be this module's, and the user's are not in the file.
+        node.meta.pop("stack_trace", None)
     return program
 
 

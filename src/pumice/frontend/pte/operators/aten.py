@@ -1,6 +1,7 @@
 """Calls ATen operators as a file gives them: in out-variant or in-place form, with every argument by position."""
 
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -103,6 +104,8 @@ def _scalar(value: float, dtype: torch.dtype) -> float:
     if dtype.is_floating_point or dtype.is_complex:
         # Blobs write an absent limit, and in some versions an infinity, as the largest double.
         return math.copysign(math.inf, value) if abs(value) > _FLOAT32_MAX and dtype != torch.float64 else float(value)
+    if abs(value) == sys.float_info.max:
+        return math.copysign(math.inf, value)
     return int(value) if isinstance(value, bool) or (abs(value) <= 2**53 and value == int(value)) else value
 
 

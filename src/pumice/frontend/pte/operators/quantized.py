@@ -12,30 +12,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from pumice.frontend.prequantized import CONVERSIONS, INT8, dequantized, quantize, to_float
 from pumice.frontend.pte.operators.registry import means
-from pumice.frontend.quantized import dequantize
 
-_INT8 = (-128, 127)
-
-
-def _weight(q: Tensor, scales: Tensor, zero_points: Tensor | None = None, *, bits: int = 8, group: int = 0) -> Tensor:
-    """Dequantize rows that have one scale each, or with two-dimensional scales one for each equal part."""
-    rows = q.shape[0]
-    scales = scales[:rows].reshape(rows, -1)
-    if scales.dtype == torch.float64:
-        scales = scales.float()
-    zero_points = None if zero_points is None else zero_points.reshape(rows, -1)
-    weight: Tensor = dequantize(q, scales, zero_points, group or math.prod(q.shape[1:]) // scales.shape[1], bits)
-    return weight
-
-
-def _is_weight(q: Tensor) -> bool:
-    return isinstance(q, torch.nn.Parameter) and q.dtype in (torch.int8, torch.uint8) and q.dim() > 1
-
-
-def _bits(q: Tensor, low: int | None, high: int | None) -> int:
-    narrow = (0, 15) if q.dtype == torch.uint8 else (-8, 7)
-    return 4 if low is not None and high is not None and narrow[0] <= low <= high <= narrow[1] else 8
+for _name, _function in CONVERSIONS.items():
+    means(_name)(_function)
 
 
 def _unpack(packed: Tensor, shifts: Sequence[int], bits: int = 4) -> Tensor:
@@ -48,159 +29,21 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return functional.linear(x, weight.to(x.dtype), None if bias is None else bias[: len(weight)].to(x.dtype))
 
 
-def _number(value: Any) -> Any:
-    return value.float() if isinstance(value, Tensor) else 0.0 if value is None else float(value)
-
-
-# Conversions
-
-
-@means("quantized_decomposed.quantize_per_tensor", "quantized_decomposed.quantize_per_token")
-def quantize(x: Tensor, scale: Any, zero_point: Any, low: int, high: int, *_: Any) -> Tensor:
-    rounded: Tensor = torch.round(x.float() * (1.0 / _number(scale))) + _number(zero_point)
-    return rounded.clamp(float(low), float(high))
-
-
-@means("quantized_decomposed.dequantize_per_tensor", "quantized_decomposed.dequantize_per_token")
-def to_float(q: Tensor, scale: Any, zero_point: Any, *_: Any) -> Tensor:
-    if _is_weight(q) and not isinstance(scale, Tensor):
-        rows = q.shape[0]
-        return _weight(q, torch.full([rows], float(scale)), torch.full([rows], int(zero_point)) if zero_point else None)
-    x: Tensor = (q.float() - _number(zero_point)) * _number(scale)
-    return x
-
-
-def _along(values: Tensor | None, axis: int, rank: int) -> Tensor | None:
-    return None if values is None else values.reshape([-1 if d == int(axis) % rank else 1 for d in range(rank)])
-
-
-@means("quantized_decomposed.quantize_per_channel")
-def quantize_channels(
-    x: Tensor, scales: Tensor, zero_points: Tensor, axis: int, low: int, high: int, *_: Any
-) -> Tensor:
-    return quantize(x, _along(scales, axis, x.dim()), _along(zero_points, axis, x.dim()), low, high)
-
-
-@means("quantized_decomposed.dequantize_per_channel")
-def dequantize_channels(
-    q: Tensor, scales: Tensor, zero_points: Tensor | None, axis: int, low: int, high: int, *_: Any
-) -> Tensor:
-    if _is_weight(q) and axis == 0:
-        return _weight(q, scales, zero_points, bits=_bits(q, low, high))
-    return to_float(q, _along(scales, axis, q.dim()), _along(zero_points, axis, q.dim()))
-
-
-@means("quantized_decomposed.dequantize_per_channel_group")
-def dequantize_groups(q: Tensor, scales: Tensor, zero_points: Tensor | None, low: int, high: int, *_: Any) -> Tensor:
-    return _weight(q, scales, zero_points, bits=_bits(q, low, high))
-
-
-def _blocks(x: Tensor, block: Sequence[int]) -> tuple[Tensor, list[int]]:
-    """View each axis as (blocks, elements of a block). Also give the shape of one number for each block."""
-    counts = [size // length for size, length in zip(x.shape, block, strict=True)]
-    blocks = x.reshape([n for pair in zip(counts, block, strict=True) for n in pair])
-    return blocks, [n for count in counts for n in (count, 1)]
-
-
-def _limits(low: int | None, high: int | None) -> tuple[int, int]:
-    if low is None or high is None:
-        raise NotImplementedError("the file does not state its quantized range")
-    return low, high
-
-
-@means("torchao.quantize_affine")
-def quantize_blocks(
-    x: Tensor, block: Sequence[int], scales: Tensor, zero_points: Tensor | None, _dtype: Any, low: int, high: int
-) -> Tensor:
-    blocks, each = _blocks(x, block)
-    zero_points = None if zero_points is None else zero_points.reshape(each)
-    return quantize(blocks, scales.reshape(each), zero_points, *_limits(low, high)).reshape(x.shape)
-
-
-@means("torchao.dequantize_affine")
-def dequantize_blocks(
-    q: Tensor,
-    block: Sequence[int],
-    scales: Tensor,
-    zero_points: Tensor | None,
-    _dtype: Any,
-    low: int | None,
-    high: int | None,
-    *_: Any,
-) -> Tensor:
-    if _is_weight(q) and q.dim() == 2 and block[0] == 1:
-        return _weight(q, scales.reshape(len(q), -1), zero_points, bits=_bits(q, low, high))
-    blocks, each = _blocks(q, block)
-    return to_float(blocks, scales.reshape(each), None if zero_points is None else zero_points.reshape(each)).reshape(
-        q.shape
-    )
-
-
-# Scales and zero points chosen from the data
-
-
-def _extremes(x: Tensor, axes: Sequence[int], keep: bool) -> tuple[Tensor, Tensor]:
-    return x.amin(list(axes), keep).clamp(max=0.0), x.amax(list(axes), keep).clamp(min=0.0)
-
-
-def _asymmetric(least: Tensor, most: Tensor, low: int, high: int, eps: float) -> tuple[Tensor, Tensor]:
-    scale = ((most - least) / float(high - low)).clamp(min=eps)
-    return scale, (low - torch.round(least / scale)).clamp(low, high)
-
-
-@means("quantized_decomposed.choose_qparams")
-def choose_for_tensor(x: Tensor, low: int, high: int, eps: float, *_: Any) -> tuple[Tensor, Tensor]:
-    return _asymmetric(*_extremes(x.reshape(-1), [0], keep=True), low, high, eps)
-
-
-@means("quantized_decomposed.choose_qparams_per_token_asymmetric")
-def choose_for_tokens(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    low, high = _INT8
-    least, most = _extremes(x, [-1], keep=True)
-    scale = ((most - least) / float(high - low)).clamp(min=torch.finfo(torch.float32).eps)
-    # The zero point is measured from whichever end of the range loses less.
-    from_least = (low + least / scale) + (high + most / scale) > 0
-    return scale, torch.where(from_least, low - least / scale, high - most / scale).clamp(low, high).round()
-
-
-@means("torchao.choose_qparams_affine")
-def choose_for_blocks(
-    x: Tensor, mapping: str, block: Sequence[int], _dtype: Any, low: int, high: int, eps: float | None, *rest: Any
-) -> tuple[Tensor, Tensor]:
-    low, high = _limits(low, high)
-    eps = torch.finfo(x.dtype).smallest_normal if eps is None else eps
-    blocks, each = _blocks(x, block)
-    least, most = _extremes(blocks, range(1, blocks.dim(), 2), keep=False)
-    if mapping == "ASYMMETRIC":
-        scale, zero_point = _asymmetric(least, most, low, high, eps)
-    else:
-        spread = {
-            "SYMMETRIC": lambda: torch.maximum(-least, most) / ((high - low) / 2),
-            "SYMMETRIC_NO_CLIPPING_ERR": lambda: torch.maximum(least / low, most / high),
-        }
-        scale = spread[mapping]().clamp(min=eps)  # type: ignore[no-untyped-call]
-        zero_point = torch.full_like(scale, int((high + low + 1) / 2))
-    keepdim = len(rest) > 2 and rest[2]
-    # Without keepdim, an axis that is one whole block is dropped, unless it had one element to begin with.
-    shape = [n for n, length in zip(each[::2], block, strict=True) if keepdim or length == 1 or n != 1]
-    return scale.reshape(shape), zero_point.reshape(shape)
-
-
 # Quantized weights with floating-point activations
 
 
 @means("aten._weight_int8pack_mm")
 def linear_int8(x: Tensor, q: Tensor, scales: Tensor) -> Tensor:
-    return _linear(x, _weight(q, scales))
+    return _linear(x, dequantized(q, scales))
 
 
 @means("et_vk.linear_qcs4w")
 def linear_int4_rows(x: Tensor, packed: Tensor, scales: Tensor) -> Tensor:
-    return _linear(x, _weight(_unpack(packed, (4, 0))[:, : int(x.shape[-1])], scales, bits=4))
+    return _linear(x, dequantized(_unpack(packed, (4, 0))[:, : int(x.shape[-1])], scales, bits=4))
 
 
 def _grouped_int4(packed: Tensor, scales: Tensor, group: int, columns: int) -> Tensor:
-    return _weight(_unpack(packed, (0, 4))[:, :columns], scales.T, bits=4, group=int(group))
+    return dequantized(_unpack(packed, (0, 4))[:, :columns], scales.T, bits=4, group=int(group))
 
 
 @means("et_vk.linear_q4gsw")
@@ -224,7 +67,7 @@ def pack_int4_groups(weight: Tensor, scales: Tensor, group: int) -> Tensor:
 @means("et_vk.embedding_q4gsw")
 def embedding_int4(packed: Tensor, scales: Tensor, group: int, indices: Tensor, low_first: bool = False) -> Tensor:
     q = _unpack(packed, (0, 4) if low_first else (4, 0))
-    return functional.embedding(indices, _weight(q, scales.float(), bits=4, group=int(group)))
+    return functional.embedding(indices, dequantized(q, scales, bits=4, group=int(group)))
 
 
 def _register_embedding(name: str, shifts: Sequence[int], bits: int) -> None:
@@ -233,7 +76,7 @@ def _register_embedding(name: str, shifts: Sequence[int], bits: int) -> None:
         q: Tensor, scales: Tensor, zero_points: Tensor | None, _low: int, _high: int, indices: Tensor, *_: Any
     ) -> Tensor:
         q = _unpack(q, shifts, bits) if shifts else q
-        return functional.embedding(indices, _weight(q, scales.float(), zero_points, bits=bits))
+        return functional.embedding(indices, dequantized(q, scales, zero_points, bits=bits))
 
 
 _register_embedding("embedding_byte", (), 8)
@@ -246,14 +89,14 @@ _register_embedding("embedding_2bit", (0, 2, 4, 6), 2)
 
 def _activation(x: Tensor, scale: Any, zero_point: Any) -> Tensor:
     """The value of an int8 activation. One that is still a float is rounded, as the model it came from rounds it."""
-    q = quantize(x, scale, zero_point, *_INT8) if x.is_floating_point() else x.float()
+    q = quantize(x, scale, zero_point, *INT8) if x.is_floating_point() else x.float()
     return to_float(q, scale, zero_point)
 
 
 def _finish(y: Tensor, activation: str, scale: float, zero_point: int) -> Tensor:
     if activation not in ("none", "relu"):
         raise NotImplementedError(f"its activation is {activation!r}")
-    return quantize(y.relu() if activation == "relu" else y, scale, zero_point, *_INT8)
+    return quantize(y.relu() if activation == "relu" else y, scale, zero_point, *INT8)
 
 
 @means("et_vk.linear_dq8ca_q4gsw")
@@ -267,7 +110,7 @@ def linear_dynamic(x: Tensor, scales: Tensor, zero_points: Tensor, packed: Tenso
 def linear_from_int8(
     x: Tensor, scale: float, zero_point: int, q: Tensor, _sums: Tensor, scales: Tensor, bias: Tensor | None = None
 ) -> Tensor:
-    return _linear(_activation(x, scale, zero_point), _weight(q[:, : int(x.shape[-1])], scales), bias)
+    return _linear(_activation(x, scale, zero_point), dequantized(q[:, : int(x.shape[-1])], scales), bias)
 
 
 @means("et_vk.q8ta_linear", "et_vk.q8ta_linear_gemv")
@@ -289,7 +132,7 @@ def conv_all_int8(
     else:  # The others have a row of (height, width, input channel) for each output channel.
         inputs = int(x.shape[1]) // groups
         q = q[:, : inputs * math.prod(kernel)].reshape(-1, *kernel, inputs).permute(0, 3, 1, 2)
-    x, weight = _activation(x, scale, zero_point), _weight(q, scales)
+    x, weight = _activation(x, scale, zero_point), dequantized(q, scales)
     bias = None if bias is None else bias[: len(weight)].float()
     if output_padding:
         weight = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
