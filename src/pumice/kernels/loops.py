@@ -4,12 +4,13 @@ The axes that reductions depend on make the rows. A team of threads takes each r
 then shares the row's other axes. Pointwise work is the case of one element to a row and one thread to a team.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from pumice.ir import ops
 from pumice.ir.algebra import ceil_div, known_multiple, unflatten
-from pumice.ir.graph import STATUS, Check, Loops, Node, Store
+from pumice.ir.graph import STATUS, Check, Loops, Node, Role, Store
 from pumice.ir.index import Index, Var, product
 from pumice.ir.ranges import step, typical
 from pumice.ir.rewrite import Rewriter
@@ -77,6 +78,8 @@ def default_schedule(node: Loops, target: Target) -> Schedule:
         team = min(_power_of_two(wanted * across // max(rows, 1)), _power_of_two(length // 4), most)
         team = team if length >= _SHARED_FROM else 1
         return Schedule(team, 1, across, max(team, 128 if rows * team // across >= wanted // 4 else 64))
+    if not nest.inner and (schedule := _matrix_vector(nest, along, target)):
+        return schedule
     along = _fitting(along, 0, steps * 4)
     vectors = -(-length // along)
     subgroup = target.subgroup_size if target.subgroup_size and has_shuffles(target) else 32
@@ -85,6 +88,31 @@ def default_schedule(node: Loops, target: Target) -> Schedule:
         team = min(team, subgroup)
     team = min(team, _power_of_two(2 * vectors - 1), most)
     return Schedule(team, along, 1, max(team, 128 if rows * team >= wanted // 4 else 64))
+
+
+def _matrix_vector(nest: _Nest, width: int, target: Target) -> Schedule | None:
+    """For rows of weights that all meet one vector.
+
+    Small products only wait for memory, and want many threads. In large ones the vector, which is wider than the
+    weights, would be most of what is loaded, so a thread uses each piece of it for several rows.
+    """
+    products = [x for x in nest.reductions if x.free]
+    read = [load for x in products for load in loads(x.body) if x.var in load.free]
+    weights = [load.tensor for load in read if not load.free.isdisjoint(nest.rows)]
+    if not weights or len(weights) == len(read) or any(x.role is not Role.CONSTANT for x in weights):
+        return None
+    rows, length = typical(nest.row_count), max(typical(x.var.extent) for x in products)
+    share = rows * length * len(products) // target.cores
+    together = math.gcd(4 if share >= 1 << 16 else 2 if share >= 1 << 14 else 1, rows)
+    together = together if len(products) <= 3 and known_multiple(nest.row_count, together) else 1
+    if any(x.dtype is DType.U32 for x in weights):  # Packed, with a scale to read for each run.
+        width = 16 if together == 4 else 8
+    vectors = -(-length // width)
+    team = _power_of_two(2 * _THREADS_PER_CORE * target.cores * together // (rows * len(products)))
+    # More than 32 threads cost a trip through shared memory, and fewer waste lines of the cache on a long row.
+    team = min(max(team, 8), 32) if vectors <= 96 else max(team, 32)
+    team = min(team, _power_of_two(2 * vectors - 1), 256, target.limits.invocations)
+    return Schedule(team, width, together, max(team, 128 if rows * team // together >= 128 * target.cores else 64))
 
 
 def schedules(node: Loops, target: Target) -> Iterator[Schedule]:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from pumice.ir import ops
 from pumice.ir.algebra import ceil_div, known_multiple
 from pumice.ir.index import Index, Var
 from pumice.ir.rewrite import Rewriter
-from pumice.ir.scalar import Apply, Fold, Placeholder, Reduce, Scalar
+from pumice.ir.scalar import Apply, Fold, Placeholder, Reduce, Scalar, loads
 from pumice.kernels.spelling import literal, type_name
 from pumice.plan.dtypes import DType
 from pumice.plan.target import Feature, Target
@@ -63,13 +65,13 @@ def emit_reductions(body: Emitter, reductions: Sequence[Reduce]) -> None:
         totals = [Placeholder("total", node.dtype) for node in group]
         for total, node in zip(totals, group, strict=True):
             body.names[total] = body.let(type_name(node.dtype), literal(ops.identity(node.kind, node.dtype)))
+        width = team.width_for(extent) if team else 1
         if team and (positions := team.unrolled(extent)):
-            _accumulate(body, group, totals, positions)
+            _accumulate(body, group, totals, positions, width)
         else:
-            width = team.width_for(extent) if team else 1
             var = Var(extent // width, "r")
             with body.loop(var, start=body.index(team.lane) if team else "0", stride=team.size if team else 1):
-                _accumulate(body, group, totals, [(var * width + part, ops.TRUE) for part in range(width)])
+                _accumulate(body, group, totals, [(var * width + part, ops.TRUE) for part in range(width)], width)
         if team and team.size > 1:
             _combine(body, team, group, totals)
         for total, node in zip(totals, group, strict=True):
@@ -77,14 +79,50 @@ def emit_reductions(body: Emitter, reductions: Sequence[Reduce]) -> None:
 
 
 def _accumulate(
-    body: Emitter, group: Sequence[Reduce], totals: Sequence[Placeholder], positions: Sequence[tuple[Index, Scalar]]
+    body: Emitter,
+    group: Sequence[Reduce],
+    totals: Sequence[Placeholder],
+    positions: Sequence[tuple[Index, Scalar]],
+    width: int,
 ) -> None:
     running: list[Scalar] = list(totals)
-    for position, exists in positions:
-        rewrite = Rewriter({node.var: position for node in group})
-        running = [ops.where(exists, _step(x, total, rewrite(x.body)), total) for x, total in zip(group, running, strict=True)]
+    for start in range(0, len(positions), width):
+        for exists, run in itertools.groupby(positions[start : start + width], key=lambda position: position[1]):
+            rewrites = [Rewriter({node.var: position for node in group}) for position, _ in run]
+            running = [
+                ops.where(exists, _steps(node, total, [rewrite(node.body) for rewrite in rewrites]), total)
+                for node, total in zip(group, running, strict=True)
+            ]
     for total, name in zip(totals, body.values(running), strict=True):
         body.line(f"{body.names[total]} = {name};")
+
+
+def _steps(node: Reduce, total: Scalar, terms: Sequence[Scalar]) -> Scalar:
+    """Takes in neighbouring terms. Packed weights that share a scale are summed first, and scaled once."""
+    add = functools.partial(_step, node)
+    parts = [part for term in terms if (part := _packed_product(term))] if node.kind == "add" else []
+    if len(parts) < max(len(terms), 2) or len({(part.scale, part.offset) for part in parts}) > 1:
+        return functools.reduce(add, terms, total)
+    if parts[0].offset is not None:
+        total = add(total, functools.reduce(add, (part.factor for part in parts)) * parts[0].offset)
+    return add(total, functools.reduce(add, (part.factor * part.level for part in parts)) * parts[0].scale)
+
+
+class _PackedProduct(NamedTuple):
+    """factor * (level * scale + offset)"""
+
+    factor: Scalar
+    level: Scalar
+    scale: Scalar
+    offset: Scalar | None
+
+
+def _packed_product(term: Scalar) -> _PackedProduct | None:
+    match term:
+        case Apply("mul", (factor, Apply("mad" | "mul", (level, scale, *offset)))):
+            if any(load.dtype is DType.U32 for load in loads(level)):
+                return _PackedProduct(factor, level, scale, offset[0] if offset else None)
+    return None
 
 
 def _step(node: Reduce, total: Scalar, term: Scalar) -> Scalar:
@@ -103,12 +141,16 @@ def _combine(body: Emitter, team: Team, group: Sequence[Reduce], totals: Sequenc
         body.names[mine], body.names[theirs] = body.names[total], body.let(type_name(node.dtype), other)
         body.line(f"{body.names[total]} = {body.values([ops.apply(node.kind, mine, theirs)])[0]};")
 
+    spread: list[tuple[Reduce, Placeholder]] = []  # Floats of which each of the team's subgroups has a part.
     for node, total in zip(group, totals, strict=True):
         name = body.names[total]
         shuffled = min(subgroup, team.size) if node.dtype in _SHUFFLED else 1
         for bit in range(shuffled.bit_length() - 1):
             merge(node, total, f"WaveShuffle({name}, int(WaveGetLaneIndex() ^ {1 << bit}))")
         if shuffled == team.size:
+            continue
+        if node.dtype is DType.F32 and team.size <= 16 * shuffled and len(spread) < shuffled:
+            spread.append((node, total))
             continue
         # One array of each type serves the whole kernel, so each use waits until the last has been read.
         parts = body.kernel.scratch(type_name(node.dtype))
@@ -123,16 +165,35 @@ def _combine(body: Emitter, team: Team, group: Sequence[Reduce], totals: Sequenc
             for i in range(1, radix):
                 merge(node, total, f"{parts}[{first} + {i * spacing}]")
             spacing *= radix
+    if not spread:
+        return
+    # They cross between subgroups together, behind one pair of barriers.
+    parts, count = body.kernel.scratch("float"), len(spread)
+    body.line("GroupMemoryBarrierWithGroupSync();")
+    with body.block(f"if (thread % {subgroup} == 0)"):
+        for slot, (_, total) in enumerate(spread):
+            body.line(f"{parts}[thread / {subgroup} * {count} + {slot}] = {body.names[total]};")
+    body.line("GroupMemoryBarrierWithGroupSync();")
+    first = body.let("int", f"(thread & ~{team.size - 1}) / {subgroup} * {count}")
+    for slot, (node, total) in enumerate(spread):
+        body.line(f"{body.names[total]} = {parts}[{first} + {slot}];")
+        for i in range(1, team.size // subgroup):
+            merge(node, total, f"{parts}[{first} + {i * count + slot}]")
 
 
 def emit_fold(body: Emitter, node: Fold) -> str:
     """Runs the loop, unless another of its results already did."""
     key = (node.var, node.count, node.initial, node.updated)
     if key not in body.names:
-        names = [body.let(type_name(x.dtype), name) for x, name in zip(node.carried, body.values(node.initial), strict=True)]
+        names = [
+            body.let(type_name(x.dtype), name) for x, name in zip(node.carried, body.values(node.initial), strict=True)
+        ]
         with body.loop(node.var, count=node.count):
             body.names.update(zip(node.carried, names, strict=True))
-            copies = [body.let(type_name(x.dtype), new) for x, new in zip(node.carried, body.values(node.updated), strict=True)]
+            copies = [
+                body.let(type_name(x.dtype), new)
+                for x, new in zip(node.carried, body.values(node.updated), strict=True)
+            ]
             for name, copy in zip(names, copies, strict=True):
                 body.line(f"{name} = {copy};")
         body.names[key] = names

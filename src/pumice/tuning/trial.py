@@ -19,6 +19,7 @@ from pumice.runtime.timing import Scratch
 from pumice.vulkan import Device
 
 _CACHE_BYTES = 80 << 20  # More than the last-level cache of nearly any GPU.
+_LARGE_BYTES = 1 << 16  # A constant this large is a matrix, even where no template reads it.
 _MOST_COPIES = 128
 _SAMPLES = 4
 _SAMPLE_SECONDS = 3e-4
@@ -55,7 +56,9 @@ class Trial:
             if x.role is Role.CONSTANT
         }
         copies = min(weights, _CACHE_BYTES) // max(sum(self._strides.values()), 1)
-        streamed = bool(node.operands) and not device.target.software
+        streamed = (
+            bool(node.operands) or max(self._strides.values(), default=0) >= _LARGE_BYTES
+        ) and not device.target.software
         self._copies = max(min(copies, _MOST_COPIES), 1) if streamed else 1
         buffers = {self._names[x]: data for x, data in self._data.items()}
         for tensor, stride in self._strides.items():
