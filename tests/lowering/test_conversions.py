@@ -39,3 +39,12 @@ def test_viewing_bits_as_another_dtype(source):
     halves = torch.cat([spread(-8, 4, 14), torch.tensor([0.0, -0.0, math.inf, 65504.0])]).half()
     table = {str(dtype): lambda x, dtype=dtype: x.view(dtype) for dtype in DTYPES[1:]}
     check_table(table, halves.view(4, 8).view(source), rtol=0, atol=0)
+
+
+def test_fake_quantization():
+    scales, zeros = torch.tensor([0.1, 0.03, 0.5]), torch.tensor([0, 7, 15], dtype=torch.int32)
+    table = {
+        "tensor": lambda x: torch.fake_quantize_per_tensor_affine(x, 0.1, 3, -8, 7),
+        "channels": lambda x: torch.fake_quantize_per_channel_affine(x, scales, zeros, 1, 0, 15),
+    }
+    check_table(table, torch.randn(5, 3, 7))

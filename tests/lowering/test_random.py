@@ -30,6 +30,7 @@ SAMPLERS = {
     "rand in half": lambda x: torch.rand(x.shape, dtype=torch.float16),
     "rand in float64": lambda x: torch.rand(x.shape, dtype=torch.float64),
     "randn": torch.randn_like,
+    "complex randn": lambda x: torch.randn(x.shape, dtype=torch.complex64).abs(),
     "independent": lambda x: torch.randn_like(x) - torch.randn_like(x),
     "normal": lambda x: torch.normal(x, 3 * x),
     "uniform": lambda x: x.clone().uniform_(-2, 5),

@@ -28,6 +28,10 @@ def test_gamma_functions(dtype, limit):
     check_table(table, x[~x.isinf()], rtol=2 * limit, atol=2 * limit, in_float64=True)
 
 
+def test_trigamma_follows_pytorch_at_its_poles():
+    check(lambda x: special.polygamma(1, x), torch.tensor([-7, -1, 0, -8.01, -0.3, 0.2, 0.5, 1, 6.5]))
+
+
 def test_zeta_and_incomplete_gamma():
     a = with_edges(torch.cat([spread(-2, 1.3, 20), torch.tensor([-2.5, 4.0])]))
     check_table(named(special, "zeta"), a[:-3, None].clamp(max=30), a[:-3], rtol=1e-4, atol=1e-5, in_float64=True)

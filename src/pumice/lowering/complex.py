@@ -15,12 +15,10 @@ from pumice.lowering.builder import result
 from pumice.lowering.products import matmul
 from pumice.lowering.promotion import as_value, elementwise, operand, promoted_dtype
 from pumice.lowering.registry import aten, lowers_complex, prims
-from pumice.lowering.value import Complex, Position, Value, generate
+from pumice.lowering.value import Complex, Position, Value, generate, real_dtype
 from pumice.plan.dtypes import DType
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-_PART = {DType.C64: DType.F32, DType.C128: DType.F64}
 
 
 @dataclass(frozen=True)
@@ -84,7 +82,7 @@ def complex_pointwise(*operators: Any) -> Callable[[F], F]:
         @functools.wraps(function)
         def lowering(*arguments: Any, **named: Any) -> Complex | Value:
             spec = result()
-            dtype = _PART.get(spec.dtype) or _PART[promoted_dtype(arguments)]
+            dtype = real_dtype(spec.dtype if spec.dtype.is_complex else promoted_dtype(arguments))
 
             def element(at: Position) -> Any:
                 def read(x: Any) -> Any:
@@ -123,7 +121,7 @@ def view_as_complex(x: Value) -> Complex:
 @lowers_complex(aten.complex)
 def from_parts(real: Value | Operand, imag: Value | Operand) -> Complex:
     spec = result()
-    return Complex(*(as_value(part, _PART[spec.dtype]).expand(spec.shape) for part in (real, imag)))
+    return Complex(*(as_value(part, real_dtype(spec.dtype)).expand(spec.shape) for part in (real, imag)))
 
 
 @lowers_complex(aten._to_copy, prims.convert_element_type)

@@ -12,7 +12,7 @@ from pumice.lowering import functions as fn
 from pumice.lowering.builder import result
 from pumice.lowering.promotion import elementwise, pointwise
 from pumice.lowering.registry import aten, lowers, prims
-from pumice.lowering.value import Position, Value, generate, torch_dtype
+from pumice.lowering.value import Declined, Position, Value, generate, torch_dtype
 from pumice.plan.dtypes import DType
 
 _HALF_REBIAS = (127 - 15) << 10  # Between the exponents of float32 and float16, in float16's place.
@@ -109,3 +109,29 @@ def frexp(x: Value) -> tuple[Value, Value]:
         return ops.where(plain, fraction, v), ops.where(plain, exponent, 0)
 
     return elementwise(lambda v: split(v)[0], x), generate(x.shape, DType.I32, lambda at: split(x[at])[1])
+
+
+def _fake_quantized(x: Value, scale: Value | float, zero: Value | int, low: int, high: int) -> tuple[Value, Value]:
+    """Rounded to the integers from low to high and scaled back, and whether each was within them."""
+
+    def level(v: Scalar, scale: Scalar, zero: Scalar) -> Scalar:
+        return fn.round_to_even(v * (1.0 / scale)) + zero
+
+    def within(v: Scalar, scale: Scalar, zero: Scalar) -> Scalar:
+        return (level(v, scale, zero) >= low) & (level(v, scale, zero) <= high)
+
+    restored = elementwise(lambda v, s, z: (fn.clamp(level(v, s, z), low, high) - z) * s, x, scale, zero)
+    return restored, elementwise(within, x, scale, zero)
+
+
+@lowers(aten.fake_quantize_per_tensor_affine_cachemask.default)
+def fake_quantize(x: Value, scale: float, zero: int, low: int, high: int) -> tuple[Value, Value]:
+    return _fake_quantized(x, scale, zero, low, high)
+
+
+@lowers(aten.fake_quantize_per_channel_affine_cachemask.default)
+def fake_quantize_channels(x: Value, scale: Value, zero: Value, dim: int, low: int, high: int) -> tuple[Value, Value]:
+    if zero.dtype.is_float:
+        raise Declined("has floating-point zero points")
+    shape = (x.shape[dim], *[1] * (x.rank - 1 - dim))
+    return _fake_quantized(x, scale.reshape(shape), zero.reshape(shape), low, high)

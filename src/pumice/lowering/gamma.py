@@ -71,10 +71,19 @@ def zeta(x: Scalar, q: Scalar) -> Scalar:
     return fn.cases(*poles, (q < 0, from_zero + signed), otherwise=from_zero)
 
 
+def _trigamma(x: Scalar) -> Scalar:
+    mirrored = _positive_zeta(ops.const(2, x.dtype), ops.where(x < 0.5, 1.0 - x, x))
+    # As in PyTorch, pi x is rounded before its sine is taken, so the poles below zero are large but finite.
+    sine = fn.sin(math.pi * x)
+    return ops.where(x < 0.5, math.pi**2 / (sine * sine) - mirrored, mirrored)
+
+
 @lowers(aten.polygamma)
 def polygamma(order: int, x: Value) -> Value:
+    if order < 2:
+        return elementwise(_trigamma if order else digamma, x)
     scale = -((-1) ** order) * float(mp.factorial(order))
-    return elementwise(lambda v: scale * zeta(ops.const(order + 1, v.dtype), v) if order else digamma(v), x)
+    return elementwise(lambda v: scale * zeta(ops.const(order + 1, v.dtype), v), x)
 
 
 def _log_ratio(x: Scalar, a: Scalar) -> Scalar:

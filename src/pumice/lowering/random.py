@@ -11,14 +11,15 @@ from pumice.ir.index import Index
 from pumice.ir.scalar import Operand, Scalar
 from pumice.lowering import functions as fn
 from pumice.lowering.builder import check, require, result, settle, softmax
+from pumice.lowering.complex import view_as_complex
 from pumice.lowering.gamma import log_gamma_density
 from pumice.lowering.generator import Stream, noise
 from pumice.lowering.promotion import as_value, operand
 from pumice.lowering.reducing import best_position, mapped, reduced
-from pumice.lowering.registry import aten, lowers
+from pumice.lowering.registry import aten, lowers, lowers_complex
 from pumice.lowering.scans import scanned
 from pumice.lowering.sorting import order
-from pumice.lowering.value import Position, Value, generate, torch_dtype
+from pumice.lowering.value import Complex, Position, Value, generate, real_dtype, torch_dtype
 from pumice.plan.dtypes import DType
 
 _ATTEMPTS = 16  # Of a rejection sampler. Each succeeds at least three times in four.
@@ -61,6 +62,13 @@ def uniform(_x: Value, low: Operand, high: Operand, *, generator: object) -> Val
 @lowers(aten.randn, aten.randn_like)
 def randn(*_: object, generator: object = None) -> Value:
     return normal(0.0, 1.0, generator=generator)
+
+
+@lowers_complex(aten.randn, aten.randn_like)
+def complex_randn(*_: object, generator: object = None) -> Complex:
+    shape, dtype = result().shape, real_dtype(result().dtype)
+    streams = noise((*shape, 2), generator)
+    return view_as_complex(generate(streams.shape, dtype, lambda at: streams[at].normal(dtype) * math.sqrt(0.5)))
 
 
 @lowers(aten.normal)
@@ -203,8 +211,10 @@ def multinomial(weights: Value, samples: Index, replacement: bool, *, generator:
 
 def _with_replacement(weights: Value, generator: object) -> Value:
     """Bisects the running total."""
-    categories = weights.shape[-1]
-    totals = settle(scanned("add", weights, weights.rank - 1), pinned=True)
+    categories, last = weights.shape[-1], weights.rank - 1
+    # Rounding may make a parallel scan rise where the weight is zero, and such a category must never be drawn.
+    steps = mapped(lambda w, total: ops.where(w > 0, total, 0.0), weights, settle(scanned("add", weights, last)))
+    totals = settle(scanned("max", steps, last), pinned=True)
     streams = noise(result().shape, generator)
     rounds = (categories if isinstance(categories, int) else 1 << 30).bit_length()
 
