@@ -36,6 +36,8 @@ _FOLDED: dict[str, Callable[..., Number]] = {
     "and": operator.and_,
     "or": operator.or_,
     "xor": operator.xor,
+    "shl": lambda a, b: a << (b & 63),
+    "shr": lambda a, b: a >> (b & 63),
     "eq": operator.eq,
     "lt": operator.lt,
     "le": operator.le,
@@ -175,6 +177,8 @@ def _simplify(op: str, arguments: tuple[Scalar, ...], dtype: DType) -> Scalar | 
     if (i := as_index(a)) is not None and (j := as_index(b)) is not None:
         if (folded := _on_indices(op, i, j, dtype)) is not None:
             return folded
+    if dtype is DType.I64 and op in ("eq", "lt", "le") and (narrower := _compared_in_32_bits(op, a, b)) is not None:
+        return narrower
     for x, y in ((a, b), (b, a)) if op in ("add", "mul", "and", "or") else ((a, b),):
         if not isinstance(y, Const):
             continue
@@ -184,6 +188,21 @@ def _simplify(op: str, arguments: tuple[Scalar, ...], dtype: DType) -> Scalar | 
         if (op in ("mul", "div") and y.value == 1) or (op in ("add", "sub", "shl", "shr") and y.text == "0"):
             return x
     return None
+
+
+def _compared_in_32_bits(op: str, a: Scalar, b: Scalar) -> Scalar | None:
+    """For int64 values that were widened. It is cheaper, and Mesa 22 gets the same step wrong when left to take it."""
+
+    def widened(x: Scalar) -> bool:
+        converted = isinstance(x, Apply) and x.op == "cast" and _holds(DType.I32, x.arguments[0].dtype)
+        return converted or isinstance(x, IndexValue)
+
+    if not all(widened(x) or isinstance(x, Const) for x in (a, b)):
+        return None
+    known = [x.value if isinstance(x, Const) else 0 for x in (a, b)]
+    if all(-INT32_MAX - 1 <= number <= INT32_MAX for number in known):
+        return Apply(op, (cast(a, DType.I32), cast(b, DType.I32)), DType.BOOL)
+    return const(_FOLDED[op](*known), DType.BOOL)  # Beyond the range of one side, any of its values compares alike.
 
 
 def _on_indices(op: str, a: Index, b: Index, dtype: DType) -> Scalar | None:
