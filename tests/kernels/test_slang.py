@@ -148,3 +148,12 @@ def test_a_missing_library_says_where_it_looked(monkeypatch, tmp_path):
     monkeypatch.setenv("PUMICE_SLANG_DIR", str(tmp_path))
     with pytest.raises(LoweringError, match="no libslang-compiler in .*PUMICE_SLANG_DIR"):
         libslang.library_path.__wrapped__()
+
+
+def test_barriers_order_shared_memory_under_the_vulkan_memory_model():
+    store = f"{MATRIX.format('Subgroup')}.Store<linalg::CoopMatMatrixLayout.RowMajor>(tile, 0, 16);"
+    body = f"{store} GroupMemoryBarrierWithGroupSync(); x[i] = tile[i];"
+    code = list(spirv.instructions(compiled(body, "groupshared float tile[256];", (1, 6))))
+    non_private, load, store_matrix = 0x20, 61, 4458
+    assert [operands[4] & non_private for op, operands in code if op == store_matrix] == [non_private]
+    assert sum(len(operands) > 3 and bool(operands[3] & non_private) for op, operands in code if op == load) == 1

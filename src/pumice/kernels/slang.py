@@ -108,7 +108,7 @@ def compile_all(sources: Sequence[str], spirv_version: tuple[int, int]) -> list[
     def compile_one(source: str) -> bytes:
         with _borrowed_compiler() as compiler:
             module = compiler.compile(source, spirv_version, files[source])
-        module = spirv.forbid_contraction(spirv.narrow_capabilities(module))
+        module = spirv.share_workgroup_memory(spirv.forbid_contraction(spirv.narrow_capabilities(module)))
         if _dependencies(source, {}) == files[source]:  # An edit while compiling must not poison the cache.
             cache.write("kernels", keys[source], module)
         return module

@@ -15,6 +15,19 @@ _PRESERVE_MODE = 4461
 _NO_CONTRACTION = 42
 _FLOAT_ARITHMETIC = (129, 131, 133, 136, 142)  # OpFAdd, OpFSub, OpFMul, OpFDiv and OpVectorTimesScalar.
 _STORAGE_ONLY = {4434: 4433, 4449: 4448}  # UniformAndStorageBuffer{16,8}BitAccess to StorageBuffer{16,8}BitAccess.
+_MEMORY_MODEL_CAPABILITY = 5345
+_WORKGROUP_SCOPE = 2
+_POINTER_SOURCES = (55, 59, 65, 66, 67, 83)  # Parameters, variables, access chains and copies.
+_ALIGNED, _MAKE_AVAILABLE, _MAKE_VISIBLE, _NON_PRIVATE = 0x2, 0x8, 0x10, 0x20
+# Loads and stores of values, matrices and tensors: which operands are the pointer and the mask, and what they must do.
+_ACCESSES = {
+    61: (2, 3, _MAKE_VISIBLE),
+    62: (0, 2, _MAKE_AVAILABLE),
+    4457: (2, 5, _MAKE_VISIBLE),
+    4458: (0, 4, _MAKE_AVAILABLE),
+    5367: (2, 5, _MAKE_VISIBLE),
+    5368: (0, 3, _MAKE_AVAILABLE),
+}
 
 
 class Op(IntEnum):
@@ -32,6 +45,7 @@ class Op(IntEnum):
     TYPE_STRUCT = 30
     TYPE_POINTER = 32
     CONSTANT = 43
+    FUNCTION = 54
     VARIABLE = 59
     DECORATE = 71
 
@@ -98,6 +112,33 @@ def forbid_contraction(spirv: bytes) -> bytes:
     marks = [(int(Op.DECORATE), (operands[1], _NO_CONTRACTION)) for op, operands in code if op in _FLOAT_ARITHMETIC]
     at = next(at for at, (op, _) in enumerate(code) if op == Op.DECORATE or Op.TYPE_VOID <= op <= Op.TYPE_POINTER)
     return _assemble(spirv, code[:at] + marks + code[at:])
+
+
+def share_workgroup_memory(spirv: bytes) -> bytes:
+    """Makes barriers order the accesses to shared memory.
+
+    Matrices need Vulkan's memory model. There an access is private to its thread unless it is marked, which Slang
+    leaves undone, and a driver may move a private access across a barrier.
+    """
+    if _MEMORY_MODEL_CAPABILITY not in _capabilities(spirv):
+        return spirv
+    code = list(instructions(spirv))
+    types = {operands[0] for op, operands in code if op == Op.TYPE_POINTER and operands[1] == _WORKGROUP_STORAGE}
+    pointers = {operands[1] for op, operands in code if op in _POINTER_SOURCES and operands[0] in types}
+    if not pointers:
+        return spirv
+    scope = _words(spirv[12:16])[0]  # The first number that names nothing yet.
+    for at, (op, operands) in enumerate(code):
+        if op in _ACCESSES and operands[_ACCESSES[op][0]] in pointers:
+            _, place, duty = _ACCESSES[op]
+            mask, *rest = operands[place:] or (0,)
+            if not mask & duty:
+                rest.insert(bool(mask & _ALIGNED), scope)
+                code[at] = op, (*operands[:place], mask | duty | _NON_PRIVATE, *rest)
+    integer = next(operands[0] for op, operands in code if op == Op.TYPE_INT and operands[1] == 32)
+    functions = next(at for at, (op, _) in enumerate(code) if op == Op.FUNCTION)
+    code.insert(functions, (Op.CONSTANT, (integer, scope, _WORKGROUP_SCOPE)))
+    return _assemble(spirv[:12] + struct.pack("<2I", scope + 1, 0), code)
 
 
 def required_features(spirv: bytes) -> frozenset[Feature]:
