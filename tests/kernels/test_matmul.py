@@ -89,6 +89,13 @@ def test_every_size_may_be_dynamic(precision):
     check(torch.bmm, *first, more_inputs=more, dynamic_shapes=shapes, precision=precision)
 
 
+def test_a_very_deep_product_runs_to_its_end():
+    depth = 600_000  # More steps than a software driver loops, unless they are made deeper.
+    a = torch.zeros(2, depth)
+    a[:, -1] = a[:, 0] = 1
+    check(F.linear, a, random(3, depth))
+
+
 def test_what_lies_past_the_depth_is_not_read_into_a_sum():
     a, b = random(5, 9), random(6, 9)
     a[1, 0], b[2, 0] = float("nan"), float("inf")

@@ -15,6 +15,9 @@ from pumice.kernels.matmul_tiling import Footprint, Problem, Tiling, fragment
 from pumice.plan.dtypes import DType
 from pumice.plan.target import Target
 
+_UNROLLED_STEPS = 8
+_UNROLLED_REGISTERS = 144
+
 
 def tilings(node: MatMul, target: Target) -> Iterator[Tiling]:
     """The default, then others worth timing."""
@@ -49,9 +52,9 @@ def generate_matmul(node: MatMul, target: Target, tiling: Tiling) -> Launch:
     node = oriented(node)
     kernel, footprint = KernelBuilder(node, target), Footprint(tiling, target)
     batch, m, n = node.axes
-    steps, down, across = (
-        ceil_div(axis.extent, size) for axis, size in ((node.k, tiling.depth), (m, tiling.rows), (n, tiling.columns))
-    )
+    steps = ceil_div(node.k.extent, tiling.depth)
+    down, across = ceil_div(m.extent, tiling.rows), ceil_div(n.extent, tiling.columns)
+    stages = min(tiling.stages, max(interval(steps)[1], 1))
     results = tiling.rows * tiling.columns // footprint.invocations
     narrow = all(store.tensor.dtype.itemsize < 4 for store in node.stores)
     width = 8 if narrow and results >= 8 * footprint.passes and tiling.columns % 8 == 0 else 4
@@ -68,7 +71,7 @@ def generate_matmul(node: MatMul, target: Target, tiling: Tiling) -> Launch:
         DOWN=tiling.down,
         ACROSS=tiling.across,
         SLICES=tiling.slices,
-        STAGES=min(tiling.stages, max(interval(steps)[1], 1)),
+        STAGES=stages,
         BUFFERS=tiling.buffers,
         VECTOR=_vector(node),
         A_ALONG_ROWS=_along_rows(node.a, m, node.k),
@@ -80,22 +83,25 @@ def generate_matmul(node: MatMul, target: Target, tiling: Tiling) -> Launch:
         WIDTH=width,
         EARLY=footprint.passes == 1 and results <= 16,
     )
-    # Written out, a few steps need no tests for the end, and their addresses are constants.
-    short = tiling.form == "matrix" and isinstance(steps, int) and steps <= 8 and not target.software
-    kernel.define(f"#define STEP_LOOP {'unroll' if short else 'loop'}")
-    kernel.define(f"#define MATRIX_UNITS {int(tiling.form != 'scalar')}")
-    if tiling.form == "matrix" and (shape := fragment(target)):
-        kernel.constants(FRAGMENT_M=shape.m, FRAGMENT_N=shape.n, FRAGMENT_K=shape.k)
-    _define_operand(kernel, "a", node, node.a, m, tiling.depth)
-    _define_operand(kernel, "b", node, node.b, n, tiling.depth)
+    words = tiling.rows * _define_operand(kernel, "a", node, m, tiling.depth)
+    words += tiling.columns * _define_operand(kernel, "b", node, n, tiling.depth)
     _define_results(kernel, node, width)
+
+    shape = fragment(target) if tiling.form == "matrix" else None
+    kernel.define(f"#define MATRIX_UNITS {int(shape is not None)}")
+    if shape:
+        kernel.constants(FRAGMENT_M=shape.m, FRAGMENT_N=shape.n, FRAGMENT_K=shape.k)
+    # Written out, a few steps need no tests for the end. But drivers then keep more in registers.
+    registers = results * tiling.slices + stages * words // footprint.invocations
+    short = shape and isinstance(steps, int) and steps <= _UNROLLED_STEPS and registers <= _UNROLLED_REGISTERS
+    kernel.define(f"#define STEP_LOOP {'unroll' if short and not target.software else 'loop'}")
     kernel.loops(steps)
     return kernel.finish(
         "matmul",
         groups=batch.extent * down * across,
         invocations=footprint.invocations,
         skeleton="matmul",
-        subgroups=tiling.form != "scalar",
+        subgroups=shape is not None,
         flops=2 * batch.extent * m.extent * n.extent * node.k.extent,
     )
 
@@ -113,17 +119,19 @@ def _along_rows(operand: Scalar, row: Var, k: Var) -> bool:
     return step(offset, k) > 1 and step(offset, row) < step(offset, k)
 
 
-def _define_operand(kernel: KernelBuilder, name: str, node: MatMul, operand: Scalar, row: Var, depth: int) -> None:
+def _define_operand(kernel: KernelBuilder, name: str, node: MatMul, row: Var, depth: int) -> int:
+    """Returns the words that a row of a step takes in registers."""
     # With the step apart from the vector, a convolution finds its tap once for the whole workgroup.
     width = _vector(node)
     number, vector = Var(ceil_div(node.k.extent, depth), "step"), Var(depth // width, "vector")
     places = [number * depth + vector * width + i for i in range(width)]
-    values = at_each([operand], [{node.k: k} for k in places])
+    values = at_each([getattr(node, name)], [{node.k: k} for k in places])
     parameters = (node.axes[0], row, number, vector)
     fetched = kernel.fetch_function(name, parameters, values)
     values = [ops.where(ops.less(k, node.k.extent), x, 0) for k, x in zip(places, values, strict=True)]
     define = kernel.packed_function if width == 8 else kernel.function
     define(f"decode_{name}", parameters, values, fetched)
+    return sum(unit.size // 4 for unit in fetched.fields) * depth // width
 
 
 def _define_results(kernel: KernelBuilder, node: MatMul, width: int) -> None:

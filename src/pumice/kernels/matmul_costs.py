@@ -2,8 +2,8 @@
 
 A core takes its workgroups in waves of as many as its registers and shared memory hold. A step of a wave takes about as
 long as the slowest of: the core's loads, its arithmetic, its traffic in shared memory, one worker's own instructions,
-and the wait for memory. The rates were fitted to some thousands of timings on an H100. Only their ratios matter, and
-those differ much less from one GPU to another than the rates do.
+and the wait for memory. The rates were fitted together to 3,500 timings on an H100, so none is a measurement by itself.
+Only their ratios matter here; the numbers of cores, threads and bytes come from the target.
 """
 
 import functools
@@ -15,39 +15,80 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from pumice.kernels.matmul_tiling import UNIT, Footprint, Problem, Tiling, fragment
-from pumice.plan.target import Target
+from pumice.kernels.matmul_tiling import UNIT, Footprint, Form, Problem, Tiling, fragment
+from pumice.plan.target import SOFTWARE_LOOP_LIMIT, Target
 
-_CANDIDATES = 8
+_CANDIDATES = 6
 _ALIKE = 2  # Candidates of one tile's shape.
 _CORE_REGISTERS = 65536
 _CORE_SHARED_BYTES = 200_000
 _THREAD_REGISTERS = 255
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _Rates:
-    """Of one core, with time in nanoseconds."""
+    """Of one core, in nanoseconds."""
 
-    loaded_bytes: float
-    row_bytes: float  # What starting on a row costs, as more bytes.
-    products: float
-    shared_bytes: float
-    worker_products: float  # Of 32 threads.
+    start: float  # Of a wave.
+    loaded_byte: float
+    loaded_row: float
+    vector: float  # The instructions that move one.
+    gather: float  # Each load of a vector after its first.
+    product: float
+    worker_product: float  # When 32 threads have the core to themselves.
+    shared_byte: float
+    barrier: float
     latency: float
     overlap: float  # The latency is divided by the stages to this power.
-    barrier: float
-    result: float  # The time to store one.
-    partial: float  # The time to add one slice's part of it.
-    staged_registers: float  # For each word that is in flight.
-    operand_registers: float  # For each row and column of a worker.
     sharpness: float  # The norm that combines times which overlap in part.
-    start: float
+    result: float
+    partial: float  # Adding one slice's part of a result.
+    result_pass: float
+    staged_registers: tuple[float, float]  # For each word of a step: at least, and more for each stage.
+    operand_registers: float  # For each row and column of a worker.
     spill: float  # How fast a kernel slows as it runs out of registers.
 
 
-_MATRIX = _Rates(179, 153, 2150, 187, 235, 264, 0.27, 53, 0.084, 0.065, 0.64, 0.62, 2.8, 840, 1.2)
-_SCALAR = _Rates(58, 18, 173, 449, 60, 377, 0.6, 11, 0.25, 0.087, 0.88, 14.2, 2.6, 140, 0.34)
+_MATRIX = _Rates(
+    start=1410,
+    loaded_byte=1 / 66,
+    loaded_row=0.45,
+    vector=0.023,
+    gather=0.05,
+    product=1 / 3000,
+    worker_product=1 / 296,
+    shared_byte=1 / 229,
+    barrier=106,
+    latency=252,
+    overlap=0.57,
+    sharpness=3.6,
+    result=0.081,
+    partial=0.039,
+    result_pass=170,
+    staged_registers=(0.1, 0.8),
+    operand_registers=0.46,
+    spill=2.45,
+)
+_SCALAR = _Rates(
+    start=127,
+    loaded_byte=1 / 144,
+    loaded_row=0.3,
+    vector=0.047,
+    gather=0.033,
+    product=1 / 256,
+    worker_product=1 / 305,
+    shared_byte=1 / 472,
+    barrier=55,
+    latency=276,
+    overlap=0.81,
+    sharpness=1.9,
+    result=0.087,
+    partial=0.075,
+    result_pass=135,
+    staged_registers=(3.8, 0.58),
+    operand_registers=10.9,
+    spill=0.23,
+)
 
 
 @functools.lru_cache(1024)
@@ -71,70 +112,78 @@ def ranked(problem: Problem, target: Target) -> tuple[Tiling, ...]:
 
 def _for_software(problem: Problem, target: Target) -> Tiling:
     """A software driver takes long to build a kernel and gains nothing from hiding latency, so its code is short."""
+    deep = 4 if problem.depth > 4 * SOFTWARE_LOOP_LIMIT else 1
     if problem.half and (shape := fragment(target)):
-        return Tiling("matrix", 4 * shape.m, 4 * shape.n, 2 * shape.k, 4, 2)
-    return Tiling("scalar", 32, 32, 8, 8, 8)
+        return Tiling("matrix", 4 * shape.m, 4 * shape.n, 2 * shape.k * deep, 4, 2)
+    return Tiling("scalar", 32, 32, 8 * deep, 8, 8)
 
 
 def nanoseconds(problem: Problem, target: Target) -> NDArray[np.float64]:
     """The estimate for each tiling of the target's `space`."""
     tilings, table = space(target, problem.half)
-    rows, columns, depth, down, across, slices, stages, buffers, threads, shared = table
+    rows, columns, depth, down, across, slices, stages, buffers, threads, shared, passes = table
     matrix = tilings[0].form == "matrix"
     rates, itemsize = _MATRIX if matrix else _SCALAR, 2 if problem.half else 4
     groups = np.ceil(problem.batch * np.ceil(problem.rows / rows) * np.ceil(problem.columns / columns) / target.cores)
     steps = np.ceil(problem.depth / depth)
     loaded, products = (rows + columns) * depth * itemsize, rows * columns * depth
+    gathers = (rows * (problem.loads[0] - 1) + columns * (problem.loads[1] - 1)) * depth * itemsize / UNIT
 
-    registers = 10 + (rows * columns * slices + rates.staged_registers * stages * loaded / 4) / threads
+    staged = (rates.staged_registers[0] + rates.staged_registers[1] * stages) * (loaded / 4 + gathers)
+    registers = 4 + (rows * columns * slices + staged) / threads
     registers += rates.operand_registers * (rows / down + columns / across)
-    room = np.minimum(
-        _CORE_REGISTERS / (np.minimum(registers, _THREAD_REGISTERS) * threads), _CORE_SHARED_BYTES / shared
-    )
-    resident = np.clip(room, 1, groups)
+    room = _CORE_REGISTERS / (np.minimum(registers, _THREAD_REGISTERS) * threads)
+    resident = np.clip(np.minimum(room, _CORE_SHARED_BYTES / shared), 1, groups)
     crowding = np.maximum(registers / np.minimum(_THREAD_REGISTERS, _CORE_REGISTERS / threads) - 0.8, 0)
 
     read = (rows * across + columns * down) * depth * (2 if matrix else 4)
     limits = (
-        resident * (loaded + (rows + columns) * rates.row_bytes) / rates.loaded_bytes,
-        resident * products / rates.products,
-        resident * (read + 2 * loaded) / rates.shared_bytes,
-        products / (threads / 32) / rates.worker_products + rates.barrier * (3 - buffers),
+        resident * (loaded * rates.loaded_byte + (rows + columns) * rates.loaded_row + gathers * rates.gather),
+        resident * (products * rates.product + loaded / UNIT * rates.vector + gathers * rates.gather),
+        resident * (read + 2 * loaded) * rates.shared_byte,
+        products / (threads / 32) * rates.worker_product + rates.barrier * (3 - buffers),
         rates.latency / stages**rates.overlap,
     )
-    step = np.linalg.norm(limits, rates.sharpness, axis=0) * (1 + rates.spill * crowding)
-    results = resident * rows * columns * (rates.result + rates.partial * slices)
-    total = groups / resident * (rates.start + steps * step + results)
-    return np.where(np.maximum(stages, buffers) <= steps, total, np.inf)
+    # With two buffers or few threads, drivers more often misjudge the registers and spill.
+    risk = (1 + rates.spill * crowding) * (1 + 0.09 * (buffers - 1) + 0.04 * (threads < 128))
+    step = np.linalg.norm(limits, rates.sharpness, axis=0) * risk
+    results = resident * rows * columns * (rates.result + rates.partial * slices) + passes * rates.result_pass
+    waves = groups / resident
+    waves += 0.5 * np.minimum(waves - 1, 0.3)  # A wave that is nearly empty still takes time.
+    return np.where(np.maximum(stages, buffers) <= steps, waves * (rates.start + steps * step + results), np.inf)
 
 
 @functools.lru_cache(16)
 def space(target: Target, half: bool, matrix: bool = True) -> tuple[tuple[Tiling, ...], NDArray[np.float64]]:
-    """Every sensible tiling that fits the target; and their numbers, threads and shared bytes as columns of a table."""
+    """Every sensible tiling that fits the target, and a table with a column of numbers for each."""
     found = [x for x in (Footprint(tiling, target) for tiling in _tilings(target, half, matrix)) if x.fits]
     if matrix and not found:
         return space(target, half, matrix=False)
-    table = [(*tuple(vars(x.tiling).values())[1:], x.invocations, x.shared_units * UNIT) for x in found]
+    table = [(*list(vars(x.tiling).values())[1:], x.invocations, x.shared_units * UNIT, x.passes) for x in found]
     return tuple(x.tiling for x in found), np.array(table, np.float64).T
 
 
 def _tilings(target: Target, half: bool, matrix: bool) -> Iterator[Tiling]:
-    shape, vector = fragment(target) if half and matrix else None, 8 if half else 4
+    shape = fragment(target) if half and matrix else None
+    form: Form
     if shape:
         form, width, grain, most_threads = "matrix", target.subgroup_size or 1, shape.k, 512
         counts, spans = (1, 2, 4), [(i * shape.m, j * shape.n) for i in (1, 2, 3, 4, 5, 7) for j in (1, 2, 3, 4)]
     else:
         form, width, grain, most_threads = "scalar", 1, 4, 256
         counts, spans = (4, 8, 16), [(i, j) for i in (2, 4, 7, 8) for j in (4, 8)]
+    # Vulkan does not say how many registers a thread may have. Devices with little shared memory also have few.
+    most_registers = 192 if target.limits.shared_bytes > 1 << 15 else 64
     for down, across, slices in itertools.product(counts, counts, (1, 2, 4, 8, 16)):
         threads = down * across * slices * width
         if not 64 <= threads <= most_threads:
             continue
         for (rows, columns), depth in itertools.product(spans, (16, 32, 64, 128, 256)):
-            loads = (down * rows + across * columns) * depth / vector / threads
+            vectors = (down * rows + across * columns) * depth / (8 if half else 4) / threads
             sums = rows * columns // width
-            if depth % (slices * grain) or not 1 <= loads <= 12 or (not shape and sums * depth // slices > 1024):
+            too_long = form == "scalar" and sums * depth // slices > 1024
+            if depth % (slices * grain) or not 1 <= vectors <= 12 or too_long:
                 continue
             for stages, buffers in itertools.product((1, 2, 3) if shape else (1, 2), (1, 2)):
-                if sums + 4 * stages * loads + 40 <= min(_THREAD_REGISTERS - 24, _CORE_REGISTERS // threads):
+                if sums + 4 * stages * vectors <= min(most_registers, _CORE_REGISTERS // threads - 40):
                     yield Tiling(form, down * rows, across * columns, depth, down, across, slices, stages, buffers)

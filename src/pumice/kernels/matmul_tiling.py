@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from pumice.plan.dtypes import DType
 from pumice.plan.target import Feature, MatrixShape, Target
+
+Form: TypeAlias = Literal["scalar", "matrix"]
 
 UNIT = 16
 """Bytes in a unit of shared memory, and in one load."""
@@ -15,7 +17,7 @@ UNIT = 16
 class Tiling:
     """A workgroup's share of a product, and how its workers divide it. A worker is a thread, or a subgroup."""
 
-    form: Literal["scalar", "matrix"]
+    form: Form
     rows: int
     columns: int
     depth: int  # Taken in each step.

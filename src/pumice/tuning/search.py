@@ -27,7 +27,7 @@ from pumice.vulkan import Device, open_device
 from pumice.vulkan.pipelines import Pipeline, build_pipelines
 
 _SECONDS = 120.0
-_MOST_CANDIDATES = 8
+_MOST_CANDIDATES = 6
 _MINOR_SHARE = 0.03  # A node with less of the model's work than this gets half as many.
 _MARGIN = 0.98  # A candidate must beat the default by more than the timer's noise.
 _DISPATCH_FLOPS = 50_000_000  # Work that takes about as long as an empty dispatch.
