@@ -11,6 +11,17 @@ _INTRODUCTION = """\
 Pumice keeps no list of supported operators: one is supported when its kernel can be generated. This page is a
 measurement, written by `python -m conformance` from the samples of OpInfo, PyTorch's database of operator tests.
 """
+_NOTES = """\
+## Notes
+
+- **Recurrent layers** (`LSTM`, `GRU`, `RNN`) are not in OpInfo, and have tests of their own. A layer's time loop is one
+  kernel, and its length may be dynamic if `pumice.compile` is given the module: `torch.export` alone fixes the length.
+  A layer of more than 192 units and at most 512 steps is unrolled instead, to use the whole device. A dynamic length
+  needs 12 bytes of shared memory a unit (1,280 units in 16 KiB). Packed sequences do not export.
+- **Resizing uint8 images** follows PyTorch's fixed-point arithmetic exactly where the device has float64. Elsewhere the
+  weights come from float32, and a pixel can be one level off.
+- **`grid_sample`** treats coordinates that are NaN or infinite as PyTorch's CPU kernels do.
+"""
 _METHOD = """\
 ## Method
 
@@ -103,6 +114,7 @@ def page(results):
         _INTRODUCTION.rstrip(),
         summary(results),
         _runs(results),
+        _NOTES.rstrip(),
         _METHOD.rstrip(),
         "## Not wholly on the GPU",
         _exceptions(by_entry, off_gpu, reasons=off_gpu),

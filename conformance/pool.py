@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import gc
 import importlib
+import logging
 import multiprocessing
 import os
 import time
@@ -78,6 +79,7 @@ def _warm_up():
     """Export imports much on first use, which every worker would otherwise do again."""
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
+    logging.disable(logging.ERROR)
     # Each decomposition scans all operators some fifty times, for a third of an entry's cost. None is added here.
     torch._export.utils._materialize_cpp_cia_ops = functools.cache(torch._export.utils._materialize_cpp_cia_ops)
     torch.export.export(torch.nn.ReLU(), (torch.ones(2),)).run_decompositions()

@@ -1,5 +1,7 @@
 """One entry in one dtype: export, compile, run, compare."""
 
+import contextlib
+import io
 import time
 import traceback
 import warnings
@@ -41,7 +43,8 @@ def _verdicts(chosen, options, progress):
     batch = samples.Batch(chosen).eval()
     exported = None
     try:
-        exported = torch.export.export(batch, batch.inputs())
+        with contextlib.redirect_stderr(io.StringIO()):  # A failing export prints its graph.
+            exported = torch.export.export(batch, batch.inputs())
         program = pumice.compile(exported, **options)
         (arguments,) = batch.inputs()
         results = program(arguments)
