@@ -115,3 +115,13 @@ def test_bad_parameters_are_input_errors(sample, bad, message):
     with pytest.raises(pumice.InputError, match=message):
         program(torch.tensor(bad))
     assert program(good).equal(sample(good))
+
+
+def test_attention_drops_weights():
+    def model(x, identity):
+        return torch.nn.functional.scaled_dot_product_attention(x, x, identity, dropout_p=0.25)
+
+    inputs = torch.zeros(1, 64, 8), torch.eye(64)[None]
+    weights = pumice.compile(as_module(model), inputs, fallback="error")(*inputs)
+    assert abs((weights == 0).float().mean() - 0.25) < 0.03
+    torch.testing.assert_close(weights.unique(), torch.tensor([0, 1 / 48]))

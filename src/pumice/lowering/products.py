@@ -3,8 +3,9 @@
 from pumice.ir import ops
 from pumice.ir.scalar import Operand, Scalar
 from pumice.lowering.builder import contract, result, settle, softmax
+from pumice.lowering.generator import noise
 from pumice.lowering.registry import aten, lowers
-from pumice.lowering.value import Declined, Position, Value, broadcast_shapes, generate, replaced
+from pumice.lowering.value import Position, Value, broadcast_shapes, generate, replaced
 from pumice.plan.dtypes import DType
 
 
@@ -75,8 +76,6 @@ def attention(
     enable_gqa: bool,
 ) -> Value:
     """Written out as product, softmax and product. The pass that recognises attention in any model fuses it."""
-    if dropout:
-        raise Declined("has dropout, which belongs to training")
     if enable_gqa:
         key, value = _for_each_head(key, query), _for_each_head(value, query)
     scores = times_transposed(query, key)
@@ -97,7 +96,12 @@ def attention(
         return ops.where(ops.less(at[-2], at[-1]), -float("inf"), score) if is_causal else score
 
     weights = softmax(settle(generate(shape, dtype, logit)), -1, safe=True)
-    return times_transposed(weights, transposed(value))
+    return times_transposed(settle(_dropped(weights, dropout)) if dropout else weights, transposed(value))
+
+
+def _dropped(x: Value, p: float) -> Value:
+    streams, scale = noise(x.shape), 1 / (1 - p) if p < 1 else 0.0
+    return generate(x.shape, x.dtype, lambda at: ops.where(streams[at].uniform(DType.F32) >= p, x[at] * scale, 0))
 
 
 def _for_each_head(x: Value, query: Value) -> Value:
