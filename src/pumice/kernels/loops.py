@@ -14,7 +14,7 @@ from pumice.ir.graph import STATUS, Check, Loops, Node, Role, Store
 from pumice.ir.index import Index, Var, product
 from pumice.ir.ranges import step, typical
 from pumice.ir.rewrite import Rewriter
-from pumice.ir.scalar import Load, Reduce, loads, walk
+from pumice.ir.scalar import Fold, Load, Reduce, loads, walk
 from pumice.kernels.builder import KernelBuilder, stores_at_each
 from pumice.kernels.emitter import Emitter
 from pumice.kernels.launch import Launch
@@ -70,6 +70,8 @@ def default_schedule(node: Loops, target: Target) -> Schedule:
     along = max((_width(loads(x.body), x.var) for x in nest.reductions), default=1)
     across = _width(accesses, nest.rows[-1]) if nest.rows else 1
     across = _fitting(across, nest.row_count, steps)
+    if any(isinstance(x, Fold) for x in walk(*node.expressions)):  # Copies of a loop would only run in turn.
+        along, across = 1, 1
     most = min(256, target.limits.invocations)
     if along == 1 or (length < _SHARED_FROM and not nest.inner):
         # Neighbouring rows are neighbours in memory. Share a row only to fill the device.

@@ -12,7 +12,7 @@ from pumice.ir import ops
 from pumice.ir.algebra import ceil_div, known_multiple
 from pumice.ir.index import Index, Var
 from pumice.ir.rewrite import Rewriter
-from pumice.ir.scalar import Apply, Fold, Placeholder, Reduce, Scalar, loads
+from pumice.ir.scalar import Apply, Fold, Placeholder, Reduce, Scalar, loads, walk
 from pumice.kernels.spelling import literal, type_name
 from pumice.plan.dtypes import DType
 from pumice.plan.target import Feature, Target
@@ -66,7 +66,7 @@ def emit_reductions(body: Emitter, reductions: Sequence[Reduce]) -> None:
         for total, node in zip(totals, group, strict=True):
             body.names[total] = body.let(type_name(node.dtype), literal(ops.identity(node.kind, node.dtype)))
         width = team.width_for(extent) if team else 1
-        if team and (positions := team.unrolled(extent)):
+        if team and not any(map(_has_inner_loop, group)) and (positions := team.unrolled(extent)):
             _accumulate(body, group, totals, positions, width)
         else:
             var = Var(extent // width, "r")
@@ -76,6 +76,11 @@ def emit_reductions(body: Emitter, reductions: Sequence[Reduce]) -> None:
             _combine(body, team, group, totals)
         for total, node in zip(totals, group, strict=True):
             body.names[node] = body.names[total]
+
+
+def _has_inner_loop(node: Reduce) -> bool:
+    """Copies of such a body share nothing, and dozens of loops take drivers minutes to compile."""
+    return any(isinstance(x, Reduce | Fold) and node.var in x.free for x in walk(node.body))
 
 
 def _accumulate(
