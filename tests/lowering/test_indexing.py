@@ -1,0 +1,174 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.export import Dim
+
+import pumice
+from tests.support import assert_matches, check
+
+
+def indices(extent, *shape, low=0):
+    return torch.randint(low, extent, shape, generator=torch.Generator().manual_seed(extent + sum(shape)))
+
+
+def whole_numbers(*shape):
+    """Their sums are exact in any order."""
+    return indices(9, *shape, low=-9).float()
+
+
+@pytest.fixture(autouse=True)
+def last_write_wins():
+    """With several threads, eager PyTorch leaves it open which of two writes lands."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+def test_look_ups():
+    def run(x, i, j):
+        advanced = x[i], x[:, i, j], x[i, :, j], x[None, ..., j.int()]
+        k = j.abs()
+        return (
+            advanced,
+            F.embedding(k, x[0]),
+            x.index_select(2, k),
+            x.gather(1, k.expand(2, 2, 3)),
+            x.take(i),
+            F.one_hot(k, 5),
+        )
+
+    check(run, torch.randn(5, 6, 7), indices(4, 2, 1, low=-4), indices(4, 3, low=-4))
+
+
+def writes(x, i, source):
+    grid = i[:, None].expand(-1, x.shape[1])
+    return (
+        x.index_copy(0, i, source),
+        x.index_add(0, i, source),
+        x.index_put((i - x.shape[0], i % 3), source[:, 0]),
+        x.index_put((i, i % 3), source[:, 1], accumulate=True),
+        x.scatter(0, (grid + torch.arange(x.shape[1])) % x.shape[0], source),
+        x.scatter_reduce(0, grid[:, :2], source, "amax", include_self=False),
+    )
+
+
+@pytest.mark.parametrize(("extent", "count"), [(5, 1), (5, 12), (700, 9000)])
+def test_duplicate_indices(extent, count):
+    check(writes, whole_numbers(extent, 3), indices(extent - 1, count), whole_numbers(count, 3))
+
+
+def test_any_number_of_indices():
+    def inputs(extent, count):
+        return whole_numbers(extent, 3), indices(extent, count), whole_numbers(count, 3)
+
+    count = Dim("count")
+    check(
+        lambda x, i, source: (x.index_copy(0, i, source), x.index_add(0, i, source)),
+        *inputs(6, 9),
+        dynamic_shapes=[{0: Dim("extent")}, {0: count}, {0: count}],
+        more_inputs=[inputs(4, 1), inputs(4, 0), inputs(50, 3000)],
+    )
+
+
+def test_everything_sent_to_one_bin():
+    """One thread cannot walk this many."""
+    check(lambda x, i, source: x.index_add(0, i, source), torch.zeros(3), indices(1, 70_000) + 1, whole_numbers(70_000))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.uint8], ids=str)
+def test_every_way_to_reduce(dtype):
+    def run(x, i, source):
+        kinds = [("sum", False), ("prod", True), ("mean", True), ("mean", False), ("amin", True)]
+        reduced = [x.scatter_reduce(1, i, source, name, include_self=own) for name, own in kinds]
+        return reduced, x.scatter(1, i, 3), x.index_fill(1, i[0] - 2, 7), x.put(i, source[:2], accumulate=True)
+
+    check(run, whole_numbers(3, 5).long().to(dtype), indices(4, 2, 6), whole_numbers(3, 6).long().to(dtype))
+
+
+def test_masks():
+    def run(x, mask, source):
+        return (
+            x.index_put((mask,), source[0]),
+            x.index_put((mask,), source[:4], accumulate=True),
+            x.index_put((mask[:, 0],), source[:3]),
+            x.masked_scatter(mask[0], source),
+            torch.nonzero_static(mask, size=6),
+            source[:3].repeat_interleave(mask.sum(0), output_size=4),
+        )
+
+    check(run, torch.randn(2, 3), torch.tensor([[True, False, True], [False, True, True]]), torch.randn(9))
+
+
+def test_segments_and_histograms():
+    def run(table, i, offsets):
+        bags = [F.embedding_bag(i, table, offsets, mode=mode, padding_idx=2) for mode in ("sum", "mean", "max")]
+        weighted = F.embedding_bag(
+            i, table, offsets, mode="sum", per_sample_weights=i.float(), include_last_offset=True
+        )
+        segments = [torch.segment_reduce(table, name, lengths=offsets.diff(), unsafe=True) for name in ("mean", "min")]
+        return bags, weighted, segments, table.histc(7), table.histc(4, -1, 1), *table.histogram(offsets[2:] - 4.0)
+
+    check(run, torch.randn(9, 4), indices(5, 9), torch.tensor([0, 3, 3, 4, 9]))
+
+
+def test_unpooling():
+    pooled, where = F.max_pool2d(torch.randn(2, 3, 6, 8), 2, return_indices=True)
+    check(lambda x, i: F.max_unpool2d(x, i, 2), pooled, where)
+
+
+@pytest.mark.parametrize(
+    ("function", "bad"),
+    [
+        (lambda x, i: F.embedding(i, x), -1),
+        (lambda x, i: x[i], -5),
+        (lambda x, i: x.gather(0, i[None]), 2**32),
+        (lambda x, i: x.index_copy(0, i, x[:2]), 4),
+        (lambda x, i: x.index_add(0, i, x[:2]), 4),
+        (lambda x, i: F.embedding_bag(torch.arange(3), x, i), 77),
+    ],
+    ids=["embedding", "index", "gather", "index_copy", "index_add", "offsets"],
+)
+def test_an_index_out_of_range_fails_only_that_call(function, bad):
+    x, good = torch.randn(4, 3), torch.tensor([0, 2])
+    program = check(function, x, good)
+    with pytest.raises(pumice.InputError, match=str(bad) if abs(bad) < 2**31 else "out of range"):
+        program(x, torch.tensor([0, bad]))
+    assert_matches(program(x, good), function(x, good))
+
+
+class Cache(nn.Module):
+    def __init__(self, update):
+        super().__init__()
+        self.update = update
+        self.register_buffer("cache", torch.randn(2, 3, 4096, 8))
+
+    def forward(self, new, start):
+        self.update(self.cache, new, start + torch.arange(new.shape[2]))
+        return self.cache[:, :, :16] * 2
+
+
+def assign(cache, new, positions):
+    cache[:, :, positions] = new
+
+
+def assign_to_a_layer(cache, new, positions):
+    cache[1, :, positions] = new[1]
+
+
+def assign_to_a_slice(cache, new, _positions):
+    cache[:1, :, 3 : 3 + new.shape[2]] = new[:1]
+
+
+def copy_in(cache, new, positions):
+    cache.index_copy_(2, positions, new)
+
+
+@pytest.mark.parametrize("update", [copy_in, assign, assign_to_a_layer, assign_to_a_slice])
+def test_a_cache_is_updated_in_place(update):
+    def step(length, start):
+        return torch.randn(2, 3, length, 8), torch.tensor(start)
+
+    shapes = {2: Dim("n", max=1024)}, None
+    check(Cache(update), *step(4, 0), dynamic_shapes=shapes, more_inputs=[step(1, 4), step(3, 9)])

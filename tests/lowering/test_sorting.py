@@ -1,0 +1,129 @@
+import math
+
+import pytest
+import torch
+from torch.export import Dim
+
+from tests.support import check
+
+NAN, INF = math.nan, math.inf
+AWKWARD = torch.tensor([[1, NAN, -0.0, 0.0, -INF, 1, -NAN, INF, -0.0], [3, 2, 2, 1e-30, -1e-30, 2, 5, 3, 3]])
+
+
+def few_values(*shape, dtype=torch.float32):
+    return torch.randint(-20, 20, shape, generator=torch.Generator().manual_seed(sum(shape))).to(dtype)
+
+
+def distinct(n):
+    return torch.randperm(n, generator=torch.Generator().manual_seed(n)).float() - n // 2
+
+
+def sorts(x):
+    return *x.sort(stable=True), *x.sort(dim=0, descending=True, stable=True)
+
+
+def test_sort_is_stable_with_nan_last():
+    check(lambda x: (sorts(x), sorts(x.T)), AWKWARD)
+
+
+def test_sort_of_other_dtypes():
+    x = few_values(3, 40, dtype=torch.int64)
+    check(lambda *all_: [sorts(x) for x in all_], x * 2**40 + x % 3, x.to(torch.uint8), x > 0, x.half())
+
+
+def test_long_axes_are_merged():
+    check(lambda x, y: (*x.sort(stable=True), y.argsort(dim=0, stable=True)), few_values(9001), few_values(700, 13))
+
+
+def test_an_unbounded_length():
+    check(
+        lambda x: (*x.sort(stable=True), *x.flip(0).topk(2).values),
+        few_values(10),
+        dynamic_shapes=[{0: Dim("n", min=2)}],
+        more_inputs=[(few_values(n),) for n in (2, 128, 129, 4097)],
+    )
+
+
+@pytest.mark.parametrize(("length", "k"), [(600, 300), (20_000, 50), (5000, 200)])
+def test_topk(length, k):
+    check(lambda x: (*x.topk(k), *x.topk(1, largest=False), *x.kthvalue(k)), distinct(length))
+
+
+def test_topk_with_dynamic_sizes():
+    check(
+        lambda x, like: x.topk(like.shape[0]),
+        distinct(300),
+        torch.zeros(5),
+        dynamic_shapes=[{0: Dim("n", min=40, max=10_000)}, {0: Dim("k", max=40)}],
+        more_inputs=[(distinct(40), torch.zeros(40)), (distinct(4100), torch.zeros(3))],
+    )
+
+
+def test_order_statistics():
+    def run(x, y, q):
+        quantiles = [y.quantile(q, 1, interpolation=how) for how in ("linear", "lower", "nearest", "midpoint")]
+        gaps = *x.median(1), *x.nanmedian(1), x.median(), x.nanquantile(0.3, 1), x[:, :4].quantile(0.5, 1)
+        return quantiles, gaps, y.median(), *y[:, :12].mode(1)
+
+    check(run, AWKWARD, few_values(4, 30), torch.tensor([0, 0.37, 1]))
+
+
+def test_no_axes_and_empty_axes():
+    check(
+        lambda x, e: (*x.sort(), *x.topk(1), *x.median(0), *e.sort(), x.cumsum(0), e.cumsum(1)),
+        AWKWARD[1, 0],
+        AWKWARD[:, :0],
+    )
+
+
+def scans(x):
+    return x.cumsum(-1), x.cumsum(0), *x.cummax(-1), *x.cummin(-1)
+
+
+def test_scans():
+    def run(x, n):
+        return scans(x), x.cumprod(1), x.logcumsumexp(1), x[:, 4:].logcumsumexp(1), scans(n), scans(n > 0)
+
+    check(run, AWKWARD, few_values(3, 9, dtype=torch.int64))
+
+
+def test_long_scans_go_by_blocks():
+    check(lambda x, y: (scans(x), y.logcumsumexp(0)), few_values(2, 70_001), few_values(3000))
+
+
+def test_scans_of_an_unbounded_length():
+    check(
+        lambda x: (x.cumsum(1), (x > 0).cumsum(1)),
+        few_values(2, 10),
+        dynamic_shapes=[{1: Dim("n")}],
+        more_inputs=[(few_values(2, n),) for n in (1, 128, 129, 17_000)],
+    )
+
+
+def test_searching():
+    def run(edges, x, order):
+        return (
+            torch.searchsorted(edges, x),
+            torch.searchsorted(edges.flip(1), x, right=True, sorter=order),
+            torch.bucketize(x, edges[0].long(), out_int32=True),
+            torch.searchsorted(edges[1], 2.0, side="right"),
+            torch.isin(x, edges),
+        )
+
+    check(run, few_values(2, 50).sort().values, AWKWARD, torch.arange(50).flip(0).repeat(2, 1))
+
+
+def test_widened_positions_compare_rightly():
+    def run(n):
+        wide = n.long()
+        return (
+            wide < 100,
+            wide >= -3,
+            wide == 7,
+            wide < 2**40,
+            wide <= -(2**40),
+            wide > wide.flip(0),
+            wide.clamp(-3, 100),
+        )
+
+    check(run, torch.tensor([-(2**31), -3, 7, 100, 2**31 - 1], dtype=torch.int32))
