@@ -1,4 +1,5 @@
 import json
+import subprocess
 import sys
 from html.parser import HTMLParser
 from pathlib import Path
@@ -62,6 +63,7 @@ def assert_results(path, want):
 def test_compile_then_run_without_the_compilers_dependencies(command, files):
     assert "Wrote m.pumice" in command("compile", files.source, "-o", "m.pumice").out
     code = """
+import subprocess
 import sys
 sys.modules.update(dict.fromkeys(["torch", "slangpy", "sympy", "flatbuffers"]))
 from pumice.cli.main import main
@@ -155,6 +157,14 @@ def test_an_error_is_one_message(command, files, words, message):
     outcome = command(*(paths.get(word, word) for word in words.split()), status=1)
     (error,) = (line for line in outcome.err.splitlines() if not line.startswith(("note:", "warning:")))
     assert error.startswith("error: ") and message in error and not outcome.out
+
+
+def test_a_damaged_source_is_one_message_even_from_pytorch(files, tmp_path):
+    (tmp_path / "cut.pt2").write_bytes(files.source.read_bytes()[:999])
+    done = subprocess.run(
+        [sys.executable, "-m", "pumice", "run", tmp_path / "cut.pt2"], capture_output=True, check=False
+    )
+    assert done.returncode == 1 and done.stderr.startswith(b"error: ") and done.stderr.count(b"\n") == 1
 
 
 def test_inspect(command, files):

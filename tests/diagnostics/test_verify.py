@@ -7,7 +7,7 @@ from torch import nn
 import pumice
 from pumice import compiler
 from pumice.diagnostics.compare import compare
-from tests.support import assert_matches
+from tests.support import as_module, assert_matches
 
 INF, NAN = torch.inf, torch.nan
 
@@ -47,7 +47,8 @@ class Stateful(nn.Module):
 
 
 def test_verifying_changes_neither_state_nor_arguments():
-    program, x = pumice.compile(Stateful().eval(), (torch.ones(3), 2)), torch.ones(3)
+    program, x = pumice.compile(model := Stateful().eval(), (torch.ones(3), 2)), torch.ones(3)
+    model(torch.ones(3), 2)
     program(x, 2)
     assert program.verify(x, 2) and program.verify((x.numpy(), 2)).ok and x.tolist() == [2] * 3
     assert program(x, 2)["total"].tolist() == [7] * 3
@@ -107,3 +108,22 @@ def test_an_overflow_in_fp16_is_found_and_cured():
     assert "up" in result.keep_fp32 and "before" not in result.keep_fp32
     cured = pumice.compile(model, (x,), precision="fp16", keep_fp32=result.keep_fp32)
     assert_matches(cured(x), model(x), rtol=1e-2, atol=1e-2 * float(model(x).abs().max()))
+
+
+def branch(x):
+    return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+
+
+@pytest.mark.filterwarnings("ignore::pumice.PumiceWarning")
+@pytest.mark.parametrize(
+    ("function", "culprit"),
+    [
+        (lambda x: (x, x.shape[0], 1.5, *x.max(0), x.bfloat16(), x[:0]), ""),
+        (lambda x: (x > 0).nonzero() * 2, ""),
+        (branch, ""),
+        (lambda x: branch(x)[x > 0].sum() + torch.rand_like(x), "rand"),
+    ],
+)
+def test_unusual_programs(function, culprit):
+    result = pumice.compile(as_module(function), (x := torch.randn(6),)).verify(x)
+    assert result.ok == (not culprit) and culprit in result.op

@@ -1,4 +1,5 @@
 import gc
+import importlib.util
 import weakref
 
 import pytest
@@ -9,7 +10,7 @@ from torch import nn
 import pumice
 from pumice.frontend.dynamo import backend
 from pumice.frontend.weight_watch import WeightWatch
-from tests.support import assert_matches
+from tests.support import assert_matches, require
 
 
 @pytest.fixture(autouse=True)
@@ -169,6 +170,19 @@ def test_a_hugging_face_pipeline(programs):
     embed = pipeline("feature-extraction", "sentence-transformers/all-MiniLM-L6-v2", device="cpu")
     texts = ["A short one.", "A somewhat longer sentence than that.", "And a third length too."]
     want = [torch.tensor(embed(text)) for text in texts]
-    embed.model = torch.compile(embed.model, backend=backend, dynamic=True)
+    embed.model.compile(backend=backend, dynamic=True)
     assert_matches([torch.tensor(embed(text)) for text in texts], want, atol=1e-4)
     assert len(programs) == 1
+
+
+@pytest.mark.network
+def test_a_sentence_transformer(programs):
+    require(importlib.util.find_spec("sentence_transformers"), "sentence-transformers")
+    from sentence_transformers import SentenceTransformer
+
+    model = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
+    texts = ["A short one.", "A somewhat longer sentence than that."]
+    want = model.encode(texts, convert_to_tensor=True)
+    model.compile(backend=backend)
+    assert_matches(model.encode(texts, convert_to_tensor=True), want)
+    assert programs

@@ -1,6 +1,7 @@
 """The entry point. An error is one message and a non-zero exit status."""
 
 import io
+import logging
 import os
 import sys
 import warnings
@@ -48,12 +49,14 @@ def _show_warning(message: Warning | str, category: type[Warning], *where: objec
 def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A name or a unit may not fit the terminal's encoding.
+    debugging = bool(os.environ.get("PUMICE_DEBUG"))
+    logging.getLogger("torch.export").disabled = not debugging  # It logs a traceback for a file that it cannot read.
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning  # type: ignore[assignment]
         try:
             app(arguments, prog_name="pumice")
         except (PumiceError, OSError, MemoryError) as error:
-            if os.environ.get("PUMICE_DEBUG"):
+            if debugging:
                 raise
             notice(f"error: {str(error) or 'Out of memory.'}")
             sys.exit(1)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from pumice import progress
 from pumice.errors import InputError, LoweringError, PumiceError
 from pumice.plan.container import read_bundle
 from pumice.plan.files import write_atomically
@@ -44,10 +45,15 @@ def bundle_of(path: Path, device: str | None, options: Mapping[str, Any]) -> Bun
             )
         return bundle
     require_torch(f"Compiling {path}")
-    from pumice.compiler import build
-    from pumice.options import Options
+    with progress.task("Compiling"):
+        from pumice.compiler import build
+        from pumice.frontend.export import exported_programs
+        from pumice.frontend.origins import check_choices
+        from pumice.options import Options
 
-    return build(path, None, Options(device=device, **options))
+        methods, chosen = exported_programs(path, None, None), Options(device=device, **options)
+        check_choices(methods.values(), chosen)
+        return build(methods, None, chosen)
 
 
 def method_of(plan: Plan, name: str | None) -> Method:

@@ -30,7 +30,11 @@ def _positions(steps: Sequence[Step]) -> list[tuple[int, int]]:
 
 def _edge(source: tuple[int, int], reader: tuple[int, int]) -> str:
     (x0, y0), (x1, y1) = source, reader
-    if y1 - y0 > _HEIGHT + _GAP_Y:  # It skips a row, so it goes round the boxes between.
+    skips = y1 - y0 > _HEIGHT + _GAP_Y  # Then it must go round the boxes between.
+    if skips and x0 != x1:
+        lane = x0 - _GAP_X // 2
+        return f'<path d="M{x0} {y0 + _HEIGHT - 10}H{lane}V{y1 - _GAP_Y // 3}H{x1 + _WIDTH - 30}V{y1}"/>'
+    if skips:
         left = x1 - min(_MARGIN, 14 + (y1 - y0) // 12)
         return f'<path d="M{x0} {y0 + _HEIGHT - 10}C{left} {y0 + _HEIGHT} {left} {y1} {x1} {y1 + 10}"/>'
     x0, x1, y0 = x0 + _WIDTH // 2, x1 + _WIDTH // 2, y0 + _HEIGHT
@@ -44,7 +48,7 @@ def _clipped(text: str, letters: int = _LETTERS) -> str:
 def _box(step: Step, x: int, y: int, time: float | None, slowest: float) -> str:
     details = "\n".join(dict.fromkeys(" ".join(filter(None, (o.op, o.module, o.source))) for o in step.origins))
     heat = "" if time is None else f' style="fill:hsl(22 90% {97 - 37 * time / slowest:.0f}%)"'
-    label = "" if time is None else f'<text class="time" x="{_WIDTH - 8}" y="18">{time:.1f} µs</text>'
+    label = "" if time is None else f'<text class="time" x="{_WIDTH - 8}" y="18">{time:,.1f} µs</text>'
     return (
         f'<g class="{step.kind}" transform="translate({x} {y})"><title>{escape(step.title)}\n{escape(details)}</title>'
         f'<rect width="{_WIDTH}" height="{_HEIGHT}" rx="6"{heat}/>'

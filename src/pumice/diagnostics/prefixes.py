@@ -8,7 +8,7 @@ import copy
 import dataclasses
 import operator
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -36,9 +36,12 @@ def producer(node: fx.Node) -> fx.Node:
 
 
 class Prefixes:
-    def __init__(self, exported: ExportedProgram) -> None:
+    def __init__(self, exported: ExportedProgram, state: Mapping[str, torch.Tensor]) -> None:
+        """`state` replaces buffers, by name."""
         with warnings.catch_warnings(action="ignore", category=FutureWarning):  # PyTorch warns of its own calls.
             self.whole = exported.run_decompositions({})  # Without mutation, a value is the same wherever it is read.
+        self.whole._state_dict = {name: state.get(name, x) for name, x in self.whole.state_dict.items()}
+        self.whole._constants = {name: state.get(name, x) for name, x in self.whole.constants.items()}
         self._position = {node: at for at, node in enumerate(self.whole.graph.nodes)}
         self.steps = [node for node in self._position if node.op == "call_function" and _is_tensor(node)]
         outputs = zip(self.whole.graph_signature.output_specs, self.whole.graph.output_node().args[0], strict=True)

@@ -12,7 +12,7 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
-from pumice import compiler
+from pumice import compiler, progress
 from pumice.diagnostics.compare import HALF_MAX, Difference, compare, largest, tolerance_for
 from pumice.diagnostics.prefixes import Prefixes, producer
 from pumice.errors import InputError
@@ -82,9 +82,9 @@ def _leaves(method: BoundMethod, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 
 
 class _Investigation:
-    def __init__(self, exported: ExportedProgram, options: Options, leaves: list[Any], tolerance: float) -> None:
+    def __init__(self, prefixes: Prefixes, options: Options, leaves: list[Any], tolerance: float) -> None:
         self._options, self._leaves, self._tolerance = options, leaves, tolerance
-        self._prefixes = Prefixes(exported)
+        self._prefixes = prefixes
         self._values = self._prefixes.values(leaves)
 
     def _run(self, exported: ExportedProgram, **changes: Any) -> list[Any]:
@@ -165,13 +165,19 @@ def _other_causes(options: Options, origin: Origin) -> str:
     )
 
 
-@dataclass(frozen=True)
+def _initial_state(exported: ExportedProgram) -> dict[str, torch.Tensor]:
+    """Copies of the buffers of a model that may mutate them, since running it in PyTorch will."""
+    schemas = (getattr(node.target, "_schema", None) for node in exported.graph.nodes)
+    mutates = exported.graph_signature.buffers_to_mutate or any(schema and schema.is_mutable for schema in schemas)
+    return {name: buffer.detach().clone() for name, buffer in exported.named_buffers()} if mutates else {}
+
+
 class Verifier:
     """Holds a program's source. It starts from the initial state, and changes neither state nor arguments."""
 
-    methods: Mapping[str, ExportedProgram]
-    options: Options
-    tolerance: float | None = None
+    def __init__(self, methods: Mapping[str, ExportedProgram], options: Options, tolerance: float | None = None):
+        self.methods, self.options, self.tolerance = methods, options, tolerance
+        self._state = {name: _initial_state(exported) for name, exported in methods.items()}
 
     @torch.no_grad()
     def __call__(self, program: Program, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verification:
@@ -183,6 +189,9 @@ class Verifier:
         as_built: dict[str, Any] = {"precision": plan.precision, "targets": (plan.target,), "device": program.device}
         options = dataclasses.replace(self.options, **as_built)
         tolerance = tolerance_for(options.precision, options.quantize) if self.tolerance is None else self.tolerance
-        investigation = _Investigation(self.methods[name], options, leaves, tolerance)
+        investigation = _Investigation(Prefixes(self.methods[name], self._state[name]), options, leaves, tolerance)
         result = Verification(investigation.differences(got), tolerance)
-        return result if result.ok else investigation.explain(result)
+        if result.ok:
+            return result
+        with progress.task("Looking for the first operator that goes wrong"):
+            return investigation.explain(result)
