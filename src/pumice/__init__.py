@@ -1,11 +1,14 @@
 """Pumice compiles PyTorch models for any Vulkan GPU, and runs them."""
 
+import importlib
 import os
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from pumice.errors import DeviceError, FileFormatError, InputError, LoweringError, PumiceError, PumiceWarning
-from pumice.runtime import DeviceTensor, Program, load, upload
+
+if TYPE_CHECKING:
+    from pumice.runtime import DeviceTensor, Program, load, upload
 
 __all__ = [
     "DeviceError",
@@ -22,6 +25,13 @@ __all__ = [
 ]
 
 
+def __getattr__(name: str) -> Any:
+    """The runtime, and with it NumPy, is imported when it is first wanted."""
+    if name not in __all__:
+        raise AttributeError(f"module 'pumice' has no attribute {name!r}")
+    return getattr(importlib.import_module("pumice.runtime"), name)
+
+
 def compile(
     source: object,
     example_inputs: Any = None,
@@ -36,7 +46,7 @@ def compile(
     storage: Literal["buffer", "texture"] = "buffer",
     tune: bool = False,
     device: int | str | None = None,
-) -> Program:
+) -> "Program":
     """Compiles a model, and gives a program that is called as the model is.
 
     Args:
@@ -59,7 +69,9 @@ def compile(
         raise LoweringError(f"compiling needs the package {error.name}: install it with pip.") from error
     from pumice.diagnostics.verify import Verifier
     from pumice.frontend.export import exported_programs
+    from pumice.frontend.origins import check_choices
     from pumice.options import Options
+    from pumice.runtime import Program
 
     options = Options(
         dynamic_shapes=dynamic_shapes,
@@ -74,7 +86,9 @@ def compile(
         device=device,
     )
     methods = exported_programs(source, example_inputs, dynamic_shapes)
-    return Program(build(methods, None, options), device, Verifier(methods, options))
+    check_choices(methods.values(), options)
+    bundle = build(methods, None, options)
+    return Program(bundle, device, Verifier(methods, options), lazy=targets is not None)
 
 
 def _several(given: Any) -> tuple[object, ...]:

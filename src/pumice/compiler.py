@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from torch import fx
 from torch._ops import OpOverload
+from torch.export import ExportedProgram
 
 from pumice import progress, tuning
 from pumice.assembly.plans import OptimisedMethod, PlanBuilder
@@ -17,6 +17,7 @@ from pumice.frontend.capture import Captured, capture
 from pumice.frontend.export import exported_programs
 from pumice.frontend.folding import share_repeats
 from pumice.frontend.origins import names_operator
+from pumice.frontend.quantizer import quantize_layers
 from pumice.ir.graph import Check, Graph, Tensor
 from pumice.ir.printing import show_graph
 from pumice.kernels.generate import has_template
@@ -29,31 +30,19 @@ from pumice.passes.variants import step_length
 from pumice.plan.model import Blob, Bundle, HostCall, Plan
 from pumice.plan.target import Target
 from pumice.vulkan import open_device
+from pumice.vulkan.targets import find_target
 
 
 def build(source: object, example_inputs: Any, options: Options) -> Bundle:
     targets = [_target(choice, options) for choice in options.targets]
-    dump = Dump()
-
-    def whole(op: OpOverload) -> bool:
-        lowered = op in LOWERINGS or (op in COMPLEX_LOWERINGS and op not in DECOMPOSITIONS)
-        return lowered or any(names_operator(choice, str(op)) for choice in options.host_ops)
-
-    methods = []
-    shapes = None if isinstance(source, Mapping) else options.dynamic_shapes
-    for name, program in exported_programs(source, example_inputs, shapes).items():
-        method = capture(
-            name, program, whole=whole, decompositions=DECOMPOSITIONS, dynamic_shapes=options.dynamic_shapes
-        )
-        share_repeats(method.module.graph)
-        dump(f"{name}-aten.txt", method.module.graph.__str__)
-        methods.append(method)
-    states = find_states(methods)
-    constants = [find_constants(method, states, options) for method in methods]
-    blobs: dict[str, Blob] = {}
-    plans = tuple(_plan(methods, constants, states, target, options, blobs, dump) for target in targets)
+    # Once exported, a source carries its own shapes.
+    programs = exported_programs(
+        source, example_inputs, None if isinstance(source, Mapping) else options.dynamic_shapes
+    )
+    compilation = _Compilation(programs, options)
+    plans = tuple(map(compilation.plan, targets))
     _warn_of_host_calls(plans, options)
-    return Bundle(plans, blobs)
+    return Bundle(plans, compilation.blobs)
 
 
 def _target(choice: object, options: Options) -> Target:
@@ -61,43 +50,64 @@ def _target(choice: object, options: Options) -> Target:
         return choice
     if choice == "local":
         return open_device(options.device).target
-    raise LoweringError(f"the target {choice!r} is not known.")
+    return find_target(choice)
 
 
-def _plan(
-    methods: Sequence[Captured],
-    constants: Sequence[Mapping[fx.Node, Any]],
-    states: Mapping[fx.Node, Tensor],
-    target: Target,
-    options: Options,
-    blobs: dict[str, Blob],
-    dump: Dump,
-) -> Plan:
-    shared_states: dict[str, Tensor] = {}
-    optimised, notes = [], []
-    for method, known in progress.track(zip(methods, constants, strict=True), "Lowering", len(methods)):
+class _Compilation:
+    """What a program's targets have in common: its ATen graphs, constants and state."""
 
-        def compiled(fixed: Mapping[str, int], method: Captured = method, known: Any = known) -> tuple[Graph, OptimisedMethod]:
-            name = method.name + "".join(f"-{symbol}={size}" for symbol, size in fixed.items())
+    def __init__(self, programs: Mapping[str, ExportedProgram], options: Options) -> None:
+        self.blobs: dict[str, Blob] = {}
+        self._options, self._dump = options, Dump()
+        self._methods = [self._capture(name, program) for name, program in programs.items()]
+        self._states = find_states(self._methods)
+        self._constants = {method.name: find_constants(method, self._states, options) for method in self._methods}
+        self._notes: list[str] = []
+        if options.quantize:
+            packed, self._notes = quantize_layers(
+                [*self._constants.values()], int(options.quantize.removeprefix("int"))
+            )
+            self._constants = {name: known | packed for name, known in self._constants.items()}
 
-            def observe(stage: str, graph: Graph) -> None:
-                dump(f"{name}-{stage}.txt", partial(show_graph, graph))
+    def _capture(self, name: str, program: ExportedProgram) -> Captured:
+        def whole(op: OpOverload) -> bool:
+            lowered = op in LOWERINGS or (op in COMPLEX_LOWERINGS and op not in DECOMPOSITIONS)
+            return lowered or any(names_operator(choice, str(op)) for choice in self._options.host_ops)
 
-            graph, signature = lower(method, known, states, Builder(target, options, shared_states), fixed)
-            observe("lowered", graph)
-            stages = optimise(graph, signature, target, options, partial(has_template, target=target), observe)
-            return graph, OptimisedMethod(signature, stages)
+        shapes = self._options.dynamic_shapes
+        method = capture(name, program, whole=whole, decompositions=DECOMPOSITIONS, dynamic_shapes=shapes)
+        share_repeats(method.module.graph)
+        self._dump(f"{name}-aten.txt", method.module.graph.__str__)
+        return method
 
-        graph, general = compiled({})
-        notes += graph.notes
-        if options.fuse and (length := step_length(graph)) is not None:
-            # An operator may mean something else at a length of one, as `squeeze` does. The general kernels then serve.
-            with contextlib.suppress(LoweringError):
-                general = general.with_step(length, compiled({length.name: 1})[1])
-        optimised.append(general)
-    nodes = [node for method in optimised for node in method.nodes if not isinstance(node, Check)]
-    choices = dict(zip(nodes, tuning.choose(nodes, target, options), strict=True))
-    return PlanBuilder(target, choices, blobs, dump).plan(optimised, options.precision, list(dict.fromkeys(notes)))
+    def plan(self, target: Target) -> Plan:
+        own_states: dict[str, Tensor] = {}  # Those that lowerings add, such as the random counter.
+        optimised, notes = [], list(self._notes)
+        for method in progress.track(self._methods, "Lowering", len(self._methods)):
+            graph, general = self._optimise(method, Builder(target, self._options, own_states), {})
+            notes += graph.notes
+            if self._options.fuse and (length := step_length(graph)) is not None:
+                # An operator may mean something else at a length of one, as `squeeze` does. The general kernels serve.
+                with contextlib.suppress(LoweringError):
+                    _, step = self._optimise(method, Builder(target, self._options, own_states), {length.name: 1})
+                    general = general.with_step(length, step)
+            optimised.append(general)
+        nodes = [node for method in optimised for node in method.nodes if not isinstance(node, Check)]
+        choices = dict(zip(nodes, tuning.choose(nodes, target, self._options), strict=True))
+        builder = PlanBuilder(target, choices, self.blobs, self._dump, self._options.storage)
+        return builder.plan(optimised, self._options.precision, list(dict.fromkeys(notes)))
+
+    def _optimise(self, method: Captured, builder: Builder, fixed: Mapping[str, int]) -> tuple[Graph, OptimisedMethod]:
+        """The method as it was lowered, and as it will run."""
+        name, target = method.name + "".join(f"-{symbol}={size}" for symbol, size in fixed.items()), builder.target
+
+        def observe(stage: str, graph: Graph) -> None:
+            self._dump(f"{name}-{stage}.txt", partial(show_graph, graph))
+
+        graph, signature = lower(method, self._constants[method.name], self._states, builder, fixed)
+        observe("lowered", graph)
+        stages = optimise(graph, signature, target, self._options, partial(has_template, target=target), observe)
+        return graph, OptimisedMethod(signature, stages)
 
 
 def _warn_of_host_calls(plans: Sequence[Plan], options: Options) -> None:

@@ -11,13 +11,17 @@ from torch import fx
 from torch.utils import _pytree as pytree
 
 from pumice.errors import LoweringError
-from pumice.frontend.origins import names_operator, origin_of
+from pumice.frontend.origins import names_operator, names_origin, origin_of
+from pumice.frontend.quantizer import QuantizedUse
 from pumice.ir import ops
 from pumice.ir.graph import Check, Condition
 from pumice.ir.index import Expr
 from pumice.ir.ranges import hint, known_le
+from pumice.lowering import control_flow
 from pumice.lowering.boundary import Boundary
 from pumice.lowering.builder import Builder, Placed, Spec, check, current, settle
+from pumice.lowering.packed import unpacked
+from pumice.lowering.positions import binds_a_size, is_only_a_position, position_in
 from pumice.lowering.registry import COMPLEX_LOWERINGS, LOWERINGS, aten
 from pumice.lowering.sizes import Sizes
 from pumice.lowering.value import Complex, Declined, Value, dtype_of, from_torch, real_dtype
@@ -42,7 +46,9 @@ class Interpreter:
     def run(self, module: fx.GraphModule, constants: Mapping[fx.Node, Any]) -> None:
         """Gives every node a value. Those of the placeholders must be there already, or among the constants."""
         for node in module.graph.nodes:
-            if node in constants:
+            if isinstance(constants.get(node), QuantizedUse):
+                self.values[node] = unpacked(constants[node])
+            elif node in constants:
                 self.values[node] = pytree.tree_map_only(torch.Tensor, _constant_if_possible, constants[node])
             elif node.op == "get_attr":
                 found = operator.attrgetter(str(node.target))(module)
@@ -56,10 +62,14 @@ class Interpreter:
         args, kwargs = fx.map_arg((node.args, node.kwargs), self.values.get)
         if target is operator.getitem:
             return args[0][args[1]]
-        if target is torch.ops.higher_order.cond:
-            return self._cond(*args)
         if isinstance(target, torch._ops.HigherOrderOperator):
-            raise LoweringError(f"{self._where()} is control flow that cannot be compiled. Only torch.cond can.")
+            if target.name() not in control_flow.FORMS:
+                advice = "Of control flow, only cond, map and scan can be, and a custom operator must not mutate."
+                raise LoweringError(f"{self._where()} cannot be compiled. {advice}")
+            try:
+                return control_flow.FORMS[target.name()](self._run_body, *args)
+            except Declined as declined:
+                raise LoweringError(f"{self._where()} {declined}.") from None
         if isinstance(target, torch._ops.OpOverload) and target.overloadpacket.__name__ in _IGNORED:
             return None
         nodes, conditions = len(self._builder.nodes), len(self._builder.conditions)
@@ -101,7 +111,9 @@ class Interpreter:
         builder, example = self._builder, node.meta.get("val")
         if self._is_forced_to_host():
             raise Declined("is named in host_ops")
-        if node.meta.get("unbacked_bindings"):
+        if is_only_a_position(node) and not builder.options.host_ops:
+            return self._sizes.bind(example, position_in(args[0]))
+        if binds_a_size(node):
             raise Declined("reads a value back" if isinstance(example, _NUMBERS) else "has a data-dependent shape")
         examples = list(example) if isinstance(example, tuple | list) else [example]
         tensors = [
@@ -116,7 +128,7 @@ class Interpreter:
             raise Declined(f"uses float64, which {builder.target.name} does not have")
         builder.results = tuple(self._spec(x) if isinstance(x, torch.Tensor) else None for x in examples)
         builder.views = lambda: list(self._views(node.args[0]))
-        builder.keep_fp32 = any(_keeps(choice, builder) for choice in builder.options.keep_fp32)
+        builder.keep_fp32 = any(names_origin(choice, builder.origin) for choice in builder.options.keep_fp32)
         lowered = _dispatch(node.target, args, kwargs, complex_=any(dtype.is_complex for dtype in dtypes))
         if not isinstance(example, tuple | list):
             return self._finish(lowered, builder.results[0])
@@ -155,33 +167,20 @@ class Interpreter:
         return settle(value)
 
     def _assert(self, holds: Any, message: str) -> None:
+        if isinstance(holds, Expr) and not holds.is_size:
+            holds = ops.less(0, holds)
         if isinstance(holds, Expr | int):
             if not known_le(1, holds) and self._builder.active is ops.TRUE:
                 self._builder.conditions.append(Condition(holds - 1, message))
         else:
             check(Value((), DType.BOOL, lambda _: holds), operator.invert, message.replace("{", "(").replace("}", ")"))
 
-    def _cond(self, predicate: Any, if_true: fx.GraphModule, if_false: fx.GraphModule, operands: Sequence[Any]) -> Any:
-        """Both branches are computed and one is selected, so the choice never leaves the device."""
-        builder, origin, outer = self._builder, self._builder.origin, self._builder.active
-        flag = predicate[(0,) * predicate.rank] if isinstance(predicate, Value) else predicate
-        taken = ops.scalar(flag, DType.BOOL)
-        branches = []
-        for module, active in ((if_true, taken), (if_false, ~taken)):
-            builder.active = outer & active
-            self.values.update(zip(module.graph.find_nodes(op="placeholder"), operands, strict=True))
-            self.run(module, {})
-            branches.append(fx.map_arg(pytree.tree_leaves(module.graph.output_node().args[0]), self.values.get))
-        builder.active, builder.origin = outer, origin
-
-        def choose(a: Any, b: Any) -> Any:
-            if isinstance(a, Complex):
-                return Complex(choose(a.real, b.real), choose(a.imag, b.imag))
-            if not isinstance(a, Value) or a.shape != b.shape:
-                raise LoweringError(f"the branches of {self._where()} must give tensors of the same shapes.")
-            return settle(Value(a.shape, a.dtype, lambda at: ops.where(taken, a[at], b[at])))
-
-        return [choose(a, b) for a, b in zip(*branches, strict=True)]
+    def _run_body(self, module: fx.GraphModule, arguments: Sequence[Any]) -> list[Any]:
+        origin = self._builder.origin
+        self.values.update(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
+        self.run(module, {})
+        self._builder.origin = origin
+        return [*fx.map_arg(pytree.tree_leaves(module.graph.output_node().args[0]), self.values.get)]
 
 
 def _constant_if_possible(data: torch.Tensor) -> Any:
@@ -190,11 +189,6 @@ def _constant_if_possible(data: torch.Tensor) -> Any:
         return from_torch(data) if data.layout is torch.strided else data
     except Declined:
         return data
-
-
-def _keeps(choice: object, builder: Builder) -> bool:
-    in_module = isinstance(choice, str) and f".{choice}." in f".{builder.origin.module}."
-    return in_module or names_operator(choice, builder.origin.op)
 
 
 def _dispatch(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any], *, complex_: bool) -> Any:

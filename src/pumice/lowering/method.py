@@ -7,16 +7,16 @@ import torch
 from torch import fx
 
 from pumice.errors import LoweringError
+from pumice.frontend import quantized  # noqa: F401  It registers the operator.
 from pumice.frontend.capture import Captured
 from pumice.frontend.folding import fold_constants
 from pumice.frontend.origins import names_operator, operator_name
+from pumice.frontend.quantizer import QuantizedUse, adopt
 from pumice.ir.graph import Condition, Graph, Role, Signature, Tensor
-from pumice.ir.index import total
-from pumice.ir.ranges import clamp, known_le
+from pumice.ir.ranges import known_le
 from pumice.lowering.boundary import Boundary, join_complex, split_complex
 from pumice.lowering.builder import Builder, whole_tensor
 from pumice.lowering.interpreter import Interpreter
-from pumice.lowering.registry import LOWERINGS
 from pumice.lowering.sizes import Sizes
 from pumice.lowering.value import Complex, Declined, dtype_of, stored, to_numpy
 from pumice.options import Options
@@ -47,12 +47,18 @@ def _identities(name: str, data: torch.Tensor) -> list[object]:
 
 
 def find_constants(method: Captured, states: Mapping[fx.Node, Tensor], options: Options) -> dict[fx.Node, Any]:
-    def keep(node: fx.Node) -> bool:
-        packed = getattr(node.target, "namespace", "") == "pumice" and node.target in LOWERINGS
-        return packed or any(names_operator(choice, operator_name(node.target)) for choice in options.host_ops)
+    """What is known while compiling. A quantized weight is never expanded, so nothing after it is folded."""
 
+    def keep(node: fx.Node) -> bool:
+        return any(names_operator(choice, operator_name(node.target)) for choice in options.host_ops)
+
+    graph, dequantize = method.module.graph, torch.ops.pumice.dequantize.default
     given = {node: data for node, (_, data) in method.stored.items() if node not in states}
-    return fold_constants(method.module.graph, given, keep)
+    known = fold_constants(graph, given, lambda node: node.target is dequantize or keep(node))
+    for node in graph.find_nodes(op="call_function", target=dequantize):
+        if all(source in known for source in node.all_input_nodes):
+            known[node] = QuantizedUse(adopt(*fx.map_arg(node.args, known.__getitem__)))
+    return known
 
 
 def lower(
@@ -102,6 +108,5 @@ def _assumptions(method: Captured, sizes: Sizes) -> list[Condition]:
         holds = sizes.relation(guard)
         about_one = type(guard).__name__ == "Unequality" and {0, 1} & set(guard.args) and "Mod" not in str(guard)
         if holds is not None and not about_one and not known_le(1, holds):
-            tiny = total(clamp(2 - symbol, 0, 1) for symbol in sizes.symbols(guard))
-            conditions.append(Condition(holds + tiny - 1, f"the model was exported for sizes with {guard}"))
+            conditions.append(Condition(holds - 1, f"the model was exported for sizes with {guard}"))
     return conditions

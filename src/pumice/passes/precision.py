@@ -27,7 +27,8 @@ def choose_half_products(graph: Graph) -> Graph:
     for node in graph.nodes:
         if isinstance(node, MatMul | Attention):
             read = {load.tensor for load in loads(*node.operands)}
-            constants = {x for x in read if x.role is Role.CONSTANT and x.dtype is DType.F32}
+            plain = (x for operand in node.operands for x in _plain_sources(operand))
+            constants = {x for x in plain if x.role is Role.CONSTANT and x.dtype is DType.F32}
             if (isinstance(node, MatMul) and node.exact) or read & wide or not all(map(_fits_half, constants)):
                 exact_weights |= constants
             else:
@@ -46,8 +47,8 @@ def _wide_ranged(graph: Graph) -> set[Tensor]:
         if isinstance(node, MatMul) and node.exact:
             wide.update(node.writes)
         elif isinstance(node, Loops) and not wide.isdisjoint(node.reads):
-            if not any(isinstance(x, Apply) and x.op.startswith("log") for x in walk(*node.expressions)):
-                wide.update(node.writes)
+            logarithm = any(isinstance(x, Apply) and x.op.startswith("log") for x in walk(*node.expressions))
+            wide.update(() if logarithm else node.writes)
     return wide
 
 

@@ -1,0 +1,63 @@
+"""Quantized weights. They stay packed in words, and whatever kernel reads one unpacks it."""
+
+import functools
+import weakref
+
+import torch
+
+from pumice.frontend.quantizer import Quantized, QuantizedUse
+from pumice.ir import ops
+from pumice.ir.algebra import flatten
+from pumice.ir.graph import Role, Tensor
+from pumice.ir.index import Index
+from pumice.ir.scalar import Const, Scalar
+from pumice.lowering.value import Position, Value, constant, dtype_of, generate
+from pumice.plan.dtypes import DType
+
+_ROW_BYTES = 16  # Rows start where the widest load can.
+_VALUES: weakref.WeakKeyDictionary[Quantized, Value] = weakref.WeakKeyDictionary()
+
+
+def unpacked(use: QuantizedUse) -> Value:
+    if use.weight not in _VALUES:
+        _VALUES[use.weight] = _value(use.weight)
+    return _VALUES[use.weight].permute((1, 0)) if use.transposed else _VALUES[use.weight]
+
+
+def _value(weight: Quantized) -> Value:
+    shape, bits, group = tuple(weight.levels.shape), weight.bits, weight.group
+    order = list(range(1, len(shape)))
+    if len(shape) > 2 and weight.scales.shape[1] == 1:
+        order = [*order[1:], 1]  # A convolution reads its input channels last.
+    words = _pack(weight.levels.permute(0, *order).reshape(shape[0], -1), bits)
+    scales, zeros = constant(weight.scales), constant(weight.zeros)
+    one_group, dtype = scales.shape[1] == 1, dtype_of(weight.dtype)
+    wide = ops.computed_in(dtype)
+
+    def element(at: Position) -> Scalar:
+        column = flatten([at[dim] for dim in order], [shape[dim] for dim in order])
+        level = ops.cast(_level(words[at[0], column // (32 // bits)], column % (32 // bits) * bits, bits), wide)
+        scale, zero = (ops.cast(x[at[0], 0 if one_group else column // group], wide) for x in (scales, zeros))
+        return (level - zero) * scale if isinstance(zero, Const) else ops.apply("mad", level, scale, -zero * scale)
+
+    return generate(shape, dtype, element)
+
+
+def _pack(levels: torch.Tensor, bits: int) -> Tensor:
+    padded = torch.nn.functional.pad(levels, (0, -levels.shape[1] % (_ROW_BYTES * 8 // bits)))
+    packed = padded[:, ::2] | padded[:, 1::2] << 4 if bits == 4 else padded
+    data = packed.contiguous().numpy().view("<u4")
+    return Tensor("packed", data.shape, DType.U32, Role.CONSTANT, data)
+
+
+def _level(word: Scalar, shift: Index, bits: int) -> Scalar:
+    """A field of a word as a float, without the conversion instruction, which GPUs run at a fraction of full rate.
+
+    The field is left where it lies in the mantissa, under an exponent that makes its lowest bit worth one.
+    """
+    unsigned = functools.partial(ops.scalar, dtype=DType.U32)
+    half_word = ops.where(ops.less(shift, 16), word, word >> 16)
+    place = shift % 16
+    power = (127 + 23 - unsigned(place)) << 23
+    field = half_word & unsigned(2**bits - 1) << unsigned(place)
+    return ops.bitcast(field | power, DType.F32) - ops.bitcast(power, DType.F32)

@@ -1,0 +1,99 @@
+"""quantize="int8" and "int4", and weights that come already quantized."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import pumice
+from pumice.frontend.quantized import dequantize
+from tests.support import assert_matches, check
+from tests.targets import bare
+
+ERROR = {"int8": 0.008, "int4": 0.085}  # Relative, for normally distributed weights.
+
+
+def relative_error(got, want):
+    return float((got - want).norm() / want.norm())
+
+
+def weight_bytes(program):
+    return sum(block.size for block in program.plan.weights)
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize(("quantize", "share"), [("int8", 0.27), ("int4", 0.18)])
+def test_every_kernel_sees_the_same_weights(quantize, share, precision):
+    layer = nn.Linear(256, 72, bias=False).eval().requires_grad_(False)
+    nn.init.normal_(layer.weight)
+    options = {"quantize": quantize, "precision": precision, "fallback": "error"}
+    many = pumice.compile(layer, (torch.eye(256),), **options)
+    used = many(torch.eye(256)).T
+    assert 0 < relative_error(used, layer.weight) < ERROR[quantize]
+    assert weight_bytes(many) < share * layer.weight.nbytes
+    x = torch.randn(1, 256)
+    assert relative_error(pumice.compile(layer, (x,), **options)(x), x @ used.T) < (
+        1e-3 if precision == "fp16" else 1e-6
+    )
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(300, 64)
+        self.odd, self.back, self.narrow = nn.Linear(64, 75), nn.Linear(75, 64), nn.Linear(3, 400)
+
+    def forward(self, tokens, x):
+        return self.back(self.odd(self.table(tokens)).relu()) @ self.table.weight.T, self.narrow(x)
+
+
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+def test_a_tied_table_is_stored_once_and_odd_layers_are_reported(quantize, tmp_path):
+    model, inputs = Tied().eval().requires_grad_(False), (torch.tensor([[0, 299, 7]]), torch.randn(2, 3))
+    pumice.compile(model, inputs, quantize=quantize, targets=bare()).save(tmp_path / "m.pumice")
+    program = pumice.load(tmp_path / "m.pumice")
+    (logits, narrow), want = program(*inputs), model(*inputs)
+    assert relative_error(logits, want[0]) < 2 * ERROR[quantize]
+    assert_matches(narrow, want[1])
+    assert weight_bytes(program) < 2 * 300 * 64 + 2 * 64 * 75
+    report = " ".join(str(program.report()).split())
+    assert "left unquantized" in report and "narrow." in report
+    assert ("padded to a multiple of 32: back" in report and "8 bits: table" in report) == (quantize == "int4")
+
+
+@pytest.mark.parametrize("scale", [0.0, 1e-7, 1.0, 3e3])
+def test_groups_that_are_constant_one_sided_tiny_or_huge(scale):
+    table = nn.Embedding(4, 64).eval().requires_grad_(False)
+    table.weight.copy_(torch.stack([torch.ones(64), torch.rand(64) + 1, -torch.rand(64), torch.randn(64)]) * scale)
+    got = pumice.compile(table, (torch.arange(4),), quantize="int4")(torch.arange(4))
+    assert ((got - table.weight).abs() <= 0.1 * table.weight.abs().amax(1, keepdim=True) + 2.0**-24).all()
+
+
+class Given(nn.Module):
+    def __init__(self, use, shape, group, bits, dtype, asymmetric):
+        super().__init__()
+        self.use, self.group, self.bits = use, group, bits
+        low = -(2 ** (bits - 1)) if dtype is torch.int8 else 0
+        groups = (shape[0], -(-torch.Size(shape[1:]).numel() // group))
+        self.register_buffer("q", torch.randint(low, low + 2**bits, shape, dtype=dtype))
+        self.register_buffer("scales", torch.rand(groups) / 2**bits)
+        self.register_buffer("zeros", torch.randint(low, low + 2**bits, groups, dtype=dtype) if asymmetric else None)
+
+    def forward(self, x):
+        return self.use(x, dequantize(self.q, self.scales, self.zeros, self.group, self.bits))
+
+
+@pytest.mark.parametrize(
+    ("use", "x", "weight"),
+    [
+        (F.linear, torch.randn(5, 100), ((200, 100), 32, 4, torch.int8, False)),
+        (F.linear, torch.randn(1, 128), ((200, 128), 64, 3, torch.uint8, True)),
+        (lambda x, w: x @ w.T, torch.randn(5, 99), ((200, 99), 99, 8, torch.int8, True)),
+        (F.embedding, torch.tensor([3, 199]), ((200, 128), 16, 4, torch.uint8, True)),
+        (F.conv2d, torch.randn(1, 16, 5, 5), ((100, 16, 3, 3), 144, 8, torch.int8, False)),
+    ],
+)
+def test_weights_that_come_quantized_keep_their_numbers_and_stay_packed(use, x, weight):
+    model = Given(use, *weight)
+    assert weight_bytes(check(model, x, atol=1e-4)) < 1.5 * model.q.numel()
