@@ -1,21 +1,13 @@
 """Small devices: few bindings, small bindings, few workgroups and little shared memory."""
 
-import dataclasses
-
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 from pumice.plan.target import Feature
-from pumice.vulkan import open_device
 from tests.support import check
-
-
-def shrunken(without=(), **limits):
-    target = open_device(None).target
-    limits = dataclasses.replace(target.limits, **limits)
-    return [dataclasses.replace(target, limits=limits, features=target.features - set(without))]
+from tests.targets import bare, shrunken
 
 
 def within_limits(program):
@@ -74,8 +66,7 @@ def test_state_larger_than_a_binding():
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_a_transformer_layer_on_the_least_that_vulkan_promises(precision):
-    narrow = (Feature.STORAGE8, Feature.STORAGE16, Feature.FLOAT16, Feature.SUBGROUP_OPS, Feature.MATRIX)
-    targets = shrunken(narrow, bindings=4, invocations=128, shared_bytes=1 << 14, groups=8, push_constant_bytes=128)
+    targets = bare(groups=8)
     layer = nn.TransformerEncoderLayer(32, 4, 64, batch_first=True).eval()
     length = {1: torch.export.Dim("length", max=64)}
     tolerance = 1e-4 if precision == "fp32" else 1e-2
@@ -101,3 +92,25 @@ def test_more_inputs_than_bindings():
 
     targets = shrunken([Feature.STORAGE8], bindings=4)
     within_limits(check(model, q, k, v, torch.randn(9, 9), pieces, targets=targets))
+
+
+def test_int64_as_pairs_of_words():
+    edges = [0, 1, -1, 7, -13, 2**31 - 1, 2**31, -(2**31), 2**32 - 1, 2**32, 2**40 + 3, -(2**47) - 9, 2**53 + 1]
+    values = torch.tensor([*edges, 2**63 - 1, -(2**63) + 1, *torch.randint(-(2**62), 2**62, (9,)).tolist()])
+    floats = torch.tensor([0.0, -0.9, 2.5, -3e9, 4294967296.0, 1.5e18, -7e17])
+
+    def model(a, b, count, x):
+        divisor = torch.where(b == 0, 3, b)
+        arithmetic = a + b, a - b, a * b, a // divisor, a % divisor, -a, a.abs(), torch.minimum(a, b)
+        bits = (a & b) ^ ~(a | count[: len(b)]), a << count, a >> count
+        converted = a.float(), a.int(), a.bool(), x.long()
+        return (
+            *map(torch.stack, (arithmetic[:5], arithmetic[5:7], bits[1:])),
+            arithmetic[7],
+            bits[0],
+            a <= b,
+            *converted,
+            (a * b).sum(1),
+        )
+
+    check(model, values[:, None], values, torch.arange(64), floats, targets=shrunken([Feature.INT64]), rtol=0, atol=0)

@@ -13,6 +13,8 @@ from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from pumice.errors import LoweringError
+from pumice.frontend import prequantized
+from pumice.frontend.effects import drop_effect_tokens
 from pumice.frontend.recurrent import layers_kept_whole
 from pumice.frontend.trees import argument_tree, tree_of
 from pumice.plan.tree import Tree
@@ -81,6 +83,7 @@ def capture(
     constants = {i: value for i, value in enumerate(results) if not isinstance(value, fx.Node)}
     computed = [value for value in results if isinstance(value, fx.Node)]
     output.args = ((computed, list(input_values.values()), list(buffer_values.values())),)
+    drop_effect_tokens(graph)
 
     return Captured(
         name=name,
@@ -103,6 +106,7 @@ def _decomposed(
     decompositions: Mapping[OpOverload, Callable[..., Any]],
 ) -> ExportedProgram:
     table = dict(torch.export.default_decompositions().materialize()) | dict(decompositions)
+    table |= prequantized.decompositions()
     try:
         with warnings.catch_warnings(), layers_kept_whole():
             warnings.simplefilter("ignore", FutureWarning)  # PyTorch's, about its own internals.

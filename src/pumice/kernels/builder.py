@@ -1,17 +1,15 @@
 """Assembles one kernel: bindings, push constants, generated functions, and a hand-written skeleton or a main."""
 
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from pumice.ir import ops
 from pumice.ir.algebra import ceil_div
 from pumice.ir.graph import Condition, Node, Store, Tensor
 from pumice.ir.index import Atom, Index, Var
 from pumice.ir.ranges import known_le, minimum
 from pumice.ir.rewrite import Rewriter
-from pumice.ir.scalar import Apply, Placeholder, Scalar, loads
+from pumice.ir.scalar import Placeholder, Scalar, loads
 from pumice.kernels.emitter import Emitter, Unit
 from pumice.kernels.indices import spell_size
 from pumice.kernels.launch import Launch
@@ -74,20 +72,11 @@ class KernelBuilder:
         A function that is given the result takes it as a first argument, and is the first to wait for memory.
         """
         body = self.emitter(parameters)
-        fields: dict[Unit, str] = {}
-        body.line(f"Fetched_{name} fetched;")
-        for condition, case in _cases(values):
-            with body.block("" if condition is ops.TRUE else f"if ({body.values([condition])[0]})"):
-                # Alternatives fill the same fields. What is decoded from another's memory is never selected.
-                body.prepare(loads(*case))
-                taken = {fields[unit] for unit in body.units if unit in fields}
-                for unit, value in body.units.items():
-                    free = (field for i in itertools.count() if (field := f"u{unit.size}_{i}") not in taken)
-                    taken.add(fields.setdefault(unit, next(free)))
-                    body.line(f"fetched.{fields[unit]} = {value};")
-                body.line("return fetched;")
-        members = dict.fromkeys(f" {unit_type(unit.size)} {field};" for unit, field in fields.items())
-        self.define(f"struct Fetched_{name} {{{''.join(members) or ' uint none;'} }};")
+        body.prepare(loads(*values))
+        fields = {unit: f"u{i}" for i, unit in enumerate(body.units)}
+        members = "".join(f" {unit_type(unit.size)} {field};" for unit, field in fields.items())
+        self.define(f"struct Fetched_{name} {{{members or ' uint none;'} }};")
+        body.line(f"return {{{', '.join(body.units.values()) or '0u'}}};")
         self._define_function(f"Fetched_{name}", f"fetch_{name}", parameters, body)
         return Fetched(f"Fetched_{name}", fields)
 
@@ -176,19 +165,8 @@ class KernelBuilder:
             self.target.subgroup_size if subgroups else None,
             flops,
             tuple(self._conditions),
+            tuple(self.storage.narrowest_stores.items()),
         )
-
-
-def _cases(values: Sequence[Scalar]) -> Iterator[tuple[Scalar, Sequence[Scalar]]]:
-    """Where all the values choose alike between tensors, by position: each alternative, and when it is taken."""
-    while selects := [x.arguments for x in values if isinstance(x, Apply) and x.op == "select"]:
-        conditions, chosen, otherwise = zip(*selects, strict=True)
-        alike = len(selects) == len(values) and len(set(conditions)) == 1 and not loads(conditions[0])
-        if not alike or not loads(*chosen) or not loads(*otherwise):
-            break
-        yield conditions[0], chosen
-        values = otherwise
-    yield ops.TRUE, values
 
 
 def at_each(values: Sequence[Scalar], places: Sequence[Mapping[Atom | Scalar, Index | Scalar]]) -> list[Scalar]:

@@ -1,0 +1,56 @@
+"""PyTorch's structured control flow. Nothing about it ever goes back to the host."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from torch import fx
+
+from pumice.ir import ops
+from pumice.lowering.builder import current, settle
+from pumice.lowering.value import Complex, Declined, Value
+from pumice.lowering.views import joined
+from pumice.plan.dtypes import DType
+
+RunBody: TypeAlias = Callable[[fx.GraphModule, Sequence[Any]], list[Any]]
+
+
+def cond(run: RunBody, predicate: Any, if_true: fx.GraphModule, if_false: fx.GraphModule, operands: Any) -> list[Any]:
+    """Both branches are computed and one is selected. Checks fire only in the branch that is taken."""
+    builder = current()
+    outer = builder.active
+    taken = ops.scalar(predicate[(0,) * predicate.rank] if isinstance(predicate, Value) else predicate, DType.BOOL)
+    branches = []
+    for module, active in ((if_true, taken), (if_false, ~taken)):
+        builder.active = outer & active
+        branches.append(run(module, operands))
+    builder.active = outer
+
+    def choose(a: Any, b: Any) -> Any:
+        if isinstance(a, Complex):
+            return Complex(choose(a.real, b.real), choose(a.imag, b.imag))
+        if not isinstance(a, Value) or a.shape != b.shape:
+            raise Declined("has branches whose results differ in shape. Pad them to one shape")
+        return settle(Value(a.shape, a.dtype, lambda at: ops.where(taken, a[at], b[at])))
+
+    return [choose(a, b) for a, b in zip(*branches, strict=True)]
+
+
+def scan(run: RunBody, body: fx.GraphModule, initial: Sequence[Any], inputs: Sequence[Any], shared: Any) -> list[Any]:
+    """Written out step by step, so the number of steps must be known."""
+    steps = inputs[0].shape[0]
+    if not isinstance(steps, int) or not steps or not all(isinstance(x, Value) for x in inputs):
+        raise Declined("needs real tensors with a fixed, positive number of steps. Export that dimension as static")
+    carried, collected = list(initial), []
+    for step in range(steps):
+        rows = [x.reindex(x.shape[1:], lambda at, step=step: (step, *at)) for x in inputs]
+        results = run(body, [*carried, *rows, *shared])
+        carried = results[: len(carried)]
+        collected.append([x.reshape((1, *x.shape)) for x in results[len(carried) :]])
+    return [*carried, *(settle(joined(pieces, 0)) for pieces in zip(*collected, strict=True))]
+
+
+def map_rows(run: RunBody, body: fx.GraphModule, inputs: Sequence[Any], shared: Any) -> list[Any]:
+    return scan(run, body, (), inputs, shared)
+
+
+FORMS: dict[str, Callable[..., list[Any]]] = {"cond": cond, "scan": scan, "map_impl": map_rows}
