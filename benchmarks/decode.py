@@ -9,6 +9,7 @@ are seeded noise, and each contender's logits are compared with those of float32
 
 import argparse
 import dataclasses
+import gc
 import json
 import multiprocessing
 import sys
@@ -98,7 +99,8 @@ def torch_step(model, kind, capacity, row):
     import torch
     from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
 
-    module = TorchExportableModuleWithStaticCache(model.half().cuda(), batch_size=1, max_cache_len=capacity)
+    model.half().model.rotary_emb = type(model.model.rotary_emb)(model.config)  # Its frequencies stay float32.
+    module = TorchExportableModuleWithStaticCache(model.cuda(), batch_size=1, max_cache_len=capacity)
     row.weight_bytes = 2 * sum(weight.numel() for weight in model.parameters())
     token, position = torch.zeros((1, 1), dtype=torch.int64).cuda(), torch.zeros(1, dtype=torch.int64).cuda()
     pinned = torch.empty((1, 1, model.config.vocab_size), dtype=torch.float16).pin_memory()
@@ -113,7 +115,7 @@ def torch_step(model, kind, capacity, row):
         for _ in range(4):
             replay()
         if torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]:
-            raise RuntimeError("torch.compile did not use CUDA graphs, so this is not its best")
+            row.error = "torch.compile did not use CUDA graphs, so this is not its best"
     else:
         forward()
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
@@ -136,6 +138,7 @@ def torch_step(model, kind, capacity, row):
 def contend(contender, position, pipe):
     """Prepares and reports, waits for its turn, then times itself and reports again."""
     row, start = Row(contender), time.monotonic()
+    gc.disable()  # Tracing makes millions of objects, and a collection would also spoil a timing.
     try:
         import torch
 

@@ -115,10 +115,16 @@ def test_a_saved_program_decodes(llama, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "settings"),
-    [("qwen3", {"head_dim": 32}), ("gemma2", {"head_dim": 32}), ("gpt_neox", {}), ("phi", {}), ("olmo2", {})],
+    [
+        ("qwen3", {"head_dim": 32}),
+        ("gemma2", {"head_dim": 32}),
+        ("gpt_neox", {"num_key_value_heads": 4}),
+        ("phi", {}),
+        ("olmo2", {}),
+    ],
 )
 def test_other_families(family, settings):
-    model = seeded(transformers.AutoConfig.for_model(family, **SMALL, **HEADS, **settings, eos_token_id=1))
+    model = seeded(transformers.AutoConfig.for_model(family, **SMALL | HEADS | settings, eos_token_id=1))
     assert_decodes(pumice.compile(exported(copy.deepcopy(model), CAPACITY), fallback="error"), model, (7, 8, 9))
 
 

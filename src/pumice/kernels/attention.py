@@ -117,7 +117,7 @@ def _define_score(kernel: KernelBuilder, node: Attention, row: Var, key: Var) ->
     place, fetched, bias = {i: row, node.j: key}, Placeholder("bias", DType.F32), _bias(node)
     score = node.score if bias is None else substitute(node.score, {bias: ops.cast(fetched, bias.dtype)})
     kernel.function(
-        "load_bias", (batch, row, key), at_each([ops.scalar(0.0 if bias is None else bias, DType.F32)], [place])
+        "load_bias", (batch, row, key), [substitute(ops.scalar(0.0 if bias is None else bias, DType.F32), place)]
     )
     kernel.function("score", (batch, row, key, SCORE, fetched), [substitute(score, place)])
     visible = ops.scalar(node.j.extent, DType.I32)

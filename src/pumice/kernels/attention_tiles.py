@@ -183,6 +183,17 @@ def _register_effort(tiling: RegisterTiling, problem: Problem, group: Workgroup)
     return _Effort(work, 0.5 * work + steps * (60 if tiling.staged else 870) + 900, registers)
 
 
+def _effort(tiling: Tiling, problem: Problem, group: Workgroup) -> _Effort:
+    if isinstance(tiling, MatrixTiling):
+        return _matrix_effort(tiling, problem, group)
+    return _register_effort(tiling, problem, group)
+
+
+def _spills(tiling: Tiling, problem: Problem, target: Target) -> bool:
+    group = tiling.workgroup(problem, target)
+    return _effort(tiling, problem, group).registers > min(255, _REGISTERS / group.invocations)
+
+
 def _merges(problem: Problem, group: Workgroup) -> int:
     return _ceil(group.rows * group.pass_vectors, group.invocations) * _ceil(problem.width, 4 * group.pass_vectors)
 
@@ -190,10 +201,7 @@ def _merges(problem: Problem, group: Workgroup) -> int:
 def estimate(tiling: Tiling, problem: Problem, target: Target) -> float:
     """Roughly the cycles it takes: the busiest core's work and one thread's waiting, which overlap in part."""
     group = tiling.workgroup(problem, target)
-    if isinstance(tiling, MatrixTiling):
-        effort = _matrix_effort(tiling, problem, group)
-    else:
-        effort = _register_effort(tiling, problem, group)
+    effort = _effort(tiling, problem, group)
     rounds = _ceil(problem.heads * _ceil(problem.queries, group.rows), target.cores)
     by_registers = _REGISTERS // (group.invocations * min(effort.registers, 255))
     resident = max(min(by_registers, 4.5 * target.limits.shared_bytes // group.shared_bytes), 1)
@@ -210,6 +218,8 @@ def ranked(problem: Problem, target: Target) -> list[Tiling]:
 
     fitting = that_fit(matrix_tilings(problem, target)) if problem.half and problem.queries > 1 else []
     fitting = fitting or that_fit(register_tilings(problem, target))
+    # Unrolled code that spills is slow, and NVIDIA's driver has been seen to miscompile it.
+    fitting = [tiling for tiling in fitting if not _spills(tiling, problem, target)] or fitting
     if target.software:  # It spends longer compiling a kernel than running it.
         return sorted(fitting, key=lambda tiling: (_code_size(tiling, problem), estimate(tiling, problem, target)))
     return sorted(fitting, key=lambda tiling: estimate(tiling, problem, target))

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from pumice.ir.bindings import bindings_needed
-from pumice.ir.graph import Check, Graph, Loops, Node, Role, Tensor
+from pumice.ir.graph import Attention, Check, Graph, Loops, Node, Role, Tensor
 from pumice.ir.index import Var, free
 from pumice.ir.ranges import typical
 from pumice.ir.rewrite import Rewriter, substitute
@@ -46,6 +46,13 @@ class _Use:
     def loops(self) -> frozenset[object]:
         """The reductions and folds that it is inside."""
         return self.load.free.difference(self.kernel.node.axes)
+
+    @property
+    def in_lone_query(self) -> bool:
+        """Inside the query of an attention that has just one for each head, and so loads it only once."""
+        node = self.kernel.node
+        lone = isinstance(node, Attention) and node.axes[1].extent == 1 and node.j not in self.load.free
+        return lone and self.operand
 
     @property
     def evaluations(self) -> int:
@@ -166,6 +173,8 @@ def _worth_inlining(definition: _Definition, uses: list[_Use], target: Target) -
     if not definition.variable_loads and not looping and node.reads:  # A packed weight, which is meant to stay packed.
         return True
     size, spare = typical(tensor.numel), _SPARE_WORK_PER_CORE * target.cores
+    if all(use.in_lone_query for use in uses) and not looping and len(uses) <= _MOST_USES:
+        return True  # A step's rotary embedding, which would otherwise need a dispatch, or its products thrice over.
     if any(use.operand for use in uses):
         plain = definition.variable_loads <= 1 and definition.steps <= 3 * _TRIVIAL
         return plain and not (looping or definition.epilogue or definition.continues) and len(uses) == 1
