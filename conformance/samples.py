@@ -79,7 +79,7 @@ def draw(job):
             break
         try:
             sample.eager  # noqa: B018
-        except (RuntimeError, ValueError, TypeError, IndexError):
+        except (RuntimeError, ValueError, TypeError, IndexError, AssertionError):
             continue
         accepted.append(sample)
     return sorted(accepted, key=lambda sample: sample.number)

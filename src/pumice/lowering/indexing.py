@@ -3,10 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import torch
+
 from pumice.ir import ops
 from pumice.ir.index import Index, Shape
 from pumice.lowering.builder import check, checked_index, result
-from pumice.lowering.registry import aten, lowers
+from pumice.lowering.registry import aten, decomposes, lowers
 from pumice.lowering.value import Declined, Position, Value, broadcast_shapes, generate, normalize_dim, replaced
 from pumice.plan.dtypes import DType
 
@@ -63,6 +65,14 @@ def index(x: Value, indices: Sequence[Value | None]) -> Value:
 def embedding(table: Value, indices: Value, *_: object) -> Value:
     row = checked_index(indices, table.shape[0], wrap=False)
     return table.reindex(result().shape, lambda at: (row(at[: indices.rank]), *at[indices.rank :]))
+
+
+@decomposes(aten.embedding_renorm.default)
+def embedding_renorm(table: torch.Tensor, indices: torch.Tensor, limit: float, order: float) -> torch.Tensor:
+    """Shortens the rows that are looked up, where they are longer than the limit."""
+    lengths = torch.linalg.vector_norm(table, order, dim=1, keepdim=True)
+    used = torch.zeros_like(lengths, dtype=torch.bool).index_fill(0, indices.flatten().long(), True)
+    return torch.where(used & (lengths > limit), table * (limit / (lengths + 1e-7)), table)
 
 
 @lowers(aten.index_select.default, linear=True)
