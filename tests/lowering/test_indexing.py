@@ -54,7 +54,7 @@ def writes(x, i, source):
     )
 
 
-@pytest.mark.parametrize(("extent", "count"), [(5, 1), (5, 12), (700, 9000)])
+@pytest.mark.parametrize(("extent", "count"), [(5, 1), (5, 12), (2000, 2100)])
 def test_duplicate_indices(extent, count):
     check(writes, whole_numbers(extent, 3), indices(extent - 1, count), whole_numbers(count, 3))
 
@@ -108,7 +108,7 @@ def test_segments_and_histograms():
             i, table, offsets, mode="sum", per_sample_weights=i.float(), include_last_offset=True
         )
         segments = [torch.segment_reduce(table, name, lengths=offsets.diff(), unsafe=True) for name in ("mean", "min")]
-        return bags, weighted, segments, table.histc(7), table.histc(4, -1, 1), *table.histogram(offsets[2:] - 4.0)
+        return bags, weighted, segments, table.histc(7), table.histc(4, -1, 1), *table.histogram(5)
 
     check(run, torch.randn(9, 4), indices(5, 9), torch.tensor([0, 3, 3, 4, 9]))
 
@@ -172,3 +172,41 @@ def test_a_cache_is_updated_in_place(update):
 
     shapes = {2: Dim("n", max=1024)}, None
     check(Cache(update), *step(4, 0), dynamic_shapes=shapes, more_inputs=[step(1, 4), step(3, 9)])
+
+
+class CacheAtANumber(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("cache", torch.randn(3, 32, 8))
+        self.table = nn.Parameter(torch.randn(32, 8))
+
+    def forward(self, new, position):
+        start, length = position.item(), new.shape[1]
+        torch._check(start >= 0)
+        torch._check(start + length <= 32)
+        self.cache.narrow(1, start, length).copy_(new * self.table.narrow(0, start, length))
+        return self.cache * 2, torch.arange(start, start + length)
+
+
+def test_a_number_that_only_says_where_stays_on_the_device():
+    def step(start):
+        return torch.randn(3, 4, 8), torch.tensor([start])
+
+    program = check(CacheAtANumber(), *step(2), more_inputs=[step(28), step(0)])
+    with pytest.raises(pumice.InputError):
+        program(*step(29))
+
+
+def test_indexing_by_a_tensor_of_no_axes():
+    x = torch.randn(4, 5)
+    program = check(lambda x, i: (x[i], x[:, i]), x, torch.tensor(2), more_inputs=[(x, torch.tensor(-4))])
+    for bad in (4, -5, 2**32):
+        with pytest.raises(pumice.InputError, match="out of range"):
+            program(x, torch.tensor(bad))
+
+
+def test_an_embedding_with_a_largest_norm():
+    def model(table, ids):
+        return torch.nn.functional.embedding(ids, table, max_norm=2.0)
+
+    check(model, torch.randn(9, 5), torch.tensor([[1, 7, 1], [0, 4, 8]]))

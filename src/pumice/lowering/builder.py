@@ -13,7 +13,7 @@ from pumice.ir import ops
 from pumice.ir.algebra import unflatten
 from pumice.ir.bindings import part_length
 from pumice.ir.graph import RESULT, Check, Condition, Loops, MatMul, Node, Role, Softmax, Store, Tensor
-from pumice.ir.index import Index, Shape, Var, product, variables
+from pumice.ir.index import Index, Shape, Var, is_size, product, variables
 from pumice.ir.ranges import known_le
 from pumice.ir.rewrite import substitute
 from pumice.ir.scalar import Apply, Fold, Load, Reduce, Scalar, walk
@@ -240,6 +240,8 @@ def checked_index(indices: Value, extent: Index, *, wrap: bool) -> Callable[[Seq
 
 
 def require(small: Index, large: Index, message: str) -> None:
-    """Fails any call whose sizes do not have small <= large."""
-    if not known_le(small, large):
+    """Fails any call whose sizes, or positions that are data, do not have small <= large."""
+    if not is_size(large - small):
+        check(Value((), DType.BOOL, lambda _: ops.less(large, small)), lambda failed: failed, message)
+    elif not known_le(small, large):
         current().conditions.append(Condition(large - small, message))

@@ -4,6 +4,10 @@ The owner of each result gathers it in a fixed order, so there are no atomics an
 """
 
 import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
 
 from pumice.ir import ops
 from pumice.ir.algebra import ceil_div
@@ -13,7 +17,7 @@ from pumice.ir.scalar import Operand, ReduceKind, Scalar
 from pumice.lowering.builder import check, checked_index, result, settle
 from pumice.lowering.indexing import gathered
 from pumice.lowering.reducing import combine, mapped, reduced
-from pumice.lowering.registry import aten, lowers
+from pumice.lowering.registry import aten, decomposes, lowers
 from pumice.lowering.scans import is_little_work, scanned
 from pumice.lowering.searching import bisect, searchsorted
 from pumice.lowering.sorting import sort_keys
@@ -189,17 +193,20 @@ def segment_reduce(
     return mapped(finish, over_ranges(KINDS[name], x, dim, edges), _lengths(edges, dim))
 
 
-def _limits(x: Value, low: Operand | None, high: Operand | None) -> tuple[Value, Value]:
+def _limits(x: Value, given: Sequence[Operand] | None, margin: float) -> tuple[Value, Value]:
     """A histogram's range, which is the data's unless it is given, and is never a single point."""
-    if low is not None and high is not None:
-        return generate((1,), x.dtype, lambda _: low), generate((1,), x.dtype, lambda _: high)
-    ends = (mapped(lambda v: ops.where(ops.less(0, x.numel), v, 0), reduced(kind, x, [0])) for kind in ("min", "max"))
-    least, greatest = map(settle, ends)
+
+    def limit(kind: ReduceKind, side: int) -> Value:
+        if given:
+            return generate((1,), x.dtype, lambda _: given[side])
+        return settle(mapped(lambda v: ops.where(ops.less(0, x.numel), v, side), reduced(kind, x, [0])))
+
+    least, greatest = limit("min", 0), limit("max", 1)
     finite = mapped(lambda a, b: (a > -math.inf) & (b < math.inf), least, greatest)
     check(finite, lambda valid: ~valid, "the range of a histogram's data is not finite")
     return (
-        mapped(lambda a, b: ops.where(a < b, a, a - 1), least, greatest),
-        mapped(lambda a, b: ops.where(a < b, b, b + 1), least, greatest),
+        mapped(lambda a, b: ops.where(a < b, a, a - margin), least, greatest),
+        mapped(lambda a, b: ops.where(a < b, b, b + margin), least, greatest),
     )
 
 
@@ -211,8 +218,21 @@ def histc(x: Value, bins: Index, low: Operand, high: Operand) -> Value:
         number = ops.minimum(ops.cast((v - least) * bins / (greatest - least), DType.I32), bins - 1)
         return ops.where((v >= least) & (v <= greatest), number, bins)
 
-    limits = _limits(x, None, None) if low == high else _limits(x, low, high)
+    limits = _limits(x, None if low == high else (low, high), margin=1)
     return Bins(settle(mapped(slot, x, *limits)), 0, bins, x.numel).counts()
+
+
+@lowers(aten.histogram.bin_ct)
+def even_histogram(
+    x: Value, bins: int, *, range: Sequence[float] | None, weight: Value | None, density: bool
+) -> tuple[Value, Value]:
+    def edge(i: Scalar, low: Scalar, high: Scalar) -> Scalar:
+        step = (high - low) / bins
+        return ops.where(i < (bins + 1) // 2, low + step * i, high - step * (bins - i))
+
+    limits = _limits(x.reshape((x.numel,)), range, margin=0.5)
+    edges = settle(mapped(edge, generate((bins + 1,), x.dtype, lambda at: at[0]), *limits), pinned=True)
+    return histogram(x, edges, weight=weight, density=density)
 
 
 @lowers(aten.histogram.bins_tensor)
@@ -229,3 +249,9 @@ def histogram(x: Value, edges: Value, *, weight: Value | None, density: bool) ->
         whole = settle(reduced("add", totals, [0])).to(x.dtype)
         totals = mapped(lambda v, total, width: v / total / width, totals, whole, _lengths(edges, 0))
     return totals, edges
+
+
+@decomposes(aten.unique_consecutive.default)
+def unique_consecutive(x: torch.Tensor, inverse: bool = False, counts: bool = False, dim: int | None = None) -> Any:
+    """It runs on the host, but along dimension -1 PyTorch predicts a shape that its own kernel does not give."""
+    return aten.unique_consecutive(x, inverse, counts, max(x.dim() - 1, 0)) if dim == -1 else NotImplemented

@@ -10,7 +10,7 @@ import sympy
 import torch
 
 from pumice.ir import ops
-from pumice.ir.index import INT32_MAX, Index, Symbol, product, total
+from pumice.ir.index import INT32_MAX, Index, Symbol, is_size, product, total
 from pumice.ir.ranges import clamp, known_le, maximum, minimum
 from pumice.ir.scalar import Scalar
 from pumice.lowering.value import Declined
@@ -57,7 +57,8 @@ class Sizes:
     def relation(self, expr: Any) -> Index | None:
         """A relation between sizes as 0 or 1, if it is one between sizes that have been met."""
         try:
-            return self._translate(expr) if expr.free_symbols <= self._symbols.keys() else None
+            known = all(symbol in self._symbols and is_size(self._symbols[symbol]) for symbol in expr.free_symbols)
+            return self._translate(expr) if known else None
         except Declined:
             return None
 
@@ -65,6 +66,10 @@ class Sizes:
         """The symbol that an integer or Boolean from the host stands for."""
         whole = self.index(number)
         return self.symbols(number.node.expr)[0] if isinstance(number, torch.SymBool) else whole
+
+    def bind(self, number: Any, index: Index) -> Index:
+        self._symbols[number.node.expr] = index
+        return index
 
     def bind_real(self, number: Any, value: Scalar) -> None:
         self._reals[number.node.expr] = value

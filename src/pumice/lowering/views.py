@@ -81,6 +81,11 @@ def split(x: Value, sizes: Sequence[Index], dim: int) -> list[Value]:
     return [narrowed(x, normalize_dim(dim, x.rank), start, size) for start, size in zip(starts, sizes, strict=False)]
 
 
+@lowers(aten.unbind_copy.int, linear=True)
+def unbind(x: Value, dim: int) -> list[Value]:
+    return [select(x, dim, i) for i in range(len(current().results))]
+
+
 @lowers(aten.flip, linear=True)
 def flip(x: Value, dims: Sequence[int]) -> Value:
     flipped = {normalize_dim(dim, x.rank) for dim in dims}
