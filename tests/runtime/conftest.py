@@ -22,7 +22,7 @@ def route(request, monkeypatch):
         monkeypatch.setattr(Policy, "of", lambda device: policy)
         monkeypatch.setattr(open_device(), "unified", False)
         monkeypatch.setattr("pumice.runtime.copying.THREADS", 3)
-        monkeypatch.setattr(courier, "_STAGING_BYTES", 1 << 14)
+        monkeypatch.setattr(courier, "_STAGING_BYTES", 1 << 16)
         courier.courier_of.cache_clear()
     yield
     courier.courier_of.cache_clear()

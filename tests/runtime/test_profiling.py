@@ -36,4 +36,4 @@ def test_dispatches_run_and_are_timed_on_scratch_buffers(route):
         scratch.load(bundle.plans[0].kernels, bundle.blobs)
         scratch.run(dispatches, {"n": 100})
         np.testing.assert_array_equal(scratch.read((Space.OUTPUT, 0)).view(np.float32), 2 * x)
-        assert scratch.time(dispatches, {"n": 100}) > 0
+        assert scratch.stopwatch(dispatches, {"n": 100}).run()[0] > 0

@@ -78,14 +78,14 @@ def test_tensors_stay_on_the_device_between_programs(route, n):
 
 
 def test_weights_are_placed_with_zeros_between(route):
-    a, b = (np.arange(n, dtype=np.float32) + 1 for n in (5000, 3))
+    a, b = (np.arange(n, dtype=np.float32) + 1 for n in (20_000, 3))
     blobs = {blob_name(data.view(np.uint8)): data.view(np.uint8) for data in (a, b)}
-    block = Block(40_000, tuple(map(Placement, blobs, (1024, 32_768))))
+    block = Block(160_000, tuple(map(Placement, blobs, (1024, 131_072))))
     add = dispatch(ADD, read(Space.INPUT), read(Space.WEIGHTS), write(Space.OUTPUT))
     original = bundle(method("forward", [DType.F32] * 2, Segment((0,), (1,), (), (add,))))
     original.blobs.update(blobs)
-    want = np.zeros(10_000, np.float32)
-    want[256:5256], want[8192:8195] = a, b
+    want = np.zeros(40_000, np.float32)
+    want[256:20_256], want[32_768:32_771] = a, b
     np.testing.assert_array_equal(Program(plans.with_plan(original, weights=(block,)))(want * 0), want)
 
 

@@ -37,8 +37,11 @@ def test_an_unknown_device_is_refused_with_the_choices(selector):
 
 def test_falling_back_to_a_software_driver_warns(monkeypatch):
     monkeypatch.delenv("PUMICE_DEVICE", raising=False)
-    with pytest.warns(PumiceWarning, match="software driver llvmpipe"):
+    monkeypatch.setattr(selection._registry, "warned", False)
+    with pytest.warns(PumiceWarning, match="software driver llvmpipe") as caught:
         selection._choose(MACHINE[:1], None)
+        selection._choose(MACHINE[:1], None)
+    assert len(caught) == 1
 
 
 def test_a_device_is_opened_once():

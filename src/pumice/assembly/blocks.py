@@ -7,7 +7,7 @@ import numpy as np
 
 from pumice.ir.graph import Tensor
 from pumice.ir.ranges import typical
-from pumice.plan.model import Blob, Block, Placement, blob_name
+from pumice.plan.model import PADDING, Blob, Block, Image, Placement, blob_name
 from pumice.plan.target import Limits
 
 _ALIGNMENT = 256  # Whole cache lines, on any device.
@@ -24,6 +24,26 @@ def add_blob(blobs: dict[str, Blob], data: Blob) -> str:
 def bytes_of(tensor: Tensor) -> Blob:
     assert tensor.data is not None
     return np.ascontiguousarray(tensor.data).reshape(-1).view(np.uint8)
+
+
+class WeightImages:
+    """Each constant is an image of its own, with the same bytes that it would have in a buffer."""
+
+    def __init__(self, blobs: dict[str, Blob]) -> None:
+        self._blobs = blobs
+        self._numbers: dict[Image, int] = {}
+        self._known: dict[Tensor, int] = {}
+
+    def place(self, tensor: Tensor) -> int:
+        if tensor not in self._known:
+            data = np.concatenate([bytes_of(piece) for piece in tensor.pieces or (tensor,)])
+            image = Image(data.size, PADDING, add_blob(self._blobs, data))
+            self._known[tensor] = self._numbers.setdefault(image, len(self._numbers))
+        return self._known[tensor]
+
+    @property
+    def images(self) -> tuple[Image, ...]:
+        return tuple(self._numbers)
 
 
 class Blocks:

@@ -30,5 +30,8 @@ def compile_kernels(
             raise LoweringError(f"a {launch.name} kernel needs more shared memory than {target.name} has.")
         names = (add_blob(blobs, np.frombuffer(data, np.uint8)) for data in (module, launch.source.encode()))
         counts = len(launch.bindings), len(launch.constants), launch.invocations, shared
-        kernels.append(model.Kernel(launch.name, next(names), next(names), *counts, features, launch.subgroup_size))
+        sampled = tuple(i for i, x in enumerate(launch.bindings) if x.image and not x.writes)
+        stored = tuple(i for i, x in enumerate(launch.bindings) if x.image and x.writes)
+        needs = features, launch.subgroup_size, sampled, stored
+        kernels.append(model.Kernel(launch.name, next(names), next(names), *counts, *needs))
     return tuple(kernels)

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from pumice.assembly.blocks import Blocks
+from pumice.assembly.blocks import Blocks, WeightImages
 from pumice.assembly.kernels import compile_kernels
 from pumice.assembly.sizes import plan_size
 from pumice.assembly.values import HostValues
@@ -12,16 +12,16 @@ from pumice.assembly.windows import Windows
 from pumice.debug import Dump
 from pumice.errors import LoweringError
 from pumice.ir.graph import Check, Condition, Graph, HostCall, Node, Role, Signature, Tensor
-from pumice.ir.index import INT32_MAX, Index, Symbol
+from pumice.ir.index import INT32_MAX, Symbol
 from pumice.ir.ranges import interval, known_le
 from pumice.kernels.generate import generate
-from pumice.kernels.launch import Binding, Launch
+from pumice.kernels.launch import Launch
 from pumice.kernels.loops import generate_check
-from pumice.passes.memory import Memory, padded_bytes, plan_memory
+from pumice.passes.images import choose_images
+from pumice.passes.memory import padded_bytes, plan_memory
 from pumice.passes.ordering import waves
 from pumice.plan import model
-from pumice.plan.model import Space
-from pumice.plan.sizes import SizeOp
+from pumice.plan.sizes import Size, SizeOp
 from pumice.plan.target import Target
 
 
@@ -45,11 +45,13 @@ class OptimisedMethod:
 
 class PlanBuilder:
     def __init__(
-        self, target: Target, choices: Mapping[Node, Hashable], blobs: dict[str, model.Blob], dump: Dump
+        self, target: Target, choices: Mapping[Node, Hashable], blobs: dict[str, model.Blob], dump: Dump, storage: str
     ) -> None:
         self._target, self._choices, self._blobs, self._dump = target, choices, blobs, dump
         self._weights = Blocks(target.limits, blobs, shared=True)
         self._state = Blocks(target.limits, blobs, shared=False)
+        self._images = WeightImages(blobs)
+        self._textures = storage == "texture"
         self._kernels: dict[str, tuple[int, Launch]] = {}
 
     def plan(self, methods: Sequence[OptimisedMethod], precision: str, notes: Sequence[str]) -> model.Plan:
@@ -58,7 +60,14 @@ class PlanBuilder:
             self._dump(f"kernel{number}-{launch.name}.slang", launch.source.__str__)
         kernels = compile_kernels([launch for _, launch in self._kernels.values()], self._target, self._blobs)
         return model.Plan(
-            self._target, precision, kernels, self._weights.blocks, self._state.blocks, assembled, tuple(notes)
+            self._target,
+            precision,
+            kernels,
+            self._weights.blocks,
+            self._state.blocks,
+            assembled,
+            tuple(notes),
+            self._images.images,
         )
 
     def _method(self, method: OptimisedMethod) -> model.Method:
@@ -103,48 +112,65 @@ class PlanBuilder:
     ) -> model.Segment:
         """With a `sibling`, inputs, outputs and checks are numbered on from that segment's."""
         ordered = waves(graph)
-        memory = plan_memory(ordered, self._target.limits)
+        texels = self._texels(graph) if self._textures else {}
+        memory = plan_memory(ordered, self._target.limits, texels)
+        images = list(sibling.images if sibling else ())
         edges: dict[Role, list[int]] = {Role.INPUT: [], Role.OUTPUT: []}
         dispatches: list[model.Dispatch] = []
         checks: list[model.Check] = []
         if sibling:
             edges, checks = {Role.INPUT: [*sibling.inputs], Role.OUTPUT: [*sibling.outputs]}, [*sibling.checks]
         state_written = late_checks = False
-        windows = Windows(self._weights, self._state, memory, values, edges)
+        windows = Windows(self._weights, self._state, memory, values, edges, self._images, len(images))
         for wave in ordered:
             apart = True
             for node in wave:
+                launch = self._generate(node, len(checks), texels)
                 if isinstance(node, Check):
-                    launch = generate_check(node, self._target, len(checks))
                     checks.append(model.Check(node.message + _blame(node, graph), plan_size(node.bound)))
                     late_checks |= state_written
-                else:
-                    launch = generate(node, self._target, self._choices[node])
                 state_written |= any(x.role is Role.STATE for x in node.writes)
-                conditions += self._conditions(launch, node)
-                if (bound := windows.bind(launch)) is None:
-                    raise _refusal(node, f"reads more than a kernel on {self._target.name} can bind")
                 # A shared window covers the tensors between its own, which others of the wave may be writing.
                 spans = any(x.neighbours and x.tensor.role is not Role.CONSTANT for x in launch.bindings)
                 barrier, apart = (apart or spans) and bool(dispatches), spans
-                dispatch = model.Dispatch(
-                    kernel=self._kernels.setdefault(launch.source, (len(self._kernels), launch))[0],
-                    windows=bound[0],
-                    constants=bound[1],
-                    groups=(plan_size(launch.groups[0]), plan_size(launch.groups[1]), plan_size(launch.groups[2])),
-                    barrier=barrier,
-                    origins=node.origins,
-                    flops=plan_size(launch.flops),
-                )
-                dispatches.append(dispatch)
+                for guard, variant in _variants(launch):
+                    conditions += self._conditions(variant, node)
+                    dispatches.append(replace(self._dispatch(variant, node, windows), barrier=barrier, guard=guard))
         arenas = tuple(map(plan_size, memory.arenas))
         inputs, outputs = tuple(edges[Role.INPUT]), tuple(edges[Role.OUTPUT])
-        return model.Segment(inputs, outputs, arenas, tuple(dispatches), tuple(checks), late_checks=late_checks)
+        images += (model.Image(plan_size(size), texel) for size, texel in memory.images)
+        return model.Segment(inputs, outputs, arenas, tuple(dispatches), tuple(checks), late_checks, tuple(images))
+
+    def _dispatch(self, launch: Launch, node: Node, windows: Windows) -> model.Dispatch:
+        if (bound := windows.bind(launch)) is None:
+            raise _refusal(node, f"reads more than a kernel on {self._target.name} can bind")
+        return model.Dispatch(
+            kernel=self._kernels.setdefault(launch.source, (len(self._kernels), launch))[0],
+            windows=bound[0],
+            constants=bound[1],
+            groups=(plan_size(launch.groups[0]), plan_size(launch.groups[1]), plan_size(launch.groups[2])),
+            barrier=True,
+            origins=node.origins,
+            flops=plan_size(launch.flops),
+        )
+
+    def _generate(self, node: Node, check: int, texels: Mapping[Tensor, int]) -> Launch:
+        images = tuple((x, texels[x.whole]) for x in dict.fromkeys(node.reads + node.writes) if x.whole in texels)
+        placed = replace(node, images=images) if images else node
+        if isinstance(placed, Check):
+            return generate_check(placed, self._target, check)
+        return generate(placed, self._target, self._choices[node])
+
+    def _texels(self, graph: Graph) -> dict[Tensor, int]:
+        """Only a kernel's generator knows how wide its stores come out, so each is first generated for buffers."""
+        stores = {node: dict(self._generate(node, 0, {}).narrowest_stores) for node in graph.nodes}
+        return choose_images(stores, self._target.limits)
 
     def _conditions(self, launch: Launch, node: Node) -> list[Condition]:
         """What a launch needs of the dynamic sizes. What it can never have is refused now."""
         limits, conditions = self._target.limits, list(launch.conditions)
-        if len(launch.bindings) > limits.bindings or 4 * len(launch.constants) > limits.push_constant_bytes:
+        buffers = sum(not binding.image for binding in launch.bindings)
+        if buffers > limits.bindings or 4 * len(launch.constants) > limits.push_constant_bytes:
             raise _refusal(node, f"needs more buffers or sizes than a kernel on {self._target.name} can have")
         for binding in launch.bindings:
             tensor = binding.tensor
@@ -160,6 +186,14 @@ class PlanBuilder:
             if known_le(condition.margin, -1):
                 raise _refusal(node, f"cannot run: {condition.message}")
         return conditions
+
+
+def _variants(launch: Launch) -> list[tuple[Size, Launch]]:
+    """Each with its guard."""
+    if launch.larger is None:
+        return [(1, launch)]
+    excess, larger = plan_size(launch.larger[0]), launch.larger[1]
+    return [(SizeOp("le", (excess, 0)), launch), (SizeOp("le", (1, excess)), larger)]
 
 
 def _refusal(node: Node, reason: str) -> LoweringError:

@@ -3,7 +3,7 @@
 import functools
 from dataclasses import dataclass
 
-from pumice.assembly.blocks import Blocks
+from pumice.assembly.blocks import Blocks, WeightImages
 from pumice.assembly.sizes import plan_size
 from pumice.assembly.values import HostValues
 from pumice.ir.graph import Role, Tensor
@@ -22,6 +22,8 @@ class Windows:
     memory: Memory
     values: HostValues
     edges: dict[Role, list[int]]  # The values that the segment takes and gives, added to as they are met.
+    weight_images: WeightImages
+    first_image: int  # The number in the segment of the first of the memory's images.
 
     def bind(self, launch: Launch) -> tuple[tuple[Window, ...], tuple[Size, ...]] | None:
         """A launch's windows and push constants, or None if tensors that must share a window lie too far apart."""
@@ -41,7 +43,11 @@ class Windows:
         tensors, role = (binding.tensor, *binding.neighbours), binding.tensor.role
         wholes = [tensor.whole for tensor in tensors]
         found: list[tuple[int, Index]]
-        if role is Role.TEMPORARY:
+        if binding.image and role is Role.CONSTANT:
+            space, found = Space.WEIGHT_IMAGE, [(self.weight_images.place(wholes[0]), 0)]
+        elif binding.image:
+            space, found = Space.IMAGE, [(self.first_image + self.memory.places[wholes[0]][0], 0)]
+        elif role is Role.TEMPORARY:
             space, found = Space.ARENA, [self.memory.places[x] for x in wholes]
         elif role is Role.CONSTANT:
             space, found = Space.WEIGHTS, [*self.weights.place_together(wholes)]

@@ -40,6 +40,7 @@ class MethodSummary:
     segments: int
     dispatches: int
     activation_bytes: int
+    activation_image_bytes: int
     host_ops: list[HostOp]
 
 
@@ -49,6 +50,8 @@ class KernelSummary:
     dispatches: int
     threads: int
     bindings: int
+    images_read: int  # Of its bindings. The others are buffers.
+    images_written: int
     shared_bytes: int
     operators: str
 
@@ -68,6 +71,7 @@ class PlanSummary:
     target: str
     precision: str
     weight_bytes: int
+    weight_image_bytes: int  # Of those, the ones in images.
     state_bytes: int
     needs: Needs
     methods: list[MethodSummary]
@@ -86,6 +90,8 @@ def _method(method: Method, sizes: Mapping[str, int]) -> MethodSummary:
         return Value(name or spec.name, str(spec.dtype), shape, type_text(spec))
 
     segments, calls = _segments(method), [stage for stage in method.stages if isinstance(stage, HostCall)]
+    in_buffers = max((sum(evaluate(a, sizes) for a in segment.arenas) for segment in segments), default=0)
+    in_images = max((sum(evaluate(i.size, sizes) for i in segment.images) for segment in segments), default=0)
     return MethodSummary(
         name=method.name,
         inputs=[value(index) for index in method.inputs],
@@ -93,7 +99,8 @@ def _method(method: Method, sizes: Mapping[str, int]) -> MethodSummary:
         sizes=[DynamicSize(symbol.name, symbol.low, symbol.high, sizes[symbol.name]) for symbol in method.symbols],
         segments=len(segments),
         dispatches=sum(1 for segment in segments for _ in steps(segment.dispatches, sizes)),
-        activation_bytes=max((sum(evaluate(a, sizes) for a in segment.arenas) for segment in segments), default=0),
+        activation_bytes=in_buffers + in_images,
+        activation_image_bytes=in_images,
         host_ops=[HostOp(call.origin.op, call.reason, call.origin.source) for call in calls],
     )
 
@@ -106,26 +113,48 @@ def summarize(plan: Plan, sizes: Sequence[Mapping[str, int]]) -> PlanSummary:
         for segment in _segments(method):
             uses.update(step.dispatch.kernel for step in steps(segment.dispatches, its_sizes))
             origins |= {dispatch.kernel: dispatch.origins for dispatch in segment.dispatches}
-    kernels = plan.kernels
+    kernels, in_images = plan.kernels, sum(evaluate(image.size, {}) for image in plan.images)
     return PlanSummary(
         target=plan.target.name,
         precision=plan.precision,
-        weight_bytes=sum(block.size for block in plan.weights),
+        weight_bytes=sum(block.size for block in plan.weights) + in_images,
+        weight_image_bytes=in_images,
         state_bytes=sum(block.size for block in plan.state),
         needs=Needs(
             vulkan="{}.{}".format(*min(plan.target.vulkan, (1, 3))),
             features=sorted(feature.value for feature in needed_features(plan)),
             subgroup_sizes=sorted({kernel.subgroup_size for kernel in kernels if kernel.subgroup_size}),
             threads=max((kernel.invocations for kernel in kernels), default=0),
-            bindings=max((kernel.bindings for kernel in kernels), default=0),
+            bindings=max((kernel.buffers for kernel in kernels), default=0),
             shared_bytes=max((kernel.shared_bytes for kernel in kernels), default=0),
         ),
         methods=[_method(method, its_sizes) for method, its_sizes in zip(plan.methods, sizes, strict=True)],
         kernels=[
-            KernelSummary(k.name, uses[at], k.invocations, k.bindings, k.shared_bytes, operators(origins.get(at, ())))
+            KernelSummary(
+                k.name,
+                uses[at],
+                k.invocations,
+                k.bindings,
+                len(k.sampled_images),
+                len(k.storage_images),
+                k.shared_bytes,
+                operators(origins.get(at, ())),
+            )
             for at, k in enumerate(kernels)
         ],
         notes=list(plan.notes),
+    )
+
+
+def _in_images(size: int) -> str:
+    return f" ({byte_size(size)} in images)" if size else ""
+
+
+def _bindings(kernel: KernelSummary) -> int | str:
+    if not (images := kernel.images_read + kernel.images_written):
+        return kernel.bindings
+    return (
+        f"{counted(kernel.bindings - images, 'buffer')}; images: {kernel.images_read} in, {kernel.images_written} out"
     )
 
 
@@ -134,7 +163,8 @@ def _render_method(method: MethodSummary) -> Iterator[RenderableType]:
     yield (
         f"\nMethod {method.name}: {counted(method.segments, 'GPU segment')}, "
         f"{counted(len(method.host_ops), 'host operator')}; {counted(method.dispatches, 'dispatch', 'dispatches')} and "
-        f"{byte_size(method.activation_bytes)} of activations{f' at {shown_at}' if shown_at else ''}"
+        f"{byte_size(method.activation_bytes)} of activations{_in_images(method.activation_image_bytes)}"
+        f"{f' at {shown_at}' if shown_at else ''}"
     )
     yield from (f"  input   {value.name}: {value.type}" for value in method.inputs)
     yield from (f"  output  {value.name}: {value.type}" for value in method.outputs)
@@ -146,7 +176,8 @@ def _render_method(method: MethodSummary) -> Iterator[RenderableType]:
 def render(plan: PlanSummary) -> Iterator[RenderableType]:
     needs = plan.needs
     yield f"Target:  {plan.target}, {plan.precision}"
-    yield f"Memory:  {byte_size(plan.weight_bytes)} of weights, {byte_size(plan.state_bytes)} of state"
+    weights = f"{byte_size(plan.weight_bytes)} of weights{_in_images(plan.weight_image_bytes)}"
+    yield f"Memory:  {weights}, {byte_size(plan.state_bytes)} of state"
     widths = [f"subgroups of {width}" for width in needs.subgroup_sizes]
     limits = [f"{needs.threads} threads", f"{needs.bindings} bindings", f"{byte_size(needs.shared_bytes)} shared"]
     yield f"Needs:   {', '.join([f'Vulkan {needs.vulkan}', *needs.features, *widths, *limits])}"
@@ -154,7 +185,7 @@ def render(plan: PlanSummary) -> Iterator[RenderableType]:
     for method in plan.methods:
         yield from _render_method(method)
     rows = [
-        (at, k.name, k.dispatches, k.threads, k.bindings, k.shared_bytes or None, k.operators)
+        (at, k.name, k.dispatches, k.threads, _bindings(k), k.shared_bytes or None, k.operators)
         for at, k in enumerate(plan.kernels)
     ]
     yield ""

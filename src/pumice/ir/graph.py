@@ -114,6 +114,7 @@ class Node:
     axes: tuple[Var, ...]
     stores: tuple[Store, ...]
     origins: tuple[Origin, ...] = ()
+    images: tuple[tuple[Tensor, int], ...] = dataclasses.field(default=(), kw_only=True)  # With their texels' bytes.
 
     OPERANDS: ClassVar[tuple[str, ...]] = ()  # The fields that a template multiplies.
     EXPRESSIONS: ClassVar[tuple[str, ...]] = ()  # The other fields that are scalars.

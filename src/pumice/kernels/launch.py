@@ -11,6 +11,7 @@ class Binding:
     tensor: Tensor
     writes: bool
     neighbours: tuple[Tensor, ...] = ()  # Others that the same window must span.
+    image: bool = False
 
 
 @dataclass(frozen=True)
@@ -26,3 +27,5 @@ class Launch:
     subgroup_size: int | None = None
     flops: Index = 0
     conditions: tuple[Condition, ...] = ()
+    narrowest_stores: tuple[tuple[Tensor, int], ...] = ()  # In bytes, for each tensor that it writes.
+    larger: "tuple[Index, Launch] | None" = None  # What runs instead where this size is positive.

@@ -141,8 +141,9 @@ class Storage:
             yield "import images;"
         for slot in self._slots.values():
             if slot.texel:
-                kind = f'[format("{_FORMATS[slot.texel]}")] RWTexture2D' if slot.writes else "Texture2D"
-                yield f"[[vk::binding({slot.number})]] {kind}<uint4> image{slot.number};"
+                # Left to itself, Slang would guess a sampled image's format from its channels.
+                layout, kind = (_FORMATS[slot.texel], "RWTexture2D") if slot.writes else ("unknown", "Texture2D")
+                yield f'[[vk::binding({slot.number})]] [format("{layout}")] {kind}<uint4> image{slot.number};'
             for element in slot.views:
                 kind = "RWStructuredBuffer" if slot.writes else "StructuredBuffer"
                 yield f"[[vk::binding({slot.number})]] {kind}<{element}> {_view_name(slot, element)};"

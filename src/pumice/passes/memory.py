@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from pumice.ir.algebra import round_up
@@ -18,7 +18,8 @@ from pumice.plan.target import Limits
 @dataclass(frozen=True)
 class Memory:
     arenas: tuple[Index, ...]  # Their sizes in bytes.
-    places: dict[Tensor, tuple[int, Index]]  # Each whole temporary's arena and offset.
+    places: dict[Tensor, tuple[int, Index]]  # Each whole temporary's arena and offset; or its image, and zero.
+    images: tuple[tuple[Index, int], ...] = ()  # Their sizes, and those of their texels, in bytes.
 
 
 @dataclass
@@ -38,8 +39,19 @@ def padded_bytes(tensor: Tensor, multiple: int = PADDING) -> Index:
     return round_up(maximum(tensor.numel * tensor.dtype.itemsize, 1), multiple)
 
 
-def plan_memory(waves: Sequence[Sequence[Node]], limits: Limits) -> Memory:
+def plan_memory(waves: Sequence[Sequence[Node]], limits: Limits, texels: Mapping[Tensor, int]) -> Memory:
+    """`texels` names the tensors that live in images."""
     allocations = sorted(_allocations(waves, max(limits.offset_alignment, PADDING)), key=lambda x: -typical(x.size))
+    memory = _place_in_arenas([x for x in allocations if x.tensors[0] not in texels], limits)
+    images: list[tuple[Index, int]] = []
+    for texel in sorted(set(texels.values())):
+        for slot in _share_slots([x for x in allocations if texels.get(x.tensors[0]) == texel]):
+            memory.places.update({x.tensors[0]: (len(images), 0) for x in slot})
+            images.append((functools.reduce(maximum, dict.fromkeys(padded_bytes(x.tensors[0]) for x in slot)), texel))
+    return dataclasses.replace(memory, images=tuple(images))
+
+
+def _place_in_arenas(allocations: Sequence[_Allocation], limits: Limits) -> Memory:
     if not shares_bindings(limits):
         return _place(allocations, limits)
     # A window may have to span any of the small tensors, so they get one arena to themselves.
@@ -93,8 +105,8 @@ def _pack_static(allocations: Sequence[_Allocation], limits: Limits) -> Memory:
     return Memory(tuple(max(end for _, end, _ in taken) for taken in arenas), places)
 
 
-def _stack_dynamic(allocations: Sequence[_Allocation], static: Memory, limits: Limits) -> Memory:
-    """Gaps cannot be compared when sizes are unknown, so tensors that are never live together share a slot."""
+def _share_slots(allocations: Sequence[_Allocation]) -> list[list[_Allocation]]:
+    """Groups of tensors that are never live together."""
     slots: list[list[_Allocation]] = []
     occupied: list[int] = []
     for allocation in allocations:
@@ -104,8 +116,13 @@ def _stack_dynamic(allocations: Sequence[_Allocation], static: Memory, limits: L
             occupied.append(0)
         slots[number].append(allocation)
         occupied[number] |= allocation.waves
+    return slots
+
+
+def _stack_dynamic(allocations: Sequence[_Allocation], static: Memory, limits: Limits) -> Memory:
+    """Gaps cannot be compared when sizes are unknown, so each slot is as large as its largest tensor."""
     arenas, places = list(static.arenas), dict(static.places)
-    for slot in slots:
+    for slot in _share_slots(allocations):
         size = functools.reduce(maximum, dict.fromkeys(allocation.size for allocation in slot))
         if not arenas or min(interval(arenas[-1] + size)[1], sys.maxsize) > limits.allocation:
             arenas.append(0)

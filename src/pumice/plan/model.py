@@ -23,6 +23,12 @@ PADDING = 16
 STATUS_BYTES = 16
 """The status buffer's words: 1 + the failed check's number (0 if none), then the low and high word of its value."""
 
+IMAGE_WIDTH = 4096
+"""Texels in each row of an image that holds a tensor. Every device allows this many."""
+
+SAMPLED_IMAGES, STORAGE_IMAGES = 16, 4
+"""How many images every device lets one kernel read, and write."""
+
 
 class Space(Enum):
     """Which kind of buffer a window looks into, and so what its `buffer` numbers."""
@@ -33,6 +39,13 @@ class Space(Enum):
     INPUT = "input"  # Segment.inputs; only read
     OUTPUT = "output"  # Segment.outputs; only written
     STATUS = "status"  # One buffer, zeroed before each segment that has checks
+    WEIGHT_IMAGE = "weight_image"  # Plan.images
+    IMAGE = "image"  # Segment.images
+
+    @property
+    def is_image(self) -> bool:
+        """An image is bound whole: for reading through the texture cache, or for writing, never both."""
+        return self in (Space.WEIGHT_IMAGE, Space.IMAGE)
 
 
 @dataclass(frozen=True)
@@ -61,6 +74,15 @@ class Block:
 
 
 @dataclass(frozen=True)
+class Image:
+    """Bytes held as texels, row after row."""
+
+    size: Size
+    texel: int  # Its bytes: 16 for four 32-bit channels, 8 for four of 16 bits, 4 for one of 32.
+    blob: str | None = None  # A weight's contents.
+
+
+@dataclass(frozen=True)
 class Kernel:
     """A compute shader: entry point `main`, storage buffers 0, 1, ... of set 0, and 32-bit push constants."""
 
@@ -73,6 +95,12 @@ class Kernel:
     shared_bytes: int = 0
     features: frozenset[Feature] = frozenset()
     subgroup_size: int | None = None  # The width it was written for, to be pinned where the device allows.
+    sampled_images: tuple[int, ...] = ()  # The bindings that are images to read, in place of buffers.
+    storage_images: tuple[int, ...] = ()  # And those that are images to write.
+
+    @property
+    def buffers(self) -> int:
+        return self.bindings - len(self.sampled_images) - len(self.storage_images)
 
 
 @dataclass(frozen=True)
@@ -115,6 +143,7 @@ class Segment:
     dispatches: tuple[Dispatch, ...]
     checks: tuple[Check, ...] = ()
     late_checks: bool = False  # A check can fail after state was written, so the runtime keeps a copy to go back to.
+    images: tuple[Image, ...] = ()  # Scratch, like the arenas.
 
 
 @dataclass(frozen=True)
@@ -194,6 +223,7 @@ class Plan:
     state: tuple[Block, ...]
     methods: tuple[Method, ...]
     notes: tuple[str, ...] = ()  # What the compiler wants the user to know, for the report.
+    images: tuple[Image, ...] = ()  # Weights.
 
 
 @dataclass(frozen=True)
@@ -202,6 +232,12 @@ class Bundle:
 
     plans: tuple[Plan, ...]
     blobs: Mapping[str, Blob]
+
+
+def image_shape(size: int, texel: int) -> tuple[int, int]:
+    """The width and height of an image for so many bytes."""
+    texels = max(-(-size // PADDING), 1) * PADDING // texel
+    return min(texels, IMAGE_WIDTH), -(-texels // IMAGE_WIDTH)
 
 
 def blob_name(data: Blob) -> str:

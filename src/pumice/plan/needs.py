@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from pumice.errors import DeviceError
-from pumice.plan.model import Plan, Segment
+from pumice.plan.model import Plan, Segment, image_shape
 from pumice.plan.target import Feature, Target
 
 _NEWEST_NEEDED = (1, 3)  # The Vulkan version that runs the newest SPIR-V.
@@ -29,13 +29,16 @@ def unmet_needs(plan: Plan, device: Target, subgroup_sizes: Collection[int]) -> 
     segments = [stage for method in plan.methods for stage in method.stages if isinstance(stage, Segment)]
     # A dispatch with a guard may be meant for sizes that this device will never be given.
     dispatches = [dispatch for segment in segments for dispatch in segment.dispatches if dispatch.guard == 1]
-    windows = [window for dispatch in dispatches for window in dispatch.windows]
+    windows = [window for dispatch in dispatches for window in dispatch.windows if not window.space.is_image]
+    images = [*plan.images, *(image for segment in segments for image in segment.images)]
+    rows = [image_shape(image.size, image.texel)[1] for image in images if isinstance(image.size, int)]
     amounts = (
-        ("buffers in a kernel", [kernel.bindings for kernel in kernels], limits.bindings),
+        ("buffers in a kernel", [kernel.buffers for kernel in kernels], limits.bindings),
         ("threads in a workgroup", [kernel.invocations for kernel in kernels], limits.invocations),
         ("bytes of shared memory", [kernel.shared_bytes for kernel in kernels], limits.shared_bytes),
         ("bytes of push constants", [4 * kernel.constants for kernel in kernels], limits.push_constant_bytes),
         ("bytes in a buffer", [block.size for block in plan.weights + plan.state], limits.allocation),
+        ("rows in an image", rows, limits.image_extent),
         ("bytes in a binding", [window.size for window in windows], limits.buffer_range),
     )
     for what, uses, limit in amounts:

@@ -5,12 +5,15 @@ from collections.abc import Collection, Iterable, Mapping
 
 from pumice.errors import FileFormatError
 from pumice.plan.model import (
+    SAMPLED_IMAGES,
     STATUS_BYTES,
+    STORAGE_IMAGES,
     Blob,
     Block,
     Dispatch,
     HostCall,
     HostValue,
+    Image,
     Kernel,
     Method,
     Plan,
@@ -24,6 +27,7 @@ from pumice.plan.steps import padded
 from pumice.plan.tree import Kind, Literal, LiteralKind, Tree
 
 _SPIRV_MAGIC = (0x07230203).to_bytes(4, "little")
+_TEXELS = (4, 8, 16)
 _MAX_RANK = 64  # NumPy's.
 
 
@@ -37,6 +41,9 @@ def validate(plan: Plan, blobs: Mapping[str, Blob]) -> None:
         for placement in block.contents:
             end = placement.offset + _blob(blobs, placement.blob).size
             _require(placement.offset >= 0 and end <= block.size, f"the blob {placement.blob} leaves its buffer")
+    for image in plan.images:
+        fits = isinstance(image.size, int) and _blob(blobs, image.blob or "").size <= image.size
+        _require(fits and image.texel in _TEXELS, f"the image of {image.blob} does not fit it")
     names = [method.name for method in plan.methods]
     _require(0 < len(names) == len(set(names)), "it has no method, or two of one name")
     for method in plan.methods:
@@ -63,6 +70,10 @@ def _check_kernel(kernel: Kernel, blobs: Mapping[str, Blob]) -> None:
     _require(is_spirv, f"the kernel {kernel.name!r} is not SPIR-V")
     counts = (kernel.bindings, kernel.constants, kernel.shared_bytes, kernel.invocations - 1)
     _require(min(counts) >= 0, f"the kernel {kernel.name!r} has a negative count")
+    images = kernel.sampled_images + kernel.storage_images
+    distinct = len({number for number in images if 0 <= number < kernel.bindings}) == len(images)
+    few = len(kernel.sampled_images) <= SAMPLED_IMAGES and len(kernel.storage_images) <= STORAGE_IMAGES
+    _require(distinct and few, f"the kernel {kernel.name!r} has too many images, or one that it does not bind")
 
 
 def _check_literal(literal: Literal) -> None:
@@ -183,6 +194,8 @@ class _MethodChecker:
 
     def _check_segment(self, segment: Segment) -> None:
         self._sizes(segment.arenas)
+        self._sizes(image.size for image in segment.images)
+        _require(all(image.texel in _TEXELS for image in segment.images), "an image has texels of an unknown size")
         self._sizes(check.bound for check in segment.checks)
         self._sizes(extent for index in segment.outputs for extent in self._value(index).shape)
         extents: dict[Space, list[int | None]] = {
@@ -192,6 +205,8 @@ class _MethodChecker:
             Space.INPUT: [_static_bytes(self._value(index)) for index in segment.inputs],
             Space.OUTPUT: [_static_bytes(self._value(index)) for index in segment.outputs],
             Space.STATUS: [STATUS_BYTES],
+            Space.WEIGHT_IMAGE: _block_sizes(self._plan.images),
+            Space.IMAGE: _block_sizes(segment.images),
         }
         for dispatch in segment.dispatches:
             self._check_dispatch(dispatch, extents)
@@ -201,6 +216,10 @@ class _MethodChecker:
         kernel = self._plan.kernels[dispatch.kernel]
         fits = (len(dispatch.windows), len(dispatch.constants)) == (kernel.bindings, kernel.constants)
         _require(fits, f"the kernel {kernel.name!r} is given the wrong number of buffers or constants")
+        images = [(number, window.writes) for number, window in enumerate(dispatch.windows) if window.space.is_image]
+        wanted = {(number, number in kernel.storage_images) for number in kernel.sampled_images + kernel.storage_images}
+        fits = set(images) == wanted and not (dispatch.indirect and dispatch.indirect.space.is_image)
+        _require(fits, f"the kernel {kernel.name!r} is given an image for a buffer, or a buffer for an image")
         self._sizes([*dispatch.constants, *dispatch.groups, dispatch.guard, dispatch.flops])
         for window in (*dispatch.windows, dispatch.indirect):
             if window:
@@ -212,7 +231,7 @@ class _MethodChecker:
 def _window_problem(window: Window, extents: list[int | None]) -> str | None:
     if not 0 <= window.buffer < len(extents):
         return "binds the missing"
-    if window.writes and window.space in (Space.WEIGHTS, Space.INPUT):
+    if window.writes and window.space in (Space.WEIGHTS, Space.WEIGHT_IMAGE, Space.INPUT):
         return "writes to"
     extent = extents[window.buffer]
     offset, size = (part if isinstance(part, int) else 0 for part in (window.offset, window.size))
@@ -221,8 +240,8 @@ def _window_problem(window: Window, extents: list[int | None]) -> str | None:
     return None
 
 
-def _block_sizes(blocks: Iterable[Block]) -> list[int | None]:
-    return [block.size for block in blocks]
+def _block_sizes(blocks: Iterable[Block | Image]) -> list[int | None]:
+    return [block.size if isinstance(block.size, int) else None for block in blocks]
 
 
 def _static_bytes(value: HostValue) -> int | None:

@@ -3,6 +3,7 @@
 import functools
 import threading
 from collections.abc import Sequence
+from operator import methodcaller
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from pumice.plan.model import Blob
 from pumice.runtime.copying import in_parallel
 from pumice.runtime.pool import Pool
 from pumice.vulkan.device import Device
+from pumice.vulkan.images import Image
 from pumice.vulkan.memory import Buffer, Memory, Range
 from pumice.vulkan.stream import Stream
 
@@ -42,6 +44,19 @@ class Courier:
                 staged = Range(self._staging, 0, min(_STAGING_BYTES, destination.size - start))
                 _assemble(staged.view(), start, pieces)
                 self._stream.copy((staged, destination.part(start, staged.size)))
+
+    def write_images(self, images: Sequence[Image], contents: Sequence[Blob]) -> None:
+        if not images:
+            return
+        with self._lock:
+            self._stream.once(lambda commands: commands.initialise(images))
+            for image, data in zip(images, contents, strict=True):
+                row = image.width * image.texel
+                step = self._staging.size // row
+                for first in range(0, image.height, step):
+                    staged = Range(self._staging, 0, min(step, image.height - first) * row)
+                    _assemble(staged.view(), first * row, [(0, data)])
+                    self._stream.once(methodcaller("copy_rows", staged, image, first))
 
     def read(self, source: Range) -> Blob:
         self._device.ensure_usable()

@@ -10,12 +10,14 @@ import numpy as np
 
 from pumice.errors import DeviceError, PumiceError
 from pumice.plan.model import STATUS_BYTES, Blob, Block, Plan, Space
+from pumice.plan.sizes import evaluate
 from pumice.plan.steps import padded
 from pumice.runtime.courier import courier_of
 from pumice.runtime.pool import Pool
 from pumice.runtime.snapshot import Snapshot
 from pumice.runtime.workspace import Layout, Policy, Workspace
 from pumice.vulkan.device import Device
+from pumice.vulkan.images import create_images
 from pumice.vulkan.memory import Buffer, Memory, Range
 from pumice.vulkan.pipelines import build_pipelines
 from pumice.vulkan.stream import Stream
@@ -54,6 +56,8 @@ class Engine:
         }
         for block, place in zip(plan.weights, self.lasting[Space.WEIGHTS], strict=True):
             courier_of(device).write(place, [(each.offset, blobs[each.blob]) for each in block.contents])
+        self.images = create_images(device, [(evaluate(x.size, {}), x.texel) for x in plan.images], writable=False)
+        courier_of(device).write_images(self.images, [blobs[image.blob or ""] for image in plan.images])
         # Copies, because the file that these blobs come from may be overwritten before the next reset.
         self._initial = [[(each.offset, blobs[each.blob].copy()) for each in block.contents] for block in plan.state]
         self.undo = Snapshot(self.stream, self.lasting[Space.STATE])
@@ -79,11 +83,11 @@ class Engine:
 
     def reserve(self, layout: Layout) -> None:
         try:
-            self.workspace.reserve(layout.extents, self._forget_recordings)
+            self.workspace.reserve(layout, self._forget_recordings)
         except DeviceError:  # Give back what the failed call took, and what earlier and larger calls left.
             self._forget_recordings()
             self.workspace.clear()
-            self.workspace.reserve(layout.extents, self._forget_recordings)
+            self.workspace.reserve(layout, self._forget_recordings)
 
     def close(self) -> None:
         with contextlib.nullcontext() if self.device.failure else self.lock:
@@ -98,6 +102,8 @@ class Engine:
                 for place in places:
                     place.buffer.close()
             self.lasting.clear()
+            while self.images:
+                self.images.pop().close()
             self.stream.close()
             self.pipelines, self._initial = [], []  # Other programs may share the pipelines.
 

@@ -8,6 +8,7 @@ from pumice.plan.model import PADDING
 from pumice.plan.steps import Span, Step
 from pumice.vulkan.commands import Launch
 from pumice.vulkan.device import Device
+from pumice.vulkan.images import Image
 from pumice.vulkan.memory import Range
 from pumice.vulkan.pipelines import Pipeline
 
@@ -15,7 +16,7 @@ from pumice.vulkan.pipelines import Pipeline
 def check_limits(step: Step, device: Device, sizes: Mapping[str, int]) -> None:
     """Comes before any allocation, so that a size that is too large is an InputError and not a lack of memory."""
     largest = device.target.limits.buffer_range
-    if (size := max((span.size for span in step.spans), default=0)) > largest:
+    if (size := max((span.size for span in step.spans if not span.space.is_image), default=0)) > largest:
         problem = f"needs {size:,} bytes in one binding, and {device.name} allows {largest:,}"
     elif any(not -(1 << 31) <= constant < 1 << 31 for constant in step.constants):
         problem = f"counts to {max(step.constants, key=abs):,}, which is past 32-bit indexing"
@@ -32,12 +33,13 @@ def check_limits(step: Step, device: Device, sizes: Mapping[str, int]) -> None:
     )
 
 
-def launch_of(step: Step, pipelines: Sequence[Pipeline], whole: Callable[[Span], Range]) -> Launch:
-    """`whole` gives the range that a span looks into."""
+def launch_of(step: Step, pipelines: Sequence[Pipeline], whole: Callable[[Span], Range | Image]) -> Launch:
+    """`whole` gives the range or image that a span looks into."""
     pipeline = pipelines[step.dispatch.kernel]
 
     def narrow(span: Span, alignment: int) -> Range:
         outer = whole(span)
+        assert isinstance(outer, Range)
         if span.size == 0:  # An empty tensor, which nothing reads; but Vulkan has no empty binding.
             return outer.part(0, min(PADDING, outer.size))
         if span.offset % alignment or not 0 <= span.offset < span.offset + span.size <= outer.size:
@@ -49,6 +51,6 @@ def launch_of(step: Step, pipelines: Sequence[Pipeline], whole: Callable[[Span],
         return outer.part(span.offset, span.size)
 
     alignment = pipeline.device.target.limits.offset_alignment
-    ranges = [narrow(span, alignment) for span in step.spans]
+    ranges = [whole(span) if span.space.is_image else narrow(span, alignment) for span in step.spans]
     groups = narrow(step.groups._replace(size=12), 4) if isinstance(step.groups, Span) else step.groups
     return Launch(pipeline, ranges, struct.pack(f"<{len(step.constants)}i", *step.constants), groups, step.barrier)

@@ -21,6 +21,7 @@ from pumice.runtime.tensors import DeviceTensor
 from pumice.runtime.workspace import Layout, Place, Policy, Use
 from pumice.vulkan import validation
 from pumice.vulkan.commands import HOST, TRANSFER, CommandBuffer, CommandPool, either, kernel_access
+from pumice.vulkan.images import Image
 from pumice.vulkan.memory import Memory, Range
 
 _PIECE_DISPATCHES = 2048
@@ -64,15 +65,18 @@ class Recording:
         inputs = [_route_input(engine, layout, i, specs[i], sizes, i in resident) for i in segment.inputs]
         outputs = [_route_output(engine, layout, i, specs[i], sizes, i in resident) for i in segment.outputs]
         arenas = [layout.arena(number, evaluate(size, sizes)) for number, size in enumerate(segment.arenas)]
+        images = [layout.image(evaluate(image.size, sizes), image.texel) for image in segment.images]
         engine.reserve(layout)
-        ranges = {
+        ranges: dict[Space, Sequence[Range | Image]] = {
+            Space.WEIGHT_IMAGE: engine.images,
+            Space.IMAGE: [self._workspace.images[slot] for slot in images],
             **engine.lasting,
             Space.ARENA: [self._workspace[place] for place in arenas],
             Space.INPUT: [self._workspace[route.bound] for route in inputs],
             Space.OUTPUT: [self._workspace[route.bound] for route in outputs],
         }
 
-        def whole(span: Span) -> Range:
+        def whole(span: Span) -> Range | Image:
             return ranges[span.space][span.buffer]
 
         self.launches = [launch_of(step, engine.pipelines, whole) for step in self.steps]

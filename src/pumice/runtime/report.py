@@ -46,7 +46,7 @@ class Report:
             segments=segments,
             dispatches=dispatches,
             kernels=len(plan.kernels),
-            weight_bytes=sum(block.size for block in plan.weights),
+            weight_bytes=sum(block.size for block in plan.weights) + sum(evaluate(x.size, {}) for x in plan.images),
             state_bytes=sum(block.size for block in plan.state),
             host_ops=host_ops,
             notes=list(plan.notes),

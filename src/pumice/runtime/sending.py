@@ -73,7 +73,7 @@ class Sender:
             copying.in_parallel(send_chunk, waiting)
 
     def _send_with_torch(self, tensor: Any, data: Array, chunks: Sequence[_Chunk]) -> None:
-        """PyTorch's threads start in microseconds, since they spin and need no interpreter lock. Ours take a hundred."""
+        """PyTorch's threads start sooner than ours, since they spin and need no interpreter lock."""
         torch = sys.modules["torch"]
         source, destination = (
             tensor.detach().as_strided([tensor.numel()], [1]).view(torch.uint8),

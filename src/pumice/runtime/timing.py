@@ -1,6 +1,5 @@
 """Timing dispatches by the device's own clock."""
 
-import statistics
 from collections.abc import Mapping, Sequence
 from typing import Self, TypeAlias
 
@@ -15,8 +14,6 @@ from pumice.vulkan.pipelines import Pipeline, build_pipelines
 from pumice.vulkan.stream import Stream
 
 BufferName: TypeAlias = tuple[Space, int]
-
-_MOST_LAUNCHES = 512  # In one sample.
 
 
 class Stopwatch:
@@ -73,20 +70,6 @@ class Scratch:
     def stopwatch(self, dispatches: Sequence[Dispatch], sizes: Mapping[str, int]) -> Stopwatch:
         """The dispatches, recorded to be timed again and again."""
         return Stopwatch(self._stream, self._launches(dispatches, sizes))
-
-    def time(
-        self, dispatches: Sequence[Dispatch], sizes: Mapping[str, int], *, seconds: float = 0.001, samples: int = 5
-    ) -> float:
-        """The median seconds for one run and a barrier. Each sample repeats the run for about `seconds`."""
-        launches = self._launches(dispatches, sizes)
-        if not launches:
-            return 0.0
-        launches[0] = launches[0]._replace(barrier=True)
-        once = Stopwatch(self._stream, launches)
-        estimate = min(once.run() + once.run())
-        repeats = max(min(int(seconds / max(estimate, 1e-7)), _MOST_LAUNCHES // len(launches)), 1)
-        repeated = Stopwatch(self._stream, launches * repeats)
-        return statistics.median(repeated.run()[0] for _ in range(samples)) / repeats
 
     def close(self) -> None:
         self._pipelines = []

@@ -1,14 +1,17 @@
 """The memory that one call uses and the next overwrites: activations, and the way in and out."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
+from operator import methodcaller
 from typing import NamedTuple
 
 from pumice.errors import DeviceError
+from pumice.plan.model import image_shape
 from pumice.plan.steps import padded
 from pumice.vulkan.device import Device
+from pumice.vulkan.images import Image, create_images
 from pumice.vulkan.memory import Buffer, Memory, Range, shared_bytes
 from pumice.vulkan.stream import Stream
 
@@ -32,9 +35,10 @@ class Policy:
         if device.unified:
             piece_flops = 2 * 10**9 if device.target.software else 10**10
             return Policy(_UNLIMITED, 512 << 10, 512 << 10, 2 << 20, 2 << 20, piece_flops)
-        # Without a resizable BAR the host reaches only 256 MiB of the device, which every process shares.
-        direct_input = min(shared_bytes(device) // 64, 8 << 20) or -1
-        return Policy(direct_input, 16 << 10, 512 << 10, 384 << 10, 1 << 20, device.target.cores * 4 * 10**9)
+        # Writing in place was as fast as staging on an H100 at any size. But without a resizable BAR the host reaches
+        # only 256 MiB of the device, which every process shares.
+        direct_input = shared_bytes(device) // 64 or -1
+        return Policy(direct_input, 16 << 10, 512 << 10, 1 << 20, 2 << 20, device.target.cores * 4 * 10**9)
 
 
 class Use(Enum):
@@ -49,6 +53,7 @@ class Use(Enum):
 
 
 Slot = tuple[Use, int]
+ImageSlot = tuple[int, int]  # The size of its texels, and its number among those alike.
 
 
 class Place(NamedTuple):
@@ -62,6 +67,7 @@ class Layout:
 
     def __init__(self, largest_buffer: int) -> None:
         self.extents: dict[Slot, int] = {}
+        self.images: dict[ImageSlot, int] = {}
         self._largest = largest_buffer
 
     def place(self, use: Use, size: int) -> Place:
@@ -75,6 +81,11 @@ class Layout:
         size = self.extents[Use.ARENA, number] = padded(size)
         return Place((Use.ARENA, number), 0, size)
 
+    def image(self, size: int, texel: int) -> ImageSlot:
+        slot = (texel, sum(other == texel for other, _ in self.images))
+        self.images[slot] = padded(size)
+        return slot
+
 
 class Workspace:
     """Buffers that every segment of a program shares, and that grow to the largest need so far."""
@@ -82,12 +93,23 @@ class Workspace:
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
         self._buffers: dict[Slot, Buffer] = {}
+        self.images: dict[ImageSlot, Image] = {}
 
     def __getitem__(self, place: Place) -> Range:
         return Range(self._buffers[place.slot], place.offset, place.size)
 
-    def reserve(self, extents: Mapping[Slot, int], before_freeing: Callable[[], None]) -> None:
-        for slot, size in extents.items():
+    def reserve(self, layout: Layout, before_freeing: Callable[[], None]) -> None:
+        for place, size in layout.images.items():
+            if place in self.images and self.images[place].size < size:
+                before_freeing()
+                self.images.pop(place).close()
+            if place not in self.images:
+                # Whole rows cost nothing more, and save a size that creeps up from reallocating on every call.
+                width, height = image_shape(size, place[0])
+                images = create_images(self._stream.device, [(width * height * place[0], place[0])], writable=True)
+                self._stream.once(methodcaller("initialise", images))
+                self.images[place] = images[0]
+        for slot, size in layout.extents.items():
             old = self._buffers.get(slot)
             if old is None or old.size < size:
                 if old:
@@ -97,6 +119,8 @@ class Workspace:
                 self._buffers[slot] = self._allocate(slot[0].memory, size, padded(old.size * 3 // 2) if old else 0)
 
     def clear(self) -> None:
+        while self.images:
+            self.images.popitem()[1].close()
         while self._buffers:
             self._buffers.popitem()[1].close()
 

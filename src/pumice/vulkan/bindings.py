@@ -36,7 +36,9 @@ COMPONENT_TYPE_SINT8_KHR = 3
 DEBUG_UTILS_MESSAGE_SEVERITY_ERROR_BIT_EXT = 4096
 DEBUG_UTILS_MESSAGE_SEVERITY_WARNING_BIT_EXT = 256
 DEBUG_UTILS_MESSAGE_TYPE_VALIDATION_BIT_EXT = 2
+DESCRIPTOR_TYPE_SAMPLED_IMAGE = 2
 DESCRIPTOR_TYPE_STORAGE_BUFFER = 7
+DESCRIPTOR_TYPE_STORAGE_IMAGE = 3
 DRIVER_ID_AMD_OPEN_SOURCE = 2
 DRIVER_ID_AMD_PROPRIETARY = 1
 DRIVER_ID_MOLTENVK = 14
@@ -46,6 +48,16 @@ ERROR_INCOMPATIBLE_DRIVER = -9
 ERROR_LAYER_NOT_PRESENT = -6
 ERROR_OUT_OF_DEVICE_MEMORY = -2
 ERROR_OUT_OF_HOST_MEMORY = -1
+FORMAT_R16G16B16A16_UINT = 95
+FORMAT_R32G32B32A32_UINT = 107
+FORMAT_R32_UINT = 98
+IMAGE_ASPECT_COLOR_BIT = 1
+IMAGE_LAYOUT_GENERAL = 1
+IMAGE_TYPE_2D = 1
+IMAGE_USAGE_SAMPLED_BIT = 4
+IMAGE_USAGE_STORAGE_BIT = 8
+IMAGE_USAGE_TRANSFER_DST_BIT = 2
+IMAGE_VIEW_TYPE_2D = 1
 INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR = 1
 LAYER_SETTING_TYPE_BOOL32_EXT = 0
 MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT = 2
@@ -66,11 +78,14 @@ PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT = 8192
 PIPELINE_STAGE_COMPUTE_SHADER_BIT = 2048
 PIPELINE_STAGE_DRAW_INDIRECT_BIT = 2
 PIPELINE_STAGE_HOST_BIT = 16384
+PIPELINE_STAGE_TOP_OF_PIPE_BIT = 1
 PIPELINE_STAGE_TRANSFER_BIT = 4096
 QUERY_RESULT_64_BIT = 1
 QUERY_RESULT_WAIT_BIT = 2
 QUERY_TYPE_TIMESTAMP = 2
 QUEUE_COMPUTE_BIT = 2
+QUEUE_FAMILY_IGNORED = 4294967295
+SAMPLE_COUNT_1_BIT = 1
 SCOPE_SUBGROUP_KHR = 3
 SHADER_STAGE_COMPUTE_BIT = 32
 SUBGROUP_FEATURE_ARITHMETIC_BIT = 4
@@ -157,6 +172,46 @@ class BufferCreateInfo(Struct):
         ("sharingMode", c_int32),
         ("queueFamilyIndexCount", c_uint32),
         ("pQueueFamilyIndices", POINTER(c_uint32)),
+    )
+
+
+class ImageSubresourceLayers(Struct):
+    __slots__ = ()
+    _fields_ = (
+        ("aspectMask", c_uint32),
+        ("mipLevel", c_uint32),
+        ("baseArrayLayer", c_uint32),
+        ("layerCount", c_uint32),
+    )
+
+
+class Offset3D(Struct):
+    __slots__ = ()
+    _fields_ = (
+        ("x", c_int32),
+        ("y", c_int32),
+        ("z", c_int32),
+    )
+
+
+class Extent3D(Struct):
+    __slots__ = ()
+    _fields_ = (
+        ("width", c_uint32),
+        ("height", c_uint32),
+        ("depth", c_uint32),
+    )
+
+
+class BufferImageCopy(Struct):
+    __slots__ = ()
+    _fields_ = (
+        ("bufferOffset", c_uint64),
+        ("bufferRowLength", c_uint32),
+        ("bufferImageHeight", c_uint32),
+        ("imageSubresource", ImageSubresourceLayers),
+        ("imageOffset", Offset3D),
+        ("imageExtent", Extent3D),
     )
 
 
@@ -339,6 +394,15 @@ class DescriptorBufferInfo(Struct):
     )
 
 
+class DescriptorImageInfo(Struct):
+    __slots__ = ()
+    _fields_ = (
+        ("sampler", c_uint64),
+        ("imageView", c_uint64),
+        ("imageLayout", c_int32),
+    )
+
+
 class DescriptorPoolSize(Struct):
     __slots__ = ()
     _fields_ = (
@@ -501,6 +565,81 @@ class FenceCreateInfo(Struct):
         ("sType", c_int32),
         ("pNext", c_void_p),
         ("flags", c_uint32),
+    )
+
+
+class ImageCreateInfo(Struct):
+    __slots__ = ()
+    TYPE = 14
+    _fields_ = (
+        ("sType", c_int32),
+        ("pNext", c_void_p),
+        ("flags", c_uint32),
+        ("imageType", c_int32),
+        ("format", c_int32),
+        ("extent", Extent3D),
+        ("mipLevels", c_uint32),
+        ("arrayLayers", c_uint32),
+        ("samples", c_uint32),
+        ("tiling", c_int32),
+        ("usage", c_uint32),
+        ("sharingMode", c_int32),
+        ("queueFamilyIndexCount", c_uint32),
+        ("pQueueFamilyIndices", POINTER(c_uint32)),
+        ("initialLayout", c_int32),
+    )
+
+
+class ImageSubresourceRange(Struct):
+    __slots__ = ()
+    _fields_ = (
+        ("aspectMask", c_uint32),
+        ("baseMipLevel", c_uint32),
+        ("levelCount", c_uint32),
+        ("baseArrayLayer", c_uint32),
+        ("layerCount", c_uint32),
+    )
+
+
+class ImageMemoryBarrier(Struct):
+    __slots__ = ()
+    TYPE = 45
+    _fields_ = (
+        ("sType", c_int32),
+        ("pNext", c_void_p),
+        ("srcAccessMask", c_uint32),
+        ("dstAccessMask", c_uint32),
+        ("oldLayout", c_int32),
+        ("newLayout", c_int32),
+        ("srcQueueFamilyIndex", c_uint32),
+        ("dstQueueFamilyIndex", c_uint32),
+        ("image", c_uint64),
+        ("subresourceRange", ImageSubresourceRange),
+    )
+
+
+class ComponentMapping(Struct):
+    __slots__ = ()
+    _fields_ = (
+        ("r", c_int32),
+        ("g", c_int32),
+        ("b", c_int32),
+        ("a", c_int32),
+    )
+
+
+class ImageViewCreateInfo(Struct):
+    __slots__ = ()
+    TYPE = 15
+    _fields_ = (
+        ("sType", c_int32),
+        ("pNext", c_void_p),
+        ("flags", c_uint32),
+        ("image", c_uint64),
+        ("viewType", c_int32),
+        ("format", c_int32),
+        ("components", ComponentMapping),
+        ("subresourceRange", ImageSubresourceRange),
     )
 
 
@@ -1122,15 +1261,6 @@ class QueryPoolCreateInfo(Struct):
     )
 
 
-class Extent3D(Struct):
-    __slots__ = ()
-    _fields_ = (
-        ("width", c_uint32),
-        ("height", c_uint32),
-        ("depth", c_uint32),
-    )
-
-
 class QueueFamilyProperties(Struct):
     __slots__ = ()
     _fields_ = (
@@ -1169,15 +1299,6 @@ class SubmitInfo(Struct):
     )
 
 
-class DescriptorImageInfo(Struct):
-    __slots__ = ()
-    _fields_ = (
-        ("sampler", c_uint64),
-        ("imageView", c_uint64),
-        ("imageLayout", c_int32),
-    )
-
-
 class WriteDescriptorSet(Struct):
     __slots__ = ()
     TYPE = 35
@@ -1201,9 +1322,11 @@ class Api(Commands):
     vkAllocateMemory = Command(c_int32, c_void_p, c_void_p, c_void_p, c_void_p)
     vkBeginCommandBuffer = Command(c_int32, c_void_p, c_void_p)
     vkBindBufferMemory = Command(c_int32, c_void_p, c_uint64, c_uint64, c_uint64)
+    vkBindImageMemory = Command(c_int32, c_void_p, c_uint64, c_uint64, c_uint64)
     vkCmdBindDescriptorSets = Command(None, c_void_p, c_int32, c_uint64, c_uint32, c_uint32, c_void_p, c_uint32, c_void_p)
     vkCmdBindPipeline = Command(None, c_void_p, c_int32, c_uint64)
     vkCmdCopyBuffer = Command(None, c_void_p, c_uint64, c_uint64, c_uint32, c_void_p)
+    vkCmdCopyBufferToImage = Command(None, c_void_p, c_uint64, c_uint64, c_int32, c_uint32, c_void_p)
     vkCmdDispatch = Command(None, c_void_p, c_uint32, c_uint32, c_uint32)
     vkCmdDispatchIndirect = Command(None, c_void_p, c_uint64, c_uint64)
     vkCmdFillBuffer = Command(None, c_void_p, c_uint64, c_uint64, c_uint64, c_uint32)
@@ -1219,6 +1342,8 @@ class Api(Commands):
     vkCreateDescriptorSetLayout = Command(c_int32, c_void_p, c_void_p, c_void_p, c_void_p)
     vkCreateDevice = Command(c_int32, c_void_p, c_void_p, c_void_p, c_void_p)
     vkCreateFence = Command(c_int32, c_void_p, c_void_p, c_void_p, c_void_p)
+    vkCreateImage = Command(c_int32, c_void_p, c_void_p, c_void_p, c_void_p)
+    vkCreateImageView = Command(c_int32, c_void_p, c_void_p, c_void_p, c_void_p)
     vkCreateInstance = Command(c_int32, c_void_p, c_void_p, c_void_p)
     vkCreatePipelineCache = Command(c_int32, c_void_p, c_void_p, c_void_p, c_void_p)
     vkCreatePipelineLayout = Command(c_int32, c_void_p, c_void_p, c_void_p, c_void_p)
@@ -1230,6 +1355,8 @@ class Api(Commands):
     vkDestroyDescriptorPool = Command(None, c_void_p, c_uint64, c_void_p)
     vkDestroyDescriptorSetLayout = Command(None, c_void_p, c_uint64, c_void_p)
     vkDestroyFence = Command(None, c_void_p, c_uint64, c_void_p)
+    vkDestroyImage = Command(None, c_void_p, c_uint64, c_void_p)
+    vkDestroyImageView = Command(None, c_void_p, c_uint64, c_void_p)
     vkDestroyPipeline = Command(None, c_void_p, c_uint64, c_void_p)
     vkDestroyPipelineCache = Command(None, c_void_p, c_uint64, c_void_p)
     vkDestroyPipelineLayout = Command(None, c_void_p, c_uint64, c_void_p)
@@ -1244,6 +1371,7 @@ class Api(Commands):
     vkGetDeviceProcAddr = Command(c_void_p, c_void_p, c_void_p)
     vkGetDeviceQueue = Command(None, c_void_p, c_uint32, c_uint32, c_void_p)
     vkGetFenceStatus = Command(c_int32, c_void_p, c_uint64)
+    vkGetImageMemoryRequirements = Command(None, c_void_p, c_uint64, c_void_p)
     vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR = Command(c_int32, c_void_p, c_void_p, c_void_p)
     vkGetPhysicalDeviceFeatures2 = Command(None, c_void_p, c_void_p)
     vkGetPhysicalDeviceMemoryProperties = Command(None, c_void_p, c_void_p)

@@ -1,13 +1,16 @@
 """Recording command buffers."""
 
+import collections
 import ctypes
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from pumice.errors import DeviceError
 from pumice.vulkan import bindings as vk
 from pumice.vulkan.device import Device, Resource
 from pumice.vulkan.ffi import array, chain
+from pumice.vulkan.images import EVERYTHING, Image
 from pumice.vulkan.memory import Range
 from pumice.vulkan.pipelines import Pipeline
 
@@ -37,7 +40,7 @@ class Launch(NamedTuple):
     """A dispatch with everything decided."""
 
     pipeline: Pipeline
-    ranges: Sequence[Range]
+    ranges: Sequence[Range | Image]
     constants: bytes
     groups: Sequence[int] | Range  # A range holds the three counts on the device.
     barrier: bool
@@ -46,6 +49,24 @@ class Launch(NamedTuple):
 def kernel_access(launches: Sequence[Launch]) -> Access:
     """Reading counts from the device is a stage of its own, which barriers wait for only where it is used."""
     return either(COMPUTE, _INDIRECT) if any(isinstance(launch.groups, Range) for launch in launches) else COMPUTE
+
+
+def _writes(descriptors: int, launch: Launch) -> Iterator[vk.WriteDescriptorSet]:
+    """One for each run of bindings of a kind: a write that is longer than its binding goes on into the next."""
+    first = 0
+    for kind, run in itertools.groupby(launch.pipeline.descriptors):
+        count = len(list(run))
+        bound = launch.ranges[first : first + count]
+        write = vk.WriteDescriptorSet(dstSet=descriptors, dstBinding=first, descriptorCount=count, descriptorType=kind)
+        buffers = [(each.buffer.handle, each.offset, each.size) for each in bound if isinstance(each, Range)]
+        images = [(0, each.handle, vk.IMAGE_LAYOUT_GENERAL) for each in bound if isinstance(each, Image)]
+        assert len(buffers if kind == vk.DESCRIPTOR_TYPE_STORAGE_BUFFER else images) == count
+        if buffers:
+            write.pBufferInfo = array(vk.DescriptorBufferInfo, buffers)
+        else:
+            write.pImageInfo = array(vk.DescriptorImageInfo, images)
+        yield write
+        first += count
 
 
 class CommandPool(Resource):
@@ -66,9 +87,10 @@ class CommandPool(Resource):
         """A set for each launch, made and filled in one call each."""
         device, api, count = self.device, self.device.api, len(launches)
         self._referenced.append(launches)
-        ranges = [(each.buffer.handle, each.offset, each.size) for launch in launches for each in launch.ranges]
-        size = vk.DescriptorPoolSize(vk.DESCRIPTOR_TYPE_STORAGE_BUFFER, max(len(ranges), 1))
-        pool_info = vk.DescriptorPoolCreateInfo(maxSets=count, poolSizeCount=1, pPoolSizes=ctypes.pointer(size))
+        kinds = collections.Counter(kind for launch in launches for kind in launch.pipeline.descriptors)
+        kinds[vk.DESCRIPTOR_TYPE_STORAGE_BUFFER] += 1  # A pool cannot be empty.
+        sizes = array(vk.DescriptorPoolSize, list(kinds.items()))
+        pool_info = vk.DescriptorPoolCreateInfo(maxSets=count, poolSizeCount=len(sizes), pPoolSizes=sizes)
         pool = device.create(
             self, "descriptor pool", api.vkCreateDescriptorPool, api.vkDestroyDescriptorPool, chain(pool_info)
         )
@@ -77,15 +99,7 @@ class CommandPool(Resource):
         sets = (ctypes.c_uint64 * count)()
         device.check(api.vkAllocateDescriptorSets(device.handle, chain(info), sets), "allocate descriptors")
 
-        words = array(ctypes.c_uint64, [word for each in ranges for word in each])
-        buffers = (vk.DescriptorBufferInfo * len(ranges)).from_buffer(words)
-        writes, first = [], 0
-        for handle, launch in zip(sets, launches, strict=True):
-            if launch.ranges:  # A write that is longer than its binding goes on into the next ones.
-                write = vk.WriteDescriptorSet(dstSet=handle, descriptorType=vk.DESCRIPTOR_TYPE_STORAGE_BUFFER)
-                write.descriptorCount, write.pBufferInfo = len(launch.ranges), ctypes.pointer(buffers[first])
-                writes.append(write)
-                first += len(launch.ranges)
+        writes = [write for handle, launch in zip(sets, launches, strict=True) for write in _writes(handle, launch)]
         api.vkUpdateDescriptorSets(device.handle, len(writes), array(vk.WriteDescriptorSet, writes), 0, None)
         return list(sets)
 
@@ -146,6 +160,33 @@ class CommandBuffer:
 
     def fill(self, destination: Range, word: int) -> None:
         self._api.vkCmdFillBuffer(self._handle, destination.buffer.handle, destination.offset, destination.size, word)
+
+    def initialise(self, images: Sequence[Image]) -> None:
+        """Put new images in the general layout, where they stay."""
+        access = either(COMPUTE, TRANSFER)
+        barriers = [
+            vk.ImageMemoryBarrier(
+                dstAccessMask=access.reads | access.writes,
+                newLayout=vk.IMAGE_LAYOUT_GENERAL,
+                srcQueueFamilyIndex=vk.QUEUE_FAMILY_IGNORED,
+                dstQueueFamilyIndex=vk.QUEUE_FAMILY_IGNORED,
+                image=image.image,
+                subresourceRange=EVERYTHING,
+            )
+            for image in images
+        ]
+        start, changes = vk.PIPELINE_STAGE_TOP_OF_PIPE_BIT, array(vk.ImageMemoryBarrier, barriers)
+        self._api.vkCmdPipelineBarrier(self._handle, start, access.stages, 0, 0, None, 0, None, len(changes), changes)
+
+    def copy_rows(self, source: Range, image: Image, first_row: int) -> None:
+        region = vk.BufferImageCopy(
+            bufferOffset=source.offset,
+            imageSubresource=vk.ImageSubresourceLayers(vk.IMAGE_ASPECT_COLOR_BIT, 0, 0, 1),
+            imageOffset=vk.Offset3D(0, first_row, 0),
+            imageExtent=vk.Extent3D(image.width, source.size // (image.width * image.texel), 1),
+        )
+        layout, regions = vk.IMAGE_LAYOUT_GENERAL, ctypes.byref(region)
+        self._api.vkCmdCopyBufferToImage(self._handle, source.buffer.handle, image.image, layout, 1, regions)
 
     def launch(self, launches: Sequence[Launch], access: Access, timestamps: Timestamps | None = None) -> None:
         """Record dispatches. With `timestamps`, the end of the i-th is written as number i + 1."""

@@ -12,7 +12,7 @@ from pumice.errors import DeviceError
 from pumice.plan.target import Feature
 from pumice.vulkan import bindings as vk
 from pumice.vulkan.adapter import Adapter
-from pumice.vulkan.features import ADDRESSES, ALWAYS, CORE, FLAGS, Provider
+from pumice.vulkan.features import ALWAYS, CORE, FLAGS, Provider
 from pumice.vulkan.ffi import Struct, array, chain, names
 from pumice.vulkan.results import LOST_ADVICE, check, create
 
@@ -28,7 +28,7 @@ class Device:
         self.subgroup_sizes = adapter.subgroup_sizes(self.target.features)
         self.group_limits: tuple[int, ...] = tuple(adapter.properties.limits.maxComputeWorkGroupCount)
         self.unified = adapter.kind in ("integrated", "software")  # The host's memory is the device's.
-        self.addresses = bool(adapter.read(ADDRESSES, "bufferDeviceAddress"))
+        self.addresses = bool(adapter.read("bufferDeviceAddress"))
         self.failure: str | None = None  # Why the device can no longer be used.
         self.queue_lock = threading.RLock()
         self._inherited = False
@@ -101,7 +101,7 @@ class Device:
             if provider.extension and not provider.is_core(adapter.version):
                 extensions |= {provider.extension}
             for member in flags.needed + flags.welcome:
-                setattr(structs.setdefault(provider, provider.struct()), member, adapter.read(provider, member))
+                setattr(structs.setdefault(provider, provider.struct()), member, adapter.read(member))
         queue = vk.DeviceQueueCreateInfo(
             queueFamilyIndex=adapter.queue_family, queueCount=1, pQueuePriorities=array(ctypes.c_float, [1.0])
         )

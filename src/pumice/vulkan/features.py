@@ -58,7 +58,7 @@ _MATRIX2_PARTS = (
     "TensorAddressing",
     "BlockLoads",
 )
-ADDRESSES = Provider(vk.PhysicalDeviceBufferDeviceAddressFeatures, core=(1, 2))
+_ADDRESSES = Provider(vk.PhysicalDeviceBufferDeviceAddressFeatures, core=(1, 2))
 FLOAT_CONTROLS = Provider(vk.PhysicalDeviceFloatControlsProperties, "VK_KHR_shader_float_controls", (1, 2))
 
 FLAGS = {
@@ -81,7 +81,7 @@ FLAGS = {
 ALWAYS = (
     Flags(CORE, welcome=("shaderStorageImageExtendedFormats",)),
     # Tensor loads of NV matrix 2 go through buffer addresses.
-    Flags(ADDRESSES, welcome=("bufferDeviceAddress",)),
+    Flags(_ADDRESSES, welcome=("bufferDeviceAddress",)),
     # SPIR-V 1.6 may give a workgroup's size by constant.
     Flags(Provider(vk.PhysicalDeviceMaintenance4Features, core=(1, 3)), welcome=("maintenance4",)),
 )

@@ -46,9 +46,12 @@ class Pipeline(Resource):
 
     def _create_layouts(self, kernel: Kernel) -> None:
         device, api = self.device, self.device.api
+        images = dict.fromkeys(kernel.sampled_images, vk.DESCRIPTOR_TYPE_SAMPLED_IMAGE)
+        images |= dict.fromkeys(kernel.storage_images, vk.DESCRIPTOR_TYPE_STORAGE_IMAGE)
+        self.descriptors = [images.get(index, vk.DESCRIPTOR_TYPE_STORAGE_BUFFER) for index in range(kernel.bindings)]
         bindings = [
-            vk.DescriptorSetLayoutBinding(index, vk.DESCRIPTOR_TYPE_STORAGE_BUFFER, 1, vk.SHADER_STAGE_COMPUTE_BIT)
-            for index in range(kernel.bindings)
+            vk.DescriptorSetLayoutBinding(index, kind, 1, vk.SHADER_STAGE_COMPUTE_BIT)
+            for index, kind in enumerate(self.descriptors)
         ]
         set_info = vk.DescriptorSetLayoutCreateInfo(
             bindingCount=len(bindings), pBindings=array(vk.DescriptorSetLayoutBinding, bindings)

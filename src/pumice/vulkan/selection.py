@@ -9,7 +9,8 @@ import warnings
 
 from pumice.errors import DeviceError, PumiceWarning
 from pumice.plan.target import Feature, Target
-from pumice.vulkan.adapter import KINDS, Adapter
+from pumice.vulkan.adapter import Adapter
+from pumice.vulkan.description import KINDS
 from pumice.vulkan.device import Device
 from pumice.vulkan.features import disabled_features
 from pumice.vulkan.instance import NEWEST_VERSION, Instance, install_advice
@@ -30,6 +31,7 @@ class _Registry:
         self._adapters: dict[tuple[tuple[int, int], bool], list[Adapter]] = {}
         self._devices: dict[tuple[Adapter, frozenset[Feature]], Device] = {}
         self._forked = False
+        self.warned = False  # Python shows a warning once too, but torch.export makes it forget.
 
     def adapters(self, version: tuple[int, int]) -> list[Adapter]:
         if self._forked:
@@ -111,13 +113,14 @@ def _choose(adapters: list[Adapter], selector: int | str | None) -> Adapter:
         choices = "; ".join(map(str, adapters))
         raise DeviceError(f"No device matches {origin}{selector!r}. Give an index or part of a name from: {choices}.")
     best = min(matches, key=lambda adapter: (list(KINDS.values()).index(adapter.kind), -adapter.memory))
-    if selector is None and best.kind == "software":
+    if selector is None and best.kind == "software" and not _registry.warned:
         warnings.warn(
             f"No GPU was found, so Pumice runs on the software driver {best.name}, which is slow. Install the GPU's "
             f"Vulkan driver, or set PUMICE_DEVICE={best.index} to choose this one without a warning.",
             PumiceWarning,
-            stacklevel=1,  # One location, so that it is shown once.
+            stacklevel=3,
         )
+        _registry.warned = True
     return best
 
 

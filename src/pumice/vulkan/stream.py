@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from pumice.errors import DeviceError
 from pumice.vulkan import bindings as vk
@@ -31,7 +31,7 @@ class Stream(Resource):
         self._polls = not device.target.software  # A software driver needs the core that polling would take.
         self._pool = CommandPool(device)
         self.on_close(self._pool.close)
-        self._filling = CommandBuffer(self._pool)
+        self._once = CommandBuffer(self._pool)
         self._copies: dict[object, CommandBuffer] = {}  # The least recently used comes first.
 
     def submit(self, *batches: CommandBuffer) -> None:
@@ -98,9 +98,13 @@ class Stream(Resource):
         """Copy after all that was submitted, and wait."""
         self.run(self.copies(pairs))
 
-    def fill(self, destination: Range, word: int) -> None:
+    def once(self, record: Callable[[CommandBuffer], object]) -> None:
+        """Run transfers that will not be repeated, and wait."""
         self.device.ensure_usable()
-        with self._filling as commands:
-            commands.fill(destination, word)
+        with self._once as commands:
+            record(commands)
             commands.barrier(TRANSFER, HOST)
         self.run(commands)
+
+    def fill(self, destination: Range, word: int) -> None:
+        self.once(lambda commands: commands.fill(destination, word))
