@@ -1,0 +1,141 @@
+/* The device, and what is made on it. Destroying something that is zeroed or half made is safe. */
+#ifndef PUMICE_GPU_H
+#define PUMICE_GPU_H
+
+#define VK_NO_PROTOTYPES
+#include <vulkan/vulkan_core.h>
+
+#include "plan.h"
+
+/* clang-format off */
+#define VULKAN_FUNCTIONS(F)                                                                                          \
+    F(DestroyInstance) F(EnumeratePhysicalDevices) F(EnumerateDeviceExtensionProperties)                             \
+    F(GetPhysicalDeviceProperties) F(GetPhysicalDeviceProperties2) F(GetPhysicalDeviceFeatures2)                     \
+    F(GetPhysicalDeviceMemoryProperties) F(GetPhysicalDeviceQueueFamilyProperties)                                   \
+    F(CreateDevice) F(DestroyDevice) F(GetDeviceQueue) F(QueueSubmit) F(QueueWaitIdle)                               \
+    F(CreateFence) F(DestroyFence) F(ResetFences) F(WaitForFences)                                                   \
+    F(AllocateMemory) F(FreeMemory) F(MapMemory)                                                                     \
+    F(CreateBuffer) F(DestroyBuffer) F(GetBufferMemoryRequirements) F(BindBufferMemory)                              \
+    F(CreateImage) F(DestroyImage) F(GetImageMemoryRequirements) F(BindImageMemory)                                  \
+    F(CreateImageView) F(DestroyImageView) F(CreateShaderModule) F(DestroyShaderModule)                              \
+    F(CreateDescriptorSetLayout) F(DestroyDescriptorSetLayout) F(CreatePipelineLayout) F(DestroyPipelineLayout)      \
+    F(CreatePipelineCache) F(DestroyPipelineCache) F(GetPipelineCacheData)                                           \
+    F(CreateComputePipelines) F(DestroyPipeline)                                                                     \
+    F(CreateDescriptorPool) F(DestroyDescriptorPool) F(AllocateDescriptorSets) F(UpdateDescriptorSets)               \
+    F(CreateCommandPool) F(DestroyCommandPool) F(ResetCommandPool) F(AllocateCommandBuffers)                         \
+    F(BeginCommandBuffer) F(EndCommandBuffer) F(CmdPipelineBarrier) F(CmdCopyBuffer) F(CmdCopyBufferToImage)         \
+    F(CmdBindPipeline) F(CmdBindDescriptorSets) F(CmdPushConstants) F(CmdDispatch) F(CmdDispatchIndirect)
+/* clang-format on */
+
+/* The two matrix extensions are newer than many systems' headers, so their structures are spelt out. */
+typedef struct {
+    VkStructureType sType;
+    void *pNext;
+    VkBool32 parts[7];
+} matrix_features;
+
+/* Linked by pNext, so it must not move. It is filled in by the device, and handed back to enable all of it. */
+typedef struct {
+    VkPhysicalDeviceFeatures2 core;
+    VkPhysicalDevice16BitStorageFeatures storage16;
+    VkPhysicalDevice8BitStorageFeatures storage8;
+    VkPhysicalDeviceShaderFloat16Int8Features narrow;
+    VkPhysicalDeviceShaderSubgroupExtendedTypesFeatures subgroup_types;
+    VkPhysicalDeviceSubgroupSizeControlFeatures pinning;
+    VkPhysicalDeviceVulkanMemoryModelFeatures memory_model;
+    VkPhysicalDeviceShaderIntegerDotProductFeatures dot;
+    VkPhysicalDeviceBufferDeviceAddressFeatures addresses;
+    VkPhysicalDeviceMaintenance4Features maintenance4;
+    matrix_features matrix, matrix2;
+    const char *extensions[16];
+    uint32_t extension_count;
+} feature_chain;
+
+typedef struct {
+    void *library;
+    PFN_vkGetInstanceProcAddr address_of;
+#define DECLARE(name) PFN_vk##name name;
+    VULKAN_FUNCTIONS(DECLARE)
+#undef DECLARE
+    VkInstance instance;
+    VkPhysicalDevice adapter;
+    VkPhysicalDeviceProperties properties;
+    VkPhysicalDeviceMemoryProperties memory;
+    LIST(VkExtensionProperties) extensions;
+    LIST(matrix_shape) matrix_shapes;
+    uint32_t minor_version, queue_family, features;
+    uint32_t subgroup_sizes; /* The sum of the widths that a kernel can count on. */
+    uint64_t largest_buffer;
+    bool unified, addresses, lost;
+    VkDevice device;
+    VkQueue queue;
+    VkFence fence;
+    VkCommandPool transfer_pool;
+    VkCommandBuffer transfers;
+} gpu;
+
+typedef enum { DEVICE_MEMORY, HOST_MEMORY } memory_kind;
+
+typedef struct {
+    VkBuffer handle;
+    VkDeviceMemory memory;
+    uint64_t size;
+    uint8_t *mapped; /* Always, in host memory; in device memory, where the two are one. */
+} buffer;
+
+typedef struct {
+    VkImage handle;
+    VkImageView view;
+    VkDeviceMemory memory; /* Only of the first of those that share it. */
+    uint64_t size;
+    uint32_t texel, width, height;
+} image;
+
+typedef struct {
+    VkDescriptorSetLayout set_layout;
+    VkPipelineLayout layout;
+    VkPipeline handle;
+} pipeline;
+
+/* A failed call may leave anything in the handle that it was to make. */
+#define CREATE(g, handle, call, action, error)   \
+    do {                                         \
+        if (!pm_check(g, call, action, error)) { \
+            (handle) = VK_NULL_HANDLE;           \
+            return false;                        \
+        }                                        \
+    } while (0)
+
+/* adapter.c */
+bool pm_choose_adapter(gpu *g, const char *selector, pool *memory, pumice_error *error);
+void pm_query_features(const gpu *g, uint32_t wanted, feature_chain *chain);
+
+/* needs.c */
+const plan *pm_best_plan(const gpu *g, const bundle *files, pumice_error *error);
+
+/* device.c */
+bool pm_start_vulkan(gpu *g, pumice_error *error);
+bool pm_open_device(gpu *g, uint32_t features, pumice_error *error);
+void pm_close_device(gpu *g);
+bool pm_check(gpu *g, VkResult result, const char *action, pumice_error *error);
+bool pm_new_commands(gpu *g, VkCommandPool *commands_pool, VkCommandBuffer *commands, pumice_error *error);
+bool pm_begin(gpu *g, VkCommandBuffer commands, pumice_error *error);
+bool pm_submit(gpu *g, VkCommandBuffer commands, pumice_error *error); /* And wait. */
+bool pm_begin_transfers(gpu *g, pumice_error *error);
+bool pm_run_transfers(gpu *g, pumice_error *error);
+void pm_barrier(const gpu *g, VkCommandBuffer commands, VkPipelineStageFlags before, VkPipelineStageFlags after);
+
+/* memory.c */
+bool pm_create_buffer(gpu *g, uint64_t size, memory_kind kind, buffer *out, pumice_error *error);
+void pm_destroy_buffer(gpu *g, buffer *old);
+bool pm_create_images(gpu *g, image *images, size_t count, bool writable, pumice_error *error); /* Given size, texel. */
+void pm_destroy_image(gpu *g, image *old);
+bool pm_write_block(gpu *g, const block *source, const buffer *target, buffer *staging, pumice_error *error);
+bool pm_write_image(gpu *g, const blob *source, const image *target, buffer *staging, pumice_error *error);
+
+/* pipelines.c */
+extern const VkDescriptorType pm_descriptor_types[3];
+bool pm_create_pipelines(gpu *g, const plan *chosen, const char *cache_path, pipeline *out, pumice_error *error);
+void pm_destroy_pipeline(gpu *g, pipeline *old);
+
+#endif

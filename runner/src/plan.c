@@ -1,0 +1,146 @@
+/* Reads a plan's target, kernels and lasting memory. */
+#include "plan.h"
+
+const char *const pm_feature_names[FEATURE_COUNT] = {
+    "shaderInt8",
+    "shaderInt16",
+    "shaderInt64",
+    "shaderFloat16",
+    "shaderFloat64",
+    "storageBuffer8BitAccess",
+    "storageBuffer16BitAccess",
+    "subgroupArithmetic",
+    "subgroupSizeControl",
+    "shaderSignedZeroInfNanPreserveFloat32",
+    "vulkanMemoryModel",
+    "shaderIntegerDotProduct",
+    "cooperativeMatrix",
+    "cooperativeMatrix2NV",
+};
+
+static uint32_t read_features(reader *r, const json *owner)
+{
+    uint32_t features = 0;
+    EACH (name, pm_optional(r, owner, "features", JSON_ARRAY))
+        features |= BIT(pm_one_of(r, name, pm_feature_names, FEATURE_COUNT, "feature"));
+    return features;
+}
+
+static uint32_t read_count(reader *r, const json *owner, const char *key, uint64_t end)
+{
+    return (uint32_t)pm_below(r, pm_member(owner, key), end, key);
+}
+
+static uint32_t read_count_or(reader *r, const json *owner, const char *key, uint32_t otherwise)
+{
+    return pm_member(owner, key) ? read_count(r, owner, key, INT32_MAX) : otherwise;
+}
+
+pumice_dtype pm_read_dtype(reader *r, const json *name)
+{
+    const char *names[PUMICE_DTYPE_COUNT];
+    for (int dtype = 0; dtype < PUMICE_DTYPE_COUNT; dtype++)
+        names[dtype] = pumice_dtype_name((pumice_dtype)dtype);
+    return (pumice_dtype)pm_one_of(r, name, names, COUNT(names), "dtype");
+}
+
+static void read_shape(reader *r, const json *source, matrix_shape *out, uint64_t end)
+{
+    out->m = read_count(r, source, "m", end);
+    out->n = read_count(r, source, "n", end);
+    out->k = read_count(r, source, "k", end);
+    out->operand = pm_read_dtype(r, pm_member(source, "operand"));
+    out->accumulator = pm_read_dtype(r, pm_member(source, "accumulator"));
+}
+
+static void read_target(reader *r, const json *source, plan *out)
+{
+    const json *version = pm_optional(r, source, "vulkan", JSON_ARRAY);
+    out->name = pm_required(r, source, "name", JSON_STRING)->text;
+    out->minor_version = version->first ? (uint32_t)pm_below(r, version->first->next, 1024, "vulkan") : 1;
+    out->minor_version = MIN(out->minor_version, 3); /* That runs the newest SPIR-V. */
+    out->target_features = read_features(r, source);
+    out->offset_alignment = read_count_or(r, pm_optional(r, source, "limits", JSON_OBJECT), "offset_alignment", 256);
+    READ_LIST(r, out->matrix_shapes, pm_optional(r, source, "matrix_shapes", JSON_ARRAY), read_shape, INT32_MAX);
+}
+
+static void mark_images(reader *r, const json *numbers, kernel *out, binding_kind kind, uint32_t most)
+{
+    EACH (number, numbers) {
+        uint64_t binding = pm_below(r, number, out->bindings, "an image's binding");
+        if (!is_sound(r) || out->kinds[binding] != STORAGE_BUFFER || numbers->count > most) {
+            (void)DAMAGED(r->error, "the kernel '%.60s' has too many images.", out->name);
+            return;
+        }
+        out->kinds[binding] = kind;
+        out->buffers--;
+    }
+}
+
+static void read_kernel(reader *r, const json *source, kernel *out, scope in)
+{
+    pm_only(r, source,
+            " name spirv source bindings constants invocations shared_bytes features subgroup_size "
+            "sampled_images storage_images ");
+    out->name = pm_required(r, source, "name", JSON_STRING)->text;
+    out->spirv = pm_read_blob(r, pm_member(source, "spirv"), in);
+    out->buffers = out->bindings = read_count(r, source, "bindings", MAX_BINDINGS + 1);
+    out->constants = read_count(r, source, "constants", MAX_CONSTANTS + 1);
+    out->invocations = read_count(r, source, "invocations", INT32_MAX);
+    out->shared_bytes = read_count_or(r, source, "shared_bytes", 0);
+    out->subgroup_size = read_count_or(r, source, "subgroup_size", 0);
+    out->features = read_features(r, source);
+    if (out->spirv->size < 20 || out->spirv->size % 4 || memcmp(out->spirv->data, "\x03\x02\x23\x07", 4))
+        (void)DAMAGED(r->error, "the kernel '%.60s' is not SPIR-V.", out->name);
+    if (TAKE(out->kinds, r->memory, out->bindings, r->error)) {
+        mark_images(r, pm_optional(r, source, "sampled_images", JSON_ARRAY), out, SAMPLED_IMAGE, SAMPLED_IMAGES);
+        mark_images(r, pm_optional(r, source, "storage_images", JSON_ARRAY), out, STORAGE_IMAGE, STORAGE_IMAGES);
+    }
+}
+
+static void read_placement(reader *r, const json *source, placement *out, scope in)
+{
+    pm_only(r, source, " blob offset ");
+    out->blob = pm_read_blob(r, pm_member(source, "blob"), in);
+    out->offset = pm_below(r, pm_member(source, "offset"), MAX_BYTES, "a blob's offset");
+}
+
+static void read_block(reader *r, const json *source, block *out, scope in)
+{
+    pm_only(r, source, " size contents ");
+    out->size = pm_below(r, pm_member(source, "size"), MAX_BYTES, "a block's size");
+    READ_LIST(r, out->contents, pm_required(r, source, "contents", JSON_ARRAY), read_placement, in);
+    FOR (const placement, each, out->contents)
+        if (each->offset + each->blob->size > out->size)
+            (void)DAMAGED(r->error, "the blob '%.60s' leaves its buffer.", each->blob->name);
+}
+
+void pm_read_image(reader *r, const json *source, image_form *out, scope in)
+{
+    pm_only(r, source, " size texel blob ");
+    pm_read_size(r, pm_member(source, "size"), &out->size, in);
+    out->texel = read_count(r, source, "texel", 17);
+    if (out->texel != 4 && out->texel != 8 && out->texel != 16)
+        (void)DAMAGED(r->error, "an image has texels of an unknown size.");
+    if (!in.method) {
+        out->blob = pm_read_blob(r, pm_member(source, "blob"), in);
+        if (out->size.op != CONSTANT || out->size.value < (int64_t)out->blob->size || out->size.value > MAX_BYTES)
+            (void)DAMAGED(r->error, "the blob '%.60s' does not fit its image.", out->blob->name);
+    }
+}
+
+void pm_read_plan(reader *r, const json *source, plan *out, const bundle *files)
+{
+    scope in = {.bundle = files, .plan = out};
+    pm_only(r, source, " target precision kernels weights state methods notes images ");
+    read_target(r, pm_required(r, source, "target", JSON_OBJECT), out);
+    READ_LIST(r, out->kernels, pm_required(r, source, "kernels", JSON_ARRAY), read_kernel, in);
+    READ_LIST(r, out->weights, pm_required(r, source, "weights", JSON_ARRAY), read_block, in);
+    READ_LIST(r, out->state, pm_required(r, source, "state", JSON_ARRAY), read_block, in);
+    READ_LIST(r, out->images, pm_optional(r, source, "images", JSON_ARRAY), pm_read_image, in);
+    READ_LIST(r, out->methods, pm_required(r, source, "methods", JSON_ARRAY), pm_read_method, in);
+    FOR (const kernel, each, out->kernels)
+        out->needed_features |= each->features;
+    if (!out->methods.count)
+        (void)DAMAGED(r->error, "a plan has no method.");
+}

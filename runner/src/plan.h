@@ -1,0 +1,194 @@
+/* A file's contents, checked. docs/file-format.md gives the meaning of each field. */
+#ifndef PUMICE_PLAN_H
+#define PUMICE_PLAN_H
+
+#include "json.h"
+
+#define LIST(type)    \
+    struct {          \
+        type *at;     \
+        size_t count; \
+    }
+#define FOR(type, item, list) for (type *item = (list).at; item && item < (list).at + (list).count; item++)
+
+/* Reads a JSON array into a LIST, with `read(r, element, &item, context)`. */
+#define READ_LIST(r, list, array, read, context)                            \
+    do {                                                                    \
+        const json *source_ = (array);                                      \
+        if (TAKE((list).at, (r)->memory, source_->count, (r)->error))       \
+            EACH (element_, source_)                                        \
+                if (is_sound(r))                                            \
+                    read(r, element_, &(list).at[(list).count++], context); \
+    } while (0)
+
+enum { IMAGE_WIDTH = 4096, MAX_BINDINGS = 256, MAX_CONSTANTS = 256, SAMPLED_IMAGES = 16, STORAGE_IMAGES = 4 };
+
+#define MAX_BYTES ((int64_t)1 << 48) /* More than any device has, and little enough to add up without overflow. */
+
+typedef enum {
+    FEATURE_INT8,
+    FEATURE_INT16,
+    FEATURE_INT64,
+    FEATURE_FLOAT16,
+    FEATURE_FLOAT64,
+    FEATURE_STORAGE8,
+    FEATURE_STORAGE16,
+    FEATURE_SUBGROUP_OPS,
+    FEATURE_SUBGROUP_PINNING,
+    FEATURE_FLOAT_CONTROLS,
+    FEATURE_MEMORY_MODEL,
+    FEATURE_INTEGER_DOT,
+    FEATURE_MATRIX,
+    FEATURE_MATRIX2,
+    FEATURE_COUNT
+} feature;
+
+#define BIT(number) (1u << (number))
+extern const char *const pm_feature_names[FEATURE_COUNT];
+
+typedef struct {
+    const char *name;
+    const uint8_t *data;
+    size_t size;
+} blob;
+
+typedef struct expression {
+    enum { ADD, MUL, FLOORDIV, MOD, LEAST, MOST, EQ, LE, CONSTANT, SYMBOL } op;
+    int64_t value; /* A constant, or a symbol's number. */
+    LIST(struct expression) operands;
+} expression;
+
+typedef enum { WEIGHTS, STATE, ARENA, INPUT, OUTPUT, STATUS, WEIGHT_IMAGE, IMAGE, SPACE_COUNT } space;
+
+typedef struct {
+    space space;
+    size_t buffer;
+    expression offset, size;
+    bool writes;
+} window;
+
+typedef struct {
+    const blob *blob;
+    uint64_t offset;
+} placement;
+
+typedef struct {
+    uint64_t size;
+    LIST(placement) contents;
+} block;
+
+typedef struct {
+    expression size;
+    uint32_t texel;
+    const blob *blob;
+} image_form;
+
+typedef enum { STORAGE_BUFFER, SAMPLED_IMAGE, STORAGE_IMAGE } binding_kind;
+
+typedef struct {
+    const char *name;
+    const blob *spirv;
+    uint32_t bindings, buffers, constants, invocations, shared_bytes, subgroup_size, features;
+    binding_kind *kinds;
+} kernel;
+
+typedef struct {
+    size_t kernel;
+    LIST(window) windows;
+    LIST(expression) constants, groups;
+    bool barrier;
+    expression guard, flops;
+    window *indirect;
+} dispatch;
+
+typedef struct {
+    const char *message;
+    expression size; /* A check's bound, or what a condition needs to be nonzero. */
+} check;
+
+typedef struct {
+    LIST(size_t) inputs, outputs;
+    LIST(expression) arenas;
+    LIST(image_form) images;
+    LIST(dispatch) dispatches;
+    LIST(check) checks;
+    bool late_checks;
+} segment;
+
+typedef struct {
+    const char *name;
+    pumice_dtype dtype;
+    LIST(expression) shape;
+    expression *size;
+    const blob *blob;
+} value;
+
+typedef struct {
+    const char *name;
+    int64_t low, high, scale, shift;
+    size_t value;
+    int dim; /* -1 for a number. */
+} symbol;
+
+typedef struct {
+    size_t input, value;
+} write_back;
+
+typedef struct {
+    const char *name;
+    const char *host_operator; /* The first, if it has any. It is then read no further. */
+    LIST(symbol) symbols;
+    LIST(value) values;
+    LIST(size_t) inputs, outputs;
+    LIST(segment) segments;
+    LIST(check) conditions;
+    LIST(write_back) write_backs;
+} method;
+
+typedef struct {
+    uint32_t m, n, k;
+    pumice_dtype operand, accumulator;
+} matrix_shape;
+
+typedef struct {
+    const char *name;
+    uint32_t minor_version, target_features, needed_features;
+    uint64_t offset_alignment;
+    LIST(matrix_shape) matrix_shapes;
+    LIST(kernel) kernels;
+    LIST(block) weights, state;
+    LIST(image_form) images;
+    LIST(method) methods;
+} plan;
+
+typedef struct {
+    LIST(blob) blobs; /* Sorted by name. */
+    LIST(plan) plans;
+} bundle;
+
+/* What the part of a plan that is being read may refer to. */
+typedef struct {
+    const bundle *bundle;
+    const plan *plan;
+    const method *method;
+    const segment *segment;
+} scope;
+
+bool pm_read_bundle(const uint8_t *data, size_t size, pool *memory, bundle *out, pumice_error *error);
+void pm_read_plan(reader *r, const json *source, plan *out, const bundle *files);
+void pm_read_method(reader *r, const json *source, method *out, scope in);
+void pm_read_image(reader *r, const json *source, image_form *out, scope in);
+void pm_read_size(reader *r, const json *source, expression *out, scope in);
+const blob *pm_read_blob(reader *r, const json *name, scope in);
+pumice_dtype pm_read_dtype(reader *r, const json *name);
+
+#define UNKNOWN INT64_MIN /* A symbol that is not bound yet, and whatever depends on one or overflows. */
+
+int64_t pm_evaluate(const expression *size, const int64_t *symbols);
+
+/* UNKNOWN if an extent is, or is negative, or if there would be more than MAX_BYTES. */
+int64_t pm_tensor_bytes(const pumice_tensor *tensor);
+
+static inline bool is_image(space where) { return where == WEIGHT_IMAGE || where == IMAGE; }
+
+#endif

@@ -1,0 +1,225 @@
+/* Loading and freeing a program. */
+#include "program.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define SIZE_LIST(p, list, length, error) \
+    (TAKE((list).at, &(p)->memory, length, error) && ((list).count = (length), true))
+
+pumice_error *pm_enter(pumice_error *given, pumice_error *spare)
+{
+    pumice_error *error = given ? given : spare;
+    error->status = PUMICE_OK;
+    error->message[0] = '\0';
+    return error;
+}
+
+static bool map_file(pumice_program *p, const char *path, pumice_error *error)
+{
+    struct stat status;
+    int file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    const char *problem = NULL;
+    if (file < 0 || fstat(file, &status))
+        problem = strerror(errno);
+    else if (!S_ISREG(status.st_mode) || !status.st_size || (uint64_t)status.st_size > SIZE_MAX / 2)
+        problem = "it is empty, too large, or no ordinary file";
+    else if ((p->mapping = mmap(NULL, (size_t)status.st_size, PROT_READ, MAP_PRIVATE, file, 0)) == MAP_FAILED)
+        problem = strerror(errno);
+    else
+        p->mapping_size = (size_t)status.st_size;
+    if (file >= 0)
+        close(file);
+    return !problem || FAIL(error, PUMICE_FILE_ERROR, "Cannot read %s: %s.", path, problem);
+}
+
+static bool size_lists(pumice_program *p, pumice_error *error)
+{
+    const plan *chosen = p->plan;
+    size_t arenas = 0, inputs = 0, outputs = 0, images = 0;
+    FOR (const method, owner, chosen->methods) {
+        FOR (const segment, stage, owner->segments) {
+            arenas = MAX(arenas, stage->arenas.count);
+            inputs = MAX(inputs, stage->inputs.count);
+            outputs = MAX(outputs, stage->outputs.count);
+            images = MAX(images, stage->images.count);
+        }
+    }
+    for (size_t kind = 0; kind < COUNT(p->images); kind++)
+        TRY(SIZE_LIST(p, p->images[kind], images, error));
+    return SIZE_LIST(p, p->arenas, arenas, error) && SIZE_LIST(p, p->inputs, inputs, error) &&
+           SIZE_LIST(p, p->outputs, outputs, error) && SIZE_LIST(p, p->pipelines, chosen->kernels.count, error) &&
+           SIZE_LIST(p, p->weights, chosen->weights.count, error) &&
+           SIZE_LIST(p, p->state, chosen->state.count, error) && SIZE_LIST(p, p->undo, chosen->state.count, error) &&
+           SIZE_LIST(p, p->weight_images, chosen->images.count, error);
+}
+
+static bool write_blocks(gpu *g, const block *blocks, buffer *buffers, size_t count, pumice_error *error)
+{
+    buffer staging = {0};
+    bool written = true;
+    for (size_t i = 0; written && i < count; i++)
+        written = (buffers[i].size || pm_create_buffer(g, blocks[i].size, DEVICE_MEMORY, &buffers[i], error)) &&
+                  pm_write_block(g, &blocks[i], &buffers[i], &staging, error);
+    pm_destroy_buffer(g, &staging);
+    return written;
+}
+
+static bool write_images(pumice_program *p, pumice_error *error)
+{
+    const image_form *forms = p->plan->images.at;
+    for (size_t i = 0; i < p->weight_images.count; i++)
+        p->weight_images.at[i] = (image){.size = (uint64_t)forms[i].size.value, .texel = forms[i].texel};
+    buffer staging = {0};
+    bool written = pm_create_images(&p->gpu, p->weight_images.at, p->weight_images.count, false, error);
+    for (size_t i = 0; written && i < p->weight_images.count; i++)
+        written = pm_write_image(&p->gpu, forms[i].blob, &p->weight_images.at[i], &staging, error);
+    pm_destroy_buffer(&p->gpu, &staging);
+    return written;
+}
+
+static bool load(pumice_program *p, const void *data, size_t size, const pumice_options *options, pumice_error *error)
+{
+    gpu *g = &p->gpu;
+    const char *selector = options && options->device ? options->device : getenv("PUMICE_DEVICE");
+    TRY(pm_read_bundle(data, size, &p->memory, &p->bundle, error));
+    TRY(pm_start_vulkan(g, error) && pm_choose_adapter(g, selector ? selector : "", &p->memory, error));
+#ifdef PUMICE_TESTING /* Lets tests take a discrete GPU's paths on a software driver. */
+    g->unified &= !getenv("PUMICE_STAGE_ALL");
+#endif
+    TRY((p->plan = pm_best_plan(g, &p->bundle, error)) && size_lists(p, error));
+    TRY(pm_open_device(g, p->plan->needed_features | (g->features & BIT(FEATURE_SUBGROUP_PINNING)), error));
+    TRY(pm_create_pipelines(g, p->plan, options ? options->pipeline_cache : NULL, p->pipelines.at, error));
+    TRY(pm_create_buffer(g, 16, HOST_MEMORY, &p->status, error) && write_images(p, error));
+    TRY(write_blocks(g, p->plan->weights.at, p->weights.at, p->weights.count, error));
+    return write_blocks(g, p->plan->state.at, p->state.at, p->state.count, error);
+}
+
+static pumice_status create(const char *path, const void *data, size_t size, const pumice_options *options,
+                            pumice_program **program, pumice_error *given)
+{
+    pumice_error spare, *error = pm_enter(given, &spare);
+    pumice_program *p = NULL;
+    if (!program || !(path || data))
+        pm_report(error, PUMICE_INPUT_ERROR, "The file to load, or the place for the program, is NULL.");
+    else if (!(p = calloc(1, sizeof *p)))
+        pm_report(error, PUMICE_DEVICE_ERROR, "The host is out of memory.");
+    else if (!path || map_file(p, path, error))
+        load(p, path ? p->mapping : data, path ? p->mapping_size : size, options, error);
+    if (error->status != PUMICE_OK)
+        pumice_free(p);
+    if (program)
+        *program = error->status == PUMICE_OK ? p : NULL;
+    return error->status;
+}
+
+pumice_status pumice_load(const char *path, const pumice_options *options, pumice_program **program,
+                          pumice_error *error)
+{
+    return create(path, NULL, 0, options, program, error);
+}
+
+pumice_status pumice_load_memory(const void *data, size_t size, const pumice_options *options, pumice_program **program,
+                                 pumice_error *error)
+{
+    return create(NULL, data, size, options, program, error);
+}
+
+pumice_status pumice_reset(pumice_program *p, pumice_error *given)
+{
+    pumice_error spare, *error = pm_enter(given, &spare);
+    if (!p)
+        pm_report(error, PUMICE_INPUT_ERROR, "The program is NULL.");
+    else if (pm_check(&p->gpu, p->gpu.lost ? VK_ERROR_DEVICE_LOST : VK_SUCCESS, "reset the state", error))
+        write_blocks(&p->gpu, p->plan->state.at, p->state.at, p->state.count, error);
+    return error->status;
+}
+
+static void destroy_buffers(gpu *g, buffer *buffers, size_t count)
+{
+    while (count--)
+        pm_destroy_buffer(g, &buffers[count]);
+}
+
+static void destroy_edges(gpu *g, edge *edges, size_t count)
+{
+    while (count--) {
+        pm_destroy_buffer(g, &edges[count].host);
+        pm_destroy_buffer(g, &edges[count].device);
+    }
+}
+
+/* Backwards, since the first of those that share memory holds it. */
+static void destroy_images(gpu *g, image *images, size_t count)
+{
+    while (count--)
+        pm_destroy_image(g, &images[count]);
+}
+
+void pumice_free(pumice_program *p)
+{
+    if (!p)
+        return;
+    gpu *g = &p->gpu;
+    if (g->device) {
+        pm_forget_recordings(p);
+        FOR (pipeline, each, p->pipelines)
+            pm_destroy_pipeline(g, each);
+        destroy_buffers(g, p->weights.at, p->weights.count);
+        destroy_buffers(g, p->state.at, p->state.count);
+        destroy_buffers(g, p->undo.at, p->undo.count);
+        destroy_buffers(g, p->arenas.at, p->arenas.count);
+        destroy_buffers(g, &p->status, 1);
+        destroy_edges(g, p->inputs.at, p->inputs.count);
+        destroy_edges(g, p->outputs.at, p->outputs.count);
+        destroy_images(g, p->weight_images.at, p->weight_images.count);
+        for (size_t kind = 0; kind < COUNT(p->images); kind++)
+            destroy_images(g, p->images[kind].at, p->images[kind].count);
+    }
+    pm_close_device(g);
+    pm_release(&p->results);
+    pm_release(&p->memory);
+    if (p->mapping_size)
+        munmap(p->mapping, p->mapping_size);
+    free(p);
+}
+
+const method *pm_find_method(const pumice_program *p, const char *name, pumice_error *error)
+{
+    char names[512] = "";
+    FOR (const method, each, p->plan->methods)
+        if ((!name && p->plan->methods.count == 1) || !strcmp(each->name, name ? name : "forward"))
+            return each;
+    FOR (const method, each, p->plan->methods)
+        pm_append(names, sizeof names, "%s%s", *names ? ", " : "", each->name);
+    pm_report(error, PUMICE_INPUT_ERROR, "The program has no method '%s'. Name one of: %s.", name ? name : "forward",
+              names);
+    return NULL;
+}
+
+const char *pumice_input(const pumice_program *p, const char *name, size_t index, pumice_tensor *input)
+{
+    pumice_error ignored = {0};
+    const method *owner = p ? pm_find_method(p, name, &ignored) : NULL;
+    if (!owner || index >= owner->inputs.count)
+        return NULL;
+    const value *spec = &owner->values.at[owner->inputs.at[index]];
+    if (input) {
+        *input = (pumice_tensor){.dtype = spec->dtype, .rank = (int)spec->shape.count};
+        for (int dim = 0; dim < input->rank; dim++)
+            input->shape[dim] = MAX(pm_evaluate(&spec->shape.at[dim], NULL), -1);
+    }
+    return spec->name;
+}
+
+const char *pumice_method_name(const pumice_program *p, size_t index)
+{
+    return p && index < p->plan->methods.count ? p->plan->methods.at[index].name : NULL;
+}
+
+const char *pumice_device_name(const pumice_program *p) { return p ? p->gpu.properties.deviceName : NULL; }
+
+const char *pumice_target_name(const pumice_program *p) { return p ? p->plan->name : NULL; }

@@ -1,0 +1,242 @@
+/* pumice-run: runs a .pumice file on .npy files. */
+#include <errno.h>
+#include <stdarg.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <time.h>
+
+#include "npy.h"
+#include "pumice.h"
+
+enum { USAGE_ERROR = 64, MAX_PATH_BYTES = 4096 };
+
+static const char USAGE[] =
+    "usage: pumice-run MODEL.pumice [INPUT.npy ...] [options] [--then [INPUT.npy ...] [options]] ...\n"
+    "\n"
+    "For each call:\n"
+    "  -o, --output DIR  write DIR/out0.npy, DIR/out1.npy, ...\n"
+    "  --method NAME     by default \"forward\", or the only method\n"
+    "  --reset           first put the state back as it was when compiled\n"
+    "  --repeat N        make the call N times, with the state carried on\n"
+    "  --time N          afterwards make it N times more, and print how long that took\n"
+    "  --then            start another call, on the state that this one leaves\n"
+    "\n"
+    "For the program:\n"
+    "  --device NAME     an index or part of a name; by default PUMICE_DEVICE, or else the best one\n"
+    "  --cache FILE      keep the driver's compiled kernels here\n"
+    "  --keep-going      go on to the next call after one fails\n";
+
+typedef struct {
+    const char *method, *folder;
+    const char **paths;
+    size_t input_count;
+    bool reset;
+    long repeats, timed;
+} request;
+
+typedef struct {
+    const char *model;
+    pumice_options options;
+    bool keep_going;
+    request *requests;
+    size_t count;
+} command;
+
+__attribute__((format(printf, 2, 3))) static int complain(int status, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    fputs("pumice-run: ", stderr);
+    vfprintf(stderr, format, arguments);
+    fputc('\n', stderr);
+    va_end(arguments);
+    return status;
+}
+
+static bool parse_count(const char *text, long *count)
+{
+    char *end;
+    *count = strtol(text, &end, 10);
+    return !*end && *count > 0 && *count <= 10000000;
+}
+
+static bool set_option(command *c, request *r, const char *name, const char *value)
+{
+    if (!strcmp(name, "-o") || !strcmp(name, "--output"))
+        r->folder = value;
+    else if (!strcmp(name, "--method"))
+        r->method = value;
+    else if (!strcmp(name, "--device"))
+        c->options.device = value;
+    else if (!strcmp(name, "--cache"))
+        c->options.pipeline_cache = value;
+    else
+        return (!strcmp(name, "--repeat") && parse_count(value, &r->repeats)) ||
+               (!strcmp(name, "--time") && parse_count(value, &r->timed));
+    return true;
+}
+
+static int parse(int argc, char **argv, command *c, const char **paths)
+{
+    request *r = &c->requests[c->count++];
+    r->paths = paths;
+    for (int i = 1; i < argc; i++) {
+        const char *word = argv[i];
+        if (!strcmp(word, "--then")) {
+            paths += r->input_count;
+            r = &c->requests[c->count++];
+            r->paths = paths;
+        } else if (!strcmp(word, "--reset")) {
+            r->reset = true;
+        } else if (!strcmp(word, "--keep-going")) {
+            c->keep_going = true;
+        } else if (word[0] != '-') {
+            *(c->model ? &r->paths[r->input_count++] : &c->model) = word;
+        } else if (++i == argc || !set_option(c, r, word, argv[i])) {
+            return complain(USAGE_ERROR, "%s is not an option, or lacks a suitable value. See --help.", word);
+        }
+    }
+    return c->model ? 0 : complain(USAGE_ERROR, "no model was named.\n%s", USAGE);
+}
+
+static int read_inputs(const pumice_program *program, const request *r, pumice_tensor *inputs)
+{
+    for (size_t i = 0; i < r->input_count; i++) {
+        const char *problem = npy_read(r->paths[i], &inputs[i]);
+        if (problem)
+            return complain(PUMICE_INPUT_ERROR, "cannot read %s: %s.", r->paths[i], problem);
+        pumice_tensor wanted;
+        pumice_dtype given = inputs[i].dtype;
+        if (pumice_input(program, r->method, i, &wanted) && npy_convert(&inputs[i], wanted.dtype))
+            complain(0, "converted %s from %s to %s.", r->paths[i], pumice_dtype_name(given),
+                     pumice_dtype_name(wanted.dtype));
+    }
+    return 0;
+}
+
+static int write_outputs(const char *folder, const pumice_tensor *outputs, size_t count)
+{
+    char path[MAX_PATH_BYTES];
+    if (strlen(folder) + 32 > sizeof path)
+        return complain(PUMICE_FILE_ERROR, "the output folder's name is too long.");
+    for (size_t length = 1; length <= strlen(folder); length++) {
+        if (folder[length] == '/' || !folder[length]) {
+            snprintf(path, sizeof path, "%.*s", (int)length, folder);
+            mkdir(path, 0777); /* If it fails for any reason but being there, writing will say so. */
+        }
+    }
+    for (size_t i = 0; i < count; i++) {
+        snprintf(path, sizeof path, "%s/out%zu.npy", *folder ? folder : ".", i);
+        const char *problem = npy_write(path, &outputs[i]);
+        if (problem)
+            return complain(PUMICE_FILE_ERROR, "cannot write %s: %s.", path, problem);
+    }
+    return 0;
+}
+
+static void print_outputs(const pumice_tensor *outputs, size_t count)
+{
+    for (size_t i = 0; i < count; i++) {
+        printf("out%zu: %s[", i, pumice_dtype_name(outputs[i].dtype));
+        for (int dim = 0; dim < outputs[i].rank; dim++)
+            printf("%s%lld", dim ? ", " : "", (long long)outputs[i].shape[dim]);
+        puts("]");
+    }
+}
+
+static double milliseconds(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec * 1e3 + (double)now.tv_nsec / 1e6;
+}
+
+static int ascending(const void *a, const void *b)
+{
+    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+static int time_calls(pumice_program *program, const request *r, const pumice_tensor *inputs)
+{
+    double *times = calloc((size_t)r->timed, sizeof *times);
+    if (!times)
+        return complain(PUMICE_DEVICE_ERROR, "%s.", strerror(errno));
+    pumice_error error = {0};
+    for (long i = 0; i < r->timed && !error.status; i++) {
+        const pumice_tensor *outputs;
+        size_t count;
+        double start = milliseconds();
+        pumice_run(program, r->method, inputs, r->input_count, &outputs, &count, &error);
+        times[i] = milliseconds() - start;
+    }
+    qsort(times, (size_t)r->timed, sizeof *times, ascending);
+    if (!error.status)
+        printf("%ld calls on %s (plan for %s): median %.3f ms, fastest %.3f, slowest %.3f\n", r->timed,
+               pumice_device_name(program), pumice_target_name(program), times[r->timed / 2], times[0],
+               times[r->timed - 1]);
+    free(times);
+    return error.status ? complain((int)error.status, "%s", error.message) : 0;
+}
+
+static int make_calls(pumice_program *program, const request *r, const pumice_tensor *inputs)
+{
+    pumice_error error = {0};
+    const pumice_tensor *outputs = NULL;
+    size_t count = 0;
+    if (r->reset)
+        pumice_reset(program, &error);
+    for (long i = 0; (i == 0 || i < r->repeats) && !error.status; i++)
+        pumice_run(program, r->method, inputs, r->input_count, &outputs, &count, &error);
+    if (error.status)
+        return complain((int)error.status, "%s", error.message);
+    print_outputs(outputs, count);
+    int status = r->folder ? write_outputs(r->folder, outputs, count) : 0;
+    return status || !r->timed ? status : time_calls(program, r, inputs);
+}
+
+static int serve(pumice_program *program, const request *r)
+{
+    pumice_tensor *inputs = calloc(r->input_count + 1, sizeof *inputs);
+    if (!inputs)
+        return complain(PUMICE_DEVICE_ERROR, "%s.", strerror(errno));
+    int status = read_inputs(program, r, inputs);
+    if (!status)
+        status = make_calls(program, r, inputs);
+    for (size_t i = 0; i < r->input_count; i++)
+        free(inputs[i].data);
+    free(inputs);
+    return status;
+}
+
+static int execute(const command *c)
+{
+    pumice_program *program;
+    pumice_error error;
+    if (pumice_load(c->model, &c->options, &program, &error))
+        return complain((int)error.status, "%s: %s", c->model, error.message);
+    int first_failure = 0;
+    for (size_t i = 0; i < c->count && (!first_failure || c->keep_going); i++) {
+        int status = serve(program, &c->requests[i]);
+        first_failure = first_failure ? first_failure : status;
+    }
+    pumice_free(program);
+    return first_failure;
+}
+
+int main(int argc, char **argv)
+{
+    for (int i = 1; i < argc; i++)
+        if (!strcmp(argv[i], "--help") || !strcmp(argv[i], "-h"))
+            return fputs(USAGE, stdout) < 0;
+    command c = {.requests = calloc((size_t)argc + 1, sizeof *c.requests)};
+    const char **paths = calloc((size_t)argc + 1, sizeof *paths);
+    int status = c.requests && paths ? parse(argc, argv, &c, paths) : complain(PUMICE_DEVICE_ERROR, "out of memory.");
+    if (!status)
+        status = execute(&c);
+    free(paths);
+    free(c.requests);
+    return status;
+}

@@ -1,0 +1,240 @@
+"""The native runner, built with sanitizers, against the Python runtime."""
+
+import json
+import os
+import random
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+
+import pumice
+from pumice.plan.container import write_bundle
+from pumice.plan.target import Limits, Target
+from pumice.runtime import Program
+from tests.plan.test_container import assign, places, rewrite
+from tests.runtime import plans
+from tests.support import as_module, require
+
+SOURCE = Path(__file__).parents[2] / "runner"
+INPUT_ERROR, FILE_ERROR, DEVICE_ERROR, UNSUPPORTED, USAGE_ERROR = 1, 2, 3, 4, 64
+ONES = np.ones(8, np.float32)
+
+
+def build(folder, *options):
+    require(shutil.which("cmake") and Path("/usr/include/vulkan").exists(), "CMake or Vulkan's headers")
+    for command in (["-S", SOURCE, "-B", folder, "-DPUMICE_WERROR=ON", *options], ["--build", folder, "-j2"]):
+        done = subprocess.run(["cmake", *command], capture_output=True, text=True, check=False)
+        assert done.returncode == 0, done.stdout + done.stderr
+    return folder / "pumice-run"
+
+
+@pytest.fixture(scope="module")
+def executable(tmp_path_factory):
+    return build(tmp_path_factory.mktemp("build"), "-DPUMICE_SANITIZE=ON", "-DCMAKE_BUILD_TYPE=Debug")
+
+
+class Runner:
+    def __init__(self, executable, folder):
+        self.executable, self.folder, self.model = executable, folder, folder / "m odèle.pumice"
+        # Drivers keep memory until the process ends. A sanitizer's report must not pass for an error of ours.
+        self.environment = {"ASAN_OPTIONS": "detect_leaks=0:exitcode=99", "UBSAN_OPTIONS": "exitcode=99"}
+        if os.environ.get("PUMICE_VALIDATE") == "1":
+            self.environment |= {
+                "VK_INSTANCE_LAYERS": "VK_LAYER_KHRONOS_validation",
+                "VK_LAYER_VALIDATE_SYNC": "1",
+                "VK_LAYER_SYNCVAL_SHADER_ACCESSES_HEURISTIC": "1",
+            }
+
+    def __call__(self, *words, status=0):
+        """Arrays among the words are passed as files."""
+        command = [self.executable, self.model]
+        for number, word in enumerate(words):
+            if isinstance(word, np.ndarray):
+                np.save(path := self.folder / f"{number}.npy", word)
+            command.append(path if isinstance(word, np.ndarray) else word)
+        environment = os.environ | self.environment
+        done = subprocess.run(command, cwd=self.folder, env=environment, capture_output=True, check=False)
+        printed = (done.stdout + done.stderr).decode(errors="replace")
+        assert done.returncode in np.atleast_1d(status), printed
+        self.printed = printed
+        return self
+
+    def outputs(self, name):
+        assert "Validation" not in self.printed, self.printed
+        folder = self.folder / name
+        return [np.load(folder / f"out{number}.npy") for number in range(len(list(folder.iterdir())))]
+
+    def agrees_with(self, program, *calls):
+        """Makes the calls in order, on one state."""
+        program.save(self.model)
+        self(*[word for number, call in enumerate(calls) for word in ("--then", *call, "-o", f"o/{number}")][1:])
+        for number, call in enumerate(calls):
+            wanted = program.method().runner.run([array.copy() for array in call])
+            for got, want in zip(self.outputs(f"o/{number}"), map(np.asarray, wanted), strict=True):
+                assert (got.dtype, got.shape, got.tobytes()) == (want.dtype, want.shape, want.tobytes())
+
+
+@pytest.fixture
+def run(executable, tmp_path):
+    return Runner(executable, tmp_path)
+
+
+@pytest.fixture(params=["unified", "staged"])
+def run_both_ways(request, run):
+    run.environment |= {"PUMICE_STAGE_ALL": "1"} if request.param == "staged" else {}
+    return run
+
+
+class Encoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.layer = nn.Embedding(700, 32), nn.TransformerEncoderLayer(32, 2, 64, batch_first=True)
+
+    def forward(self, ids):
+        states = self.layer(self.embed(ids))
+        return states.mean(1), states.argmax(-1), ids, ids.shape[1] * 2
+
+
+@pytest.fixture(scope="module", params=[{}, {"storage": "texture", "precision": "fp16", "targets": ["android"]}])
+def encoder(request):
+    shapes = ({0: Dim("batch", max=4), 1: Dim("length", max=300)},)
+    return pumice.compile(Encoder().eval(), (torch.ones(2, 5).long(),), dynamic_shapes=shapes, **request.param)
+
+
+@pytest.mark.matrix
+def test_a_dynamic_model_gives_the_same_bits(run_both_ways, encoder):
+    rng = np.random.default_rng(0)
+    shapes = [(2, 5), (3, 200), (2, 5), *((2, length) for length in range(6, 24)), (2, 5)]
+    run_both_ways.agrees_with(encoder, *[(rng.integers(700, size=shape),) for shape in shapes])
+
+
+def test_bad_inputs_are_named_and_the_next_call_is_right(run, encoder):
+    encoder.save(run.model)
+    good = np.arange(10).reshape(2, 5)
+    bad = {
+        "has size 301 in dimension 1, but the program was compiled for": [np.zeros((2, 301), np.int64)],
+        "has dtype float32, but the program takes int64": [good.astype(np.float32)],
+        "has 1 dimensions": [good[0]],
+        "takes 1 inputs, but was given 2": [good, good],
+        "-5000000000": [good - 5_000_000_000 * (good == 0)],
+        "no method 'decode'. Name one of: forward": [good, "--method", "decode"],
+        "cannot read missing.npy": ["missing.npy"],
+        "not a .npy file": [run.model],
+    }
+    words = [word for call in bad.values() for word in (*call, "--then")]
+    run(*words, np.asfortranarray(good.astype(">i4")), "-o", "o", "--keep-going", status=INPUT_ERROR)
+    assert [message for message in (*bad, "from int32 to int64") if message not in run.printed] == []
+    np.testing.assert_array_equal(run.outputs("o")[0], encoder(good)[0])
+
+
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.arange(4.0))
+
+    def forward(self, x, flag):
+        self.total.add_(x.float())
+        return torch.cond(flag, torch.sin, torch.cos, (self.total + torch.rand(4),)), x.mul_(2)
+
+
+def test_state_random_numbers_and_branches_give_the_same_bits(run_both_ways):
+    program = pumice.compile(Stateful().eval(), (torch.ones(4).bfloat16(), torch.tensor(True)), fallback="error")
+    run_both_ways.agrees_with(program, *[(ONES[:4] / n, np.array(n % 2 == 0)) for n in (1, 2, 3)])
+
+
+@pytest.mark.parametrize("segments", [1, 2])
+def test_methods_share_state_which_a_failed_call_leaves_alone(run_both_ways, segments):
+    run = run_both_ways
+    write_bundle(
+        plans.bundle(plans.accumulate_then_look_up(segments=segments), plans.accumulate(flops=10**12)), run.model
+    )
+    index, show = np.zeros(8, np.int32), (ONES * 0, "--method", "accumulate", "-o")
+    both = ("--method", "both", ONES)
+    run(*both, index, "--repeat", "3", "--then", *both, index + 9,
+        "--then", *show, "a", "--then", *show, "b", "--reset",
+        "--keep-going", status=INPUT_ERROR)  # fmt: skip
+    assert "The index 9 is outside a table of 8." in run.printed
+    np.testing.assert_array_equal(run.outputs("a") + run.outputs("b"), [plans.TABLE + 3, plans.TABLE])
+
+
+@pytest.mark.parametrize("n", [0, 3])
+def test_the_plan_is_chosen_calls_are_timed_and_pipelines_cached(run, n):
+    original = plans.bundle(plans.twice_plus())
+    foreign = plans.with_plan(original, target=Target("elsewhere", limits=Limits(offset_alignment=4)))
+    write_bundle(foreign, run.model)
+    assert "For 'elsewhere' it lacks bindings at multiples of 4 bytes" in run(status=DEVICE_ERROR).printed
+    write_bundle(type(original)(foreign.plans + original.plans, original.blobs), run.model)
+    words = (ONES[:n], ONES[:n], "-o", "o", "--time", "3", "--cache", "cache")
+    assert "(plan for by hand): median" in run(*words).printed
+    cached = (run.folder / "cache").read_bytes()
+    for contents in (cached, cached[:-1], b"junk" * 20):
+        (run.folder / "cache").write_bytes(contents)
+        assert run(*words).outputs("o")[0].tolist() == [3] * n
+
+
+def test_what_cannot_run_says_why(run):
+    write_bundle(plans.bundle(plans.on_host("aten.neg.default")), run.model)
+    assert "runs aten.neg.default on the host" in run(ONES, status=UNSUPPORTED).printed
+    assert "No device matches 'nothing'" in run("--device", "nothing", status=DEVICE_ERROR).printed
+    assert "--time is not an option, or lacks" in run("--time", "soon", status=USAGE_ERROR).printed
+    run.environment["PUMICE_VULKAN_LOADER"] = "missing"
+    assert "no Vulkan loader" in run(status=DEVICE_ERROR).printed
+    rewrite(run.model, lambda header: assign(header, ("__metadata__", "version"), "2"))
+    assert "format version 2" in run(status=FILE_ERROR).printed
+
+
+def test_a_window_that_leaves_its_buffer_is_refused(run):
+    def change(header):
+        header["__metadata__"]["plan.0"] = header["__metadata__"]["plan.0"].replace('"offset":0', '"offset":256')
+
+    Program(plans.with_plan(plans.bundle(plans.twice_plus()), weights=(), state=())).save(run.model)
+    rewrite(run.model, change)
+    assert "leaves it" in run(ONES, ONES, status=FILE_ERROR).printed
+
+
+def test_damaged_files_are_refused(run):
+    pumice.compile(as_module(torch.neg), (torch.ones(8),)).save(run.model)
+    data, rng = run.model.read_bytes(), random.Random(0)
+    bits = rng.sample(range(80 * 8), 30) + rng.sample(range(len(data) * 8), 30)
+    flipped = [data[: bit // 8] + bytes([data[bit // 8] ^ 1 << bit % 8]) + data[bit // 8 + 1 :] for bit in bits]
+    for damaged in (*flipped, *(data[:size] for size in (0, 1, 70, 85, len(data) // 2, len(data) - 1))):
+        run.model.write_bytes(damaged)
+        run(ONES, status=FILE_ERROR)
+
+
+@pytest.mark.parametrize("count", [80, pytest.param(3000, marks=pytest.mark.slow)])
+def test_fuzzed_plans_with_a_good_checksum_do_not_crash_the_reader(run, count):
+    write_bundle(plans.bundle(plans.twice_plus(), plans.accumulate_then_look_up(segments=2)), run.model)
+    run.environment |= {"PUMICE_VULKAN_LOADER": "missing", "ASAN_OPTIONS": "exitcode=99"}  # So leaks count here.
+    data, rng = run.model.read_bytes(), random.Random(0)
+    oddities = [None, True, -1, 0, 1, 2**63 - 1, 2**63, 1.5, "", "n", "\ud800😀", [], [[]], {}, ["mod", "n", 0]]
+
+    def change(header):
+        text = header["__metadata__"]["plan.0"]
+        document = json.loads(text)
+        spots, pieces = zip(*places(document), strict=True)
+        assign(document, rng.choice(spots), rng.choice(rng.choice([oddities, pieces])))
+        cut = rng.randrange(len(text))
+        broken = text[:cut] + rng.choice(["", "\\", '"', '"\\u12', "[" * 200, "-"]) + rng.choice(["", text[cut:]])
+        header["__metadata__"]["plan.0"] = json.dumps(document) if rng.random() < 0.8 else broken
+
+    refused = 0
+    for _ in range(count):
+        run.model.write_bytes(data)
+        rewrite(run.model, change)
+        refused += "damaged" in run(status=(FILE_ERROR, DEVICE_ERROR)).printed
+    assert count / 2 < refused < count
+
+
+def test_it_cross_compiles_for_aarch64_and_is_small(tmp_path):
+    require(shutil.which("aarch64-linux-gnu-gcc"), "the aarch64 cross compiler")
+    program = build(tmp_path, "-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc")
+    subprocess.run(["aarch64-linux-gnu-strip", program], check=True)
+    assert program.read_bytes()[18] == 183  # ELF's number for the machine.
+    assert program.stat().st_size < 300_000
