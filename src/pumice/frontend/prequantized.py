@@ -212,7 +212,7 @@ def choose_for_blocks(
             "SYMMETRIC": lambda: torch.maximum(-least, most) / ((high - low) / 2),
             "SYMMETRIC_NO_CLIPPING_ERR": lambda: torch.maximum(least / low, most / high),
         }
-        scale = spread[mapping]().clamp(min=eps)  # type: ignore[no-untyped-call]
+        scale = spread[mapping]().clamp(min=eps)
         zero_point = torch.full_like(scale, int((high + low + 1) / 2))
     keepdim = len(rest) > 2 and rest[2]
     # Without keepdim, an axis that is one whole block is dropped, unless it had one element to begin with.

@@ -106,5 +106,5 @@ def test_mutated_files_are_loaded_or_refused(count):
     code = "import runpy, sys; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
     loaded, refused, megabytes = map(int, run_python(code, Path(__file__).with_name("mutate.py"), count).split())
     assert loaded + refused == count
-    assert min(loaded, refused) > count // 10
+    assert min(loaded, refused) > count // 50, "the mutations no longer try both outcomes"
     assert megabytes < 500

@@ -1,5 +1,6 @@
 """Traces a routine into an ordinary exported program."""
 
+import logging
 from typing import Any
 
 import torch
@@ -33,9 +34,9 @@ class Rebuilt(nn.Module):
         if len(method.outputs) - self._output_count > mutated_inputs + len(storage.state_types):
             raise damaged(f"it has {len(method.outputs)} outputs, but their structure has {self._output_count}")
 
-    def example(self) -> tuple[tuple[Any, ...], dict[str, Any], ShapesCollection]:
+    def example(self) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
         """Arguments at their upper limits, and the sizes of them that may vary."""
-        leaves, shapes = [], ShapesCollection()  # type: ignore[no-untyped-call]
+        leaves, shapes = [], ShapesCollection()
         for variable in self._routine.inputs:
             stated = variable.type if isinstance(variable, Variable) else None
             leaves.append(variable if stated is None else zeros(stated))
@@ -70,6 +71,9 @@ class Rebuilt(nn.Module):
 
 def export(module: Rebuilt) -> ExportedProgram:
     args, kwargs, shapes = module.example()
+    # PyTorch logs a traceback for an operator that refuses its arguments, and our own error says the same in a line.
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    was_disabled, logger.disabled = logger.disabled, True
     try:
         program = torch.export.export(module.eval(), args, kwargs, dynamic_shapes=shapes or None, strict=False)
     except PumiceError:
@@ -79,6 +83,8 @@ def export(module: Rebuilt) -> ExportedProgram:
             f"PyTorch cannot export what Pumice rebuilt from it ({type(error).__name__}: {str(error)[:300]}). "
             "Compile the model itself with pumice.compile(model, example_inputs)."
         ) from error
+    finally:
+        logger.disabled = was_disabled
     sizes.admit_ones(program)
     recompose_safe_softmax(program.graph_module)
     for node in program.graph.nodes:  # Its lines would be this module's, and the user's are not in the file.

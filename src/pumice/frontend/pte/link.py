@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -10,7 +10,7 @@ from pumice.errors import LoweringError
 from pumice.frontend.pte import operators
 from pumice.frontend.pte.flat import damaged, pick
 from pumice.frontend.pte.inline import Inliner, convert, pair, read_list
-from pumice.frontend.pte.model import Call, DelegateCall, Method, Move, TensorValue, Value, ValueList
+from pumice.frontend.pte.model import Call, DelegateCall, Literal, Method, Move, TensorValue, Value, ValueList
 from pumice.frontend.pte.routine import Argument, Routine, Step, Variable
 from pumice.frontend.pte.storage import Storage, from_memory_order
 
@@ -48,7 +48,7 @@ class _Linker:
         self._method, self._storage, self._routine = method, storage, Routine()
         self._static = not any(isinstance(value, TensorValue) and value.bounded for value in method.values)
         self._cells: dict[Hashable, _Cell] = {}
-        self._numbers: dict[int, Argument] = {}
+        self._numbers: dict[int, Variable] = {}
         self._defined: set[int] = set()
         self._blank_state: set[str] = set()
         self._swallowed = 0
@@ -94,7 +94,7 @@ class _Linker:
             self._cells[self._place(number)] = _Cell(variable, origin=variable)
             self._routine.inputs.append(variable)
         else:
-            self._routine.inputs.append(value)  # type: ignore[arg-type]
+            self._routine.inputs.append(cast(Literal, value))
 
     def _call(self, call: Call) -> None:
         if operators.is_assertion(call.operator):
@@ -176,7 +176,7 @@ class _Linker:
                     "it takes an integer input that is dynamic, and the file stores no bounds for it. "
                     "Pass the number in a tensor, or compile the model itself."
                 )
-            return self._numbers.get(number, value)  # type: ignore[return-value]
+            return self._numbers.get(number) or cast(Literal, value)
         place = self._place(number)
         if place not in self._cells:
             self._cells[place] = self._first_read(value)

@@ -29,7 +29,7 @@ def free_sizes(bounded: TensorValue) -> dict[int, Any]:
 def assert_relations(inputs: Sequence[Any]) -> None:
     """While tracing, assert the demands on sizes that bounds cannot express, such as being a multiple of 4."""
     symbols: dict[sympy.Symbol, SymInt] = {}
-    names = {}
+    names: dict[sympy.Symbol, sympy.Symbol] = {}
     for number, x in enumerate(inputs):
         for axis, size in enumerate(x.shape if isinstance(x, Tensor) else ()):
             if isinstance(size, SymInt) and size.node.expr.is_Symbol and size.node.expr not in symbols:
@@ -52,7 +52,9 @@ def assert_relations(inputs: Sequence[Any]) -> None:
 def admit_ones(program: ExportedProgram) -> None:
     """Take back the lower bounds that come only from the tracer's assumption that no size, derived or not, is 1."""
     values = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
-    sizes = [size for x in values if isinstance(x, Tensor) for size in x.shape if isinstance(size, SymInt)]
+    sizes: list[SymInt] = [
+        size for x in values if isinstance(x, Tensor) for size in x.shape if isinstance(size, SymInt)
+    ]
     if not sizes:
         return
     shape_env = sizes[0].node.shape_env

@@ -22,7 +22,7 @@ for _name, _function in CONVERSIONS.items():
 def _unpack(packed: Tensor, shifts: Sequence[int], bits: int = 4) -> Tensor:
     """Split each byte into signed fields, which lie at ``shifts`` in the order of their columns."""
     fields = torch.stack([(packed >> shift) & (2**bits - 1) for shift in shifts], -1)
-    return fields.flatten(-2).to(torch.int8) - 2 ** (bits - 1)
+    return fields.flatten(-2).to(torch.int8) - (1 << bits - 1)
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
