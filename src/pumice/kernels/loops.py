@@ -77,6 +77,8 @@ def default_schedule(node: Loops, target: Target) -> Schedule:
         # Neighbouring rows are neighbours in memory. Share a row only to fill the device.
         while across > 4 and rows // across < wanted:
             across //= 2
+        idle = length < _SHARED_FROM and 2 * rows < 5 * wanted  # Narrower loads cost less than idle cores.
+        across = 2 if across == 4 and idle and all(x.dtype.itemsize > 1 for x in node.writes) else across
         team = min(_power_of_two(wanted * across // max(rows, 1)), _power_of_two(length // 4), most)
         team = team if length >= _SHARED_FROM else 1
         return Schedule(team, 1, across, max(team, 128 if rows * team // across >= wanted // 4 else 64))
@@ -86,7 +88,8 @@ def default_schedule(node: Loops, target: Target) -> Schedule:
     vectors = -(-length // along)
     subgroup = target.subgroup_size if target.subgroup_size and has_shuffles(target) else 32
     team = max(_power_of_two(wanted // max(rows, 1)), 8, _power_of_two(2 * length // UNROLLED_ELEMENTS))
-    if vectors <= 4 * subgroup:  # A few more loads for each thread cost less than a trip through shared memory.
+    # Once the device is busy, a few more loads for each thread cost less than a trip through shared memory.
+    if vectors <= 4 * subgroup and 4 * rows * subgroup >= wanted:
         team = min(team, subgroup)
     team = min(team, _power_of_two(2 * vectors - 1), most)
     return Schedule(team, along, 1, max(team, 128 if rows * team >= wanted // 4 else 64))
