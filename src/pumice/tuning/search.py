@@ -29,6 +29,7 @@ from pumice.vulkan.pipelines import Pipeline, build_pipelines
 _SECONDS = 120.0
 _MOST_CANDIDATES = 6
 _MINOR_SHARE = 0.03  # A node with less of the model's work than this gets half as many.
+_IDLE_SECONDS = 0.5  # After this long without work, a GPU may have lowered its clock.
 _MARGIN = 0.98  # A candidate must beat the default by more than the timer's noise.
 _DISPATCH_FLOPS = 50_000_000  # Work that takes about as long as an empty dispatch.
 
@@ -51,7 +52,7 @@ class _Search:
 _Built: TypeAlias = tuple[_Search, Sequence[Launch], Sequence[Kernel], dict[str, Blob]]
 
 
-def tuned(nodes: Sequence[Node], target: Target, selection: object) -> list[Hashable]:
+def tuned(nodes: Sequence[Node], target: Target, selection: int | str | Device | None) -> list[Hashable]:
     each = [_search_for(node, target) for node in nodes]
     searches, work = {x.key: x for x in each}, Counter[str]()
     for search in each:
@@ -79,7 +80,7 @@ def _search_for(node: Node, target: Target) -> _Search:
     return _Search(key, node, choices[:1] if placed else choices, typical_size(launch.flops) + _DISPATCH_FLOPS)
 
 
-def _device(target: Target, selection: object) -> Device | None:
+def _device(target: Target, selection: int | str | Device | None) -> Device | None:
     device = open_device(selection)
     if (device.target.name, device.target.driver) == (target.name, target.driver):
         return device
@@ -102,7 +103,7 @@ def _search(searches: Sequence[_Search], target: Target, device: Device, weights
     seconds = _budget()
     deadline = time.monotonic() + seconds
     winners: dict[str, Hashable] = {}
-    records = []
+    records, last_busy = [], -math.inf
     with contextlib.closing(_built(searches, target, device)) as built:
         for search, launches, kernels, blobs in progress.track(built, "Tuning", len(searches)):
             if time.monotonic() >= deadline:
@@ -114,7 +115,10 @@ def _search(searches: Sequence[_Search], target: Target, device: Device, weights
                 break
             with Trial(search.node, device, weights) as trial:
                 trial.load(launches, kernels, blobs)
+                if time.monotonic() - last_busy > _IDLE_SECONDS and not target.software:
+                    trial.warm_up()
                 winner, times = _race(trial)
+            last_busy = time.monotonic()
             winners[search.key] = search.choices[winner]
             records.append(_record(search, launches[0], times, winner))
             cache.write("timings", search.key, json.dumps(records[-1]).encode())

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import time
 from collections.abc import Sequence
 from typing import Self
 
@@ -21,6 +22,7 @@ from pumice.vulkan import Device
 _CACHE_BYTES = 80 << 20  # More than the last-level cache of nearly any GPU.
 _LARGE_BYTES = 1 << 16  # A constant this large is a matrix, even where no template reads it.
 _MOST_COPIES = 128
+_WARM_UP_SECONDS = 0.2
 _SAMPLES = 4
 _SAMPLE_SECONDS = 3e-4
 _MOST_REPEATS = 32
@@ -70,6 +72,13 @@ class Trial:
         """Builds the candidates, which the other methods take by number."""
         self._scratch.load(kernels, blobs)
         self._launches = launches
+
+    def warm_up(self) -> None:
+        """Keeps the device busy until it has raised its clock."""
+        watch = self._scratch.stopwatch([self._dispatch(0, 0)] * _MOST_REPEATS, {})
+        end = time.monotonic() + _WARM_UP_SECONDS
+        while time.monotonic() < end:
+            watch.run()
 
     def seconds(self) -> list[float]:
         """Each candidate's best time for a run and a barrier. They take turns, so all meet the same clock speeds."""
