@@ -1,15 +1,17 @@
 """The product template: every kind of tiling, on shapes with tails, in both orientations and precisions."""
 
 import dataclasses
+from random import Random
 
 import pytest
 import torch
 from torch.nn import functional as F
 
 from pumice.kernels import matmul
-from pumice.kernels.matmul_costs import ranked
+from pumice.kernels.matmul_costs import ranked, space
 from pumice.kernels.matmul_tiling import Footprint, Problem, Tiling, fragment
 from pumice.plan.dtypes import DType
+from pumice.plan.steps import steps
 from pumice.plan.target import Feature, MatrixShape, Target
 from pumice.vulkan import open_device
 from tests.support import check, require
@@ -80,6 +82,14 @@ def test_matrix_tilings(monkeypatch, name, numbers):
         assert Feature.MATRIX in kernel.features
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(60))
+def test_any_tiling_that_could_be_ranked(monkeypatch, seed):
+    choose, precision = Random(seed).choice, ("fp16", "fp16", "fp32")[seed % 3]
+    tilings, _ = space(open_device().target, precision == "fp16")
+    check_with(monkeypatch, choose(tilings), choose(list(PROBLEMS)), precision)
+
+
 @pytest.mark.parametrize("precision", ["fp32", pytest.param("fp16", marks=pytest.mark.matrix)])
 def test_every_size_may_be_dynamic(precision):
     batch, rows, columns, depth = (torch.export.Dim(name, max=200) for name in ("batch", "rows", "columns", "depth"))
@@ -87,6 +97,18 @@ def test_every_size_may_be_dynamic(precision):
     first, *more = ((random(b, m, k), random(b, k, n)) for b, m, n, k in sizes)
     shapes = {0: batch, 1: rows, 2: depth}, {0: batch, 1: depth, 2: columns}
     check(torch.bmm, *first, more_inputs=more, dynamic_shapes=shapes, precision=precision)
+
+
+def test_larger_tiles_take_over_when_the_rows_grow():
+    target = dataclasses.replace(open_device().target, software=False, cores=16)
+    weight, shapes = random(32, 32), ({0: torch.export.Dim("rows")},)
+    more = [(random(rows, 32),) for rows in (512, 513)]
+    program = check(
+        lambda x: F.linear(x, weight), random(9, 32), more_inputs=more, dynamic_shapes=shapes, targets=[target]
+    )
+    (method,) = program.plan.methods
+    (few,), (many,) = (steps(method.stages[0].dispatches, {method.symbols[0].name: rows}) for rows in (512, 513))
+    assert many.groups[0] < few.groups[0]
 
 
 def test_a_very_deep_product_runs_to_its_end():

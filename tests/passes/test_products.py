@@ -89,3 +89,18 @@ def test_a_deep_product_is_split_for_a_large_device(name):
     assert kernels(program) == expected
     (segment,) = program.plan.methods[0].stages
     assert segment.dispatches[0].windows[-1].size > 20 * 32 * 4
+
+
+GATHERED = {
+    "reflected": (lambda x, layer: layer(F.pad(x[:, :380], (10, 10), "reflect")), 400, "fp32", 1),
+    "odd depth": (lambda x, layer: layer(x.flatten()[: 59 * 201].view(59, 201)), 201, "fp16", 1),
+    "plain": (lambda x, layer: layer(x), 400, "fp32", 0),
+}
+
+
+@pytest.mark.parametrize("name", GATHERED)
+def test_an_operand_that_is_gathered_often_is_written_out(name):
+    function, depth, precision, writers = GATHERED[name]
+    target = dataclasses.replace(open_device().target, software=False, cores=1)
+    program = check(Layers(function, (depth, 256)), torch.randn(40, 400), targets=[target], precision=precision)
+    assert kernels(program) == ["pointwise"] * writers + ["matmul"]

@@ -1,11 +1,13 @@
 """Kernels for `MatMul` nodes: the functions through which `matmul.slang` reads operands and stores results."""
 
+import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from pumice.ir import ops
 from pumice.ir.algebra import ceil_div
 from pumice.ir.graph import NEXT_RESULT, RESULT, MatMul
-from pumice.ir.index import Var
+from pumice.ir.index import Index, Var, product
 from pumice.ir.ranges import interval, step, typical
 from pumice.ir.scalar import Placeholder, Scalar, loads
 from pumice.kernels.builder import KernelBuilder, at_each, stores_at_each
@@ -15,6 +17,7 @@ from pumice.kernels.matmul_tiling import Footprint, Problem, Tiling, fragment
 from pumice.plan.dtypes import DType
 from pumice.plan.target import Target
 
+_GROWTH = 16
 _UNROLLED_STEPS = 8
 _UNROLLED_REGISTERS = 144
 
@@ -49,12 +52,29 @@ def oriented(node: MatMul) -> MatMul:
 
 
 def generate_matmul(node: MatMul, target: Target, tiling: Tiling) -> Launch:
+    """Where sizes can grow far past those that the tiling is for, a second kernel with larger tiles takes over."""
     node = oriented(node)
+    launch, room, grown = _generate(node, target, tiling), _GROWTH, []
+    for axis in (*node.axes[1:], node.axes[0]):
+        size = max(typical(axis.extent), 1)
+        factor = max(min(interval(axis.extent)[1] // size, room), 1)
+        grown.append(size * factor)
+        room //= factor
+    if room > _GROWTH // 4 or node.images or target.software:
+        return launch
+    rows, columns, batch = grown
+    larger = ranked(replace(problem(node, target), batch=batch, rows=rows, columns=columns), target)[0]
+    if larger.rows * larger.columns < 2 * tiling.rows * tiling.columns:
+        return launch
+    halfway = math.prod(grown) // math.isqrt(_GROWTH // room)
+    return replace(launch, larger=(product(x.extent for x in node.axes) - halfway, _generate(node, target, larger)))
+
+
+def _generate(node: MatMul, target: Target, tiling: Tiling) -> Launch:
     kernel, footprint = KernelBuilder(node, target), Footprint(tiling, target)
     batch, m, n = node.axes
     steps = ceil_div(node.k.extent, tiling.depth)
     down, across = ceil_div(m.extent, tiling.rows), ceil_div(n.extent, tiling.columns)
-    stages = min(tiling.stages, max(interval(steps)[1], 1))
     results = tiling.rows * tiling.columns // footprint.invocations
     narrow = all(store.tensor.dtype.itemsize < 4 for store in node.stores)
     width = 8 if narrow and results >= 8 * footprint.passes and tiling.columns % 8 == 0 else 4
@@ -71,7 +91,7 @@ def generate_matmul(node: MatMul, target: Target, tiling: Tiling) -> Launch:
         DOWN=tiling.down,
         ACROSS=tiling.across,
         SLICES=tiling.slices,
-        STAGES=stages,
+        STAGES=min(tiling.stages, max(interval(steps)[1], 1)),
         BUFFERS=tiling.buffers,
         VECTOR=_vector(node),
         A_ALONG_ROWS=_along_rows(node.a, m, node.k),
@@ -83,18 +103,15 @@ def generate_matmul(node: MatMul, target: Target, tiling: Tiling) -> Launch:
         WIDTH=width,
         EARLY=footprint.passes == 1 and results <= 16,
     )
-    words = tiling.rows * _define_operand(kernel, "a", node, m, tiling.depth)
-    words += tiling.columns * _define_operand(kernel, "b", node, n, tiling.depth)
+    _define_operand(kernel, "a", node, m, tiling.depth)
+    _define_operand(kernel, "b", node, n, tiling.depth)
     _define_results(kernel, node, width)
 
     shape = fragment(target) if tiling.form == "matrix" else None
     kernel.define(f"#define MATRIX_UNITS {int(shape is not None)}")
     if shape:
         kernel.constants(FRAGMENT_M=shape.m, FRAGMENT_N=shape.n, FRAGMENT_K=shape.k)
-    # Written out, a few steps need no tests for the end. But drivers then keep more in registers.
-    registers = results * tiling.slices + stages * words // footprint.invocations
-    short = shape and isinstance(steps, int) and steps <= _UNROLLED_STEPS and registers <= _UNROLLED_REGISTERS
-    kernel.define(f"#define STEP_LOOP {'unroll' if short and not target.software else 'loop'}")
+    kernel.define(f"#define STEP_LOOP {'unroll' if _unrolls(node, footprint, steps) else 'loop'}")
     kernel.loops(steps)
     return kernel.finish(
         "matmul",
@@ -104,6 +121,19 @@ def generate_matmul(node: MatMul, target: Target, tiling: Tiling) -> Launch:
         subgroups=shape is not None,
         flops=2 * batch.extent * m.extent * n.extent * node.k.extent,
     )
+
+
+def _unrolls(node: MatMul, footprint: Footprint, steps: Index) -> bool:
+    """Written out, a few steps need no tests for the end, and their addresses are constants.
+
+    But long code is slow to fetch and takes more registers. NVIDIA's driver 580 even miscompiled one such kernel,
+    which gathered its operands and had to spill hundreds of them.
+    """
+    t, target = footprint.tiling, footprint.target
+    if t.form != "matrix" or target.software or not isinstance(steps, int) or steps > _UNROLLED_STEPS:
+        return False
+    words = t.rows * t.columns * t.slices + t.stages * (t.rows + t.columns) * t.depth // 2
+    return words <= _UNROLLED_REGISTERS * footprint.invocations and problem(node, target).loads == (1, 1)
 
 
 def _vector(node: MatMul) -> int:
@@ -119,8 +149,7 @@ def _along_rows(operand: Scalar, row: Var, k: Var) -> bool:
     return step(offset, k) > 1 and step(offset, row) < step(offset, k)
 
 
-def _define_operand(kernel: KernelBuilder, name: str, node: MatMul, row: Var, depth: int) -> int:
-    """Returns the words that a row of a step takes in registers."""
+def _define_operand(kernel: KernelBuilder, name: str, node: MatMul, row: Var, depth: int) -> None:
     # With the step apart from the vector, a convolution finds its tap once for the whole workgroup.
     width = _vector(node)
     number, vector = Var(ceil_div(node.k.extent, depth), "step"), Var(depth // width, "vector")
@@ -131,7 +160,6 @@ def _define_operand(kernel: KernelBuilder, name: str, node: MatMul, row: Var, de
     values = [ops.where(ops.less(k, node.k.extent), x, 0) for k, x in zip(places, values, strict=True)]
     define = kernel.packed_function if width == 8 else kernel.function
     define(f"decode_{name}", parameters, values, fetched)
-    return sum(unit.size // 4 for unit in fetched.fields) * depth // width
 
 
 def _define_results(kernel: KernelBuilder, node: MatMul, width: int) -> None:

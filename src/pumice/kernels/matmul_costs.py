@@ -23,6 +23,7 @@ _ALIKE = 2  # Candidates of one tile's shape.
 _CORE_REGISTERS = 65536
 _CORE_SHARED_BYTES = 200_000
 _THREAD_REGISTERS = 255
+_GATHER_CODE = 40  # Nanoseconds to fetch the instructions of one gathered element, when a kernel first runs.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -150,7 +151,9 @@ def nanoseconds(problem: Problem, target: Target) -> NDArray[np.float64]:
     results = resident * rows * columns * (rates.result + rates.partial * slices) + passes * rates.result_pass
     waves = groups / resident
     waves += 0.5 * np.minimum(waves - 1, 0.3)  # A wave that is nearly empty still takes time.
-    return np.where(np.maximum(stages, buffers) <= steps, waves * (rates.start + steps * step + results), np.inf)
+    total = waves * (rates.start + steps * step + results) + (stages + 1) * gathers / threads * _GATHER_CODE
+    total *= 1 + 10 * ((gathers > 0) & (crowding > 0))
+    return np.where(np.maximum(stages, buffers) <= steps, total, np.inf)
 
 
 @functools.lru_cache(16)

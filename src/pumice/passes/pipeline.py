@@ -12,6 +12,7 @@ from pumice.passes.inlining import inline_producers
 from pumice.passes.key_bounds import bound_keys
 from pumice.passes.layout import lay_out
 from pumice.passes.limits import split_large_tensors, stage_inputs
+from pumice.passes.operands import write_out_gathered_operands
 from pumice.passes.partition import partition
 from pumice.passes.precision import choose_half_products, store_halves
 from pumice.passes.prune import prune
@@ -57,6 +58,7 @@ def segment_passes(target: Target, options: Options) -> Iterator[Pass]:
     if options.fuse:
         yield partial(merge_gated_products, target=target)
         yield partial(merge_sibling_products, target=target)
+        yield partial(write_out_gathered_operands, target=target)
         yield partial(split_deep_products, target=target)
 
 

@@ -33,6 +33,8 @@ def merge_gated_products(graph: Graph, target: Target) -> Graph:
         readers = graph.readers.get(store.tensor, ())
         if others or len(readers) != 1 or store.tensor.role is not Role.TEMPORARY or store.guard is not ops.TRUE:
             continue
+        if store.tensor.numel != store.tensor.whole.numel:
+            continue
         if store.base or gate in replaced or readers[0] in replaced or not overwritten.isdisjoint(gate.reads):
             continue
         if (pair := _paired(gate, readers[0], target)) and _fits(pair, target):

@@ -11,11 +11,11 @@ import operator
 
 from pumice.ir import ops
 from pumice.ir.algebra import flatten, unflatten
+from pumice.ir.bindings import bindings_needed
 from pumice.ir.graph import NEXT_RESULT, RESULT, Graph, Loops, MatMul, Node, Role, Store, Tensor
 from pumice.ir.index import Index, Var, product
 from pumice.ir.rewrite import Rewriter
 from pumice.ir.scalar import Load, Scalar
-from pumice.passes.bindings import bindings_needed
 from pumice.plan.dtypes import DType
 from pumice.plan.target import Target
 
@@ -84,7 +84,7 @@ def _joined(sums: Loops, reader: Node, graph: Graph) -> Loops | None:
     if not plain or not isinstance(reader, Loops) or tensor.role is not Role.TEMPORARY:
         return None
     own = Load(tensor, (_offset(reader),))
-    if own not in reader.loads or product(axis.extent for axis in reader.axes) != tensor.numel:
+    if own not in reader.loads or product(axis.extent for axis in reader.axes) != tensor.whole.numel:
         return None
     found = [load for load in reader.loads if load.tensor is tensor]
     overwritten = {x.base for node in graph.nodes for x in node.stores}

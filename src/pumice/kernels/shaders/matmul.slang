@@ -79,13 +79,13 @@ struct Stage
     {
         [unroll] for (int i = 0; i < ShareA.ROUNDS; i++) {
             let at = ShareA(thread, i);
-            if (at.exists)
-                put(buffer + a_slot(at.row) + at.vector, decode_a(a[i], tile.batch, tile.row(at.row), step, at.vector));
+            int slot = buffer + a_slot(at.row) + at.vector;
+            if (at.exists) put(slot, decode_a(a[i], tile.batch, tile.row(at.row), step, at.vector));
         }
         [unroll] for (int i = 0; i < ShareB.ROUNDS; i++) {
             let at = ShareB(thread, i);
-            if (at.exists)
-                put(buffer + b_slot(at.row) + at.vector, decode_b(b[i], tile.batch, tile.column(at.row), step, at.vector));
+            int slot = buffer + b_slot(at.row) + at.vector;
+            if (at.exists) put(slot, decode_b(b[i], tile.batch, tile.column(at.row), step, at.vector));
         }
     }
 };

@@ -44,7 +44,8 @@ struct Worker
                 b[j] = FragmentB.Load<CoopMatMatrixLayout.ColumnMajor>(shared, at, STRIDE);
             }
             [ForceUnroll] for (int i = 0; i < ROWS; i++) {
-                let a = FragmentA.Load<CoopMatMatrixLayout.RowMajor>(shared, a_start + a_slot(i * DOWN * FRAGMENT_M) + unit, STRIDE);
+                int at = a_start + a_slot(i * DOWN * FRAGMENT_M) + unit;
+                let a = FragmentA.Load<CoopMatMatrixLayout.RowMajor>(shared, at, STRIDE);
                 [ForceUnroll] for (int j = 0; j < COLUMNS; j++)
                     sums[i * COLUMNS + j] = coopMatMulAdd<float, false>(a, b[j], sums[i * COLUMNS + j]);
             }

@@ -26,7 +26,7 @@ struct Worker
 
     __init(uint thread)
     {
-        // Each four threads cover two rows and two columns: some GPUs read twice as fast when neighbours share an address.
+        // Four threads cover two rows and two columns, so that neighbours share an address in both operands.
         down = int(thread / (2 * ACROSS) % (DOWN / 2) * 2 + thread % 2);
         across = int(thread / 2 % ACROSS);
         slice = SLICES == 1 ? 0 : int(thread / (DOWN * ACROSS));

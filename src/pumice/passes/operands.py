@@ -1,0 +1,70 @@
+"""Writes out a product's operand as plain rows, where it would otherwise be gathered many times over.
+
+A tile reads its operand once for each tile beside it. That is cheap with wide loads, but reflected padding, an odd
+depth or a transposed tensor takes a load for each element.
+"""
+
+from collections.abc import Iterator
+
+from pumice.ir import ops
+from pumice.ir.algebra import flatten, known_multiple, round_up
+from pumice.ir.bindings import fits_bindings
+from pumice.ir.graph import Graph, Loops, MatMul, Node, Role, Store, Tensor
+from pumice.ir.index import Var, product
+from pumice.ir.ranges import interval, typical
+from pumice.ir.rewrite import Rewriter, substitute
+from pumice.ir.scalar import Load, Scalar, loads
+from pumice.plan.dtypes import DType
+from pumice.plan.target import Target
+
+_VECTOR = 8
+_TILE = 64
+_SPARE_GATHERS_PER_CORE = 25_000  # They take as long as a dispatch that writes the operand out.
+
+
+def write_out_gathered_operands(graph: Graph, target: Target) -> Graph:
+    if target.software:  # It has no wide loads.
+        return graph
+    return graph.with_nodes(
+        x for node in graph.nodes for x in (_with_plain_operands(node, target) if isinstance(node, MatMul) else [node])
+    )
+
+
+def _with_plain_operands(node: MatMul, target: Target) -> Iterator[Node]:
+    batch, m, n = node.axes
+    for field, row, other in (("a", m, n), ("b", n, m)):
+        operand: Scalar = getattr(node, field)
+        repeats = typical(other.extent) // _TILE - 1
+        gathers = repeats * typical(batch.extent * row.extent * node.k.extent)
+        if gathers <= _SPARE_GATHERS_PER_CORE * target.cores or not any(
+            _is_gathered(x, node.k) for x in loads(operand)
+        ):
+            continue
+        writer, plain = _written_out(node, operand, row)
+        changed = node.replace(**{field: plain})
+        size = interval(writer.writes[0].numel)[1] * node.precision.itemsize
+        if size <= target.limits.buffer_range and fits_bindings(writer, target) and fits_bindings(changed, target):
+            yield writer
+            node = changed
+    yield node
+
+
+def _is_gathered(load: Load, k: Var) -> bool:
+    if load.tensor.role is Role.CONSTANT or k not in load.free:  # Packed weights are meant to stay packed.
+        return False
+    vector = Var(k.extent)
+    first, last = (Rewriter({k: 4 * vector + i}).index(load.index[0]) for i in (0, 3))
+    return last - first != 3 or not known_multiple(first, 4)
+
+
+def _written_out(node: MatMul, operand: Scalar, row: Var) -> tuple[Loops, Scalar]:
+    outer = [axis for axis in (node.axes[0], row) if axis in operand.free]
+    k = Var(round_up(node.k.extent, _VECTOR), "k")
+    extents = [axis.extent for axis in (*outer, k)]
+    tensor = Tensor(f"{node.writes[0]}_operand", (product(extents),), node.precision)
+    value = ops.where(ops.less(k, node.k.extent), substitute(operand, {node.k: k}), 0)
+    value = ops.narrow(value) if node.precision is DType.F16 else value
+    writer = Loops(
+        axes=(*outer, k), stores=(Store(tensor, (flatten((*outer, k), extents),), value),), origins=node.origins
+    )
+    return writer, ops.cast(tensor[(flatten((*outer, node.k), extents),)], DType.F32)
