@@ -73,15 +73,17 @@ def test_whisper_gives_the_transcript_of_transformers(tmp_path):
     transcriber = transcribe.Transcriber(name, fallback="error")
     model = transformers.WhisperForConditionalGeneration.from_pretrained(name, dtype=torch.float32)
     processor = transformers.WhisperProcessor.from_pretrained(name)
-    for sentence, word in [
-        ("The weather is very good today, so we will walk to the river.", "river"),
-        ("Thank you.", "you"),
+    # The second recording fills the window, and finds the state that the first one left.
+    for sentence, samples in [
+        ("Today is very good, so we will walk.", None),
+        ("Thank you very much.", transcribe.WINDOW),
     ]:
         subprocess.run(["espeak-ng", "-s", "140", "-w", tmp_path / "speech.wav", sentence], check=True)
         audio = transcribe.read_audio(tmp_path / "speech.wav")
+        audio = torch.cat([audio, torch.zeros(transcribe.WINDOW)])[: samples or len(audio)]
         features = processor(audio.numpy(), sampling_rate=16_000, return_tensors="pt").input_features
         want = processor.decode(model.generate(features)[0], skip_special_tokens=True).strip()
-        assert word in want
+        assert "very" in want
         assert transcriber(audio) == want
 
 

@@ -11,7 +11,7 @@ def numbers(*shape, dtype=torch.complex64):
 
 @pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128], ids=str)
 def test_arithmetic(dtype):
-    table = named(torch, "add sub mul div pow eq ne") | {
+    table = named(torch, "add sub mul div pow eq ne logical_and logical_or logical_xor") | {
         "numbers": lambda a, b: (2 - a) * 1j + b / (1 + 2j) + a**2 + a**-1 + torch.add(a, b, alpha=0.5j),
         "with reals": lambda a, b: a * b.real + b.imag / a + (a.real * 1j),
         "conjugate": lambda a, b: a.conj() * b + a.conj().imag + a.conj_physical(),

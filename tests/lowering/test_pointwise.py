@@ -63,6 +63,17 @@ def test_float_division_with_rounding():
     check_table(DIVISIONS | {"decimals": lambda a, b: a.round(decimals=2) + b.round(decimals=-1)}, x[:, None], x)
 
 
+def test_a_quotient_of_halves_is_rounded_before_it_is_truncated():
+    check(DIVISIONS["truncated"], torch.tensor([-3.0, 3.0]).half(), torch.tensor([0.3, 0.7]).half())
+
+
+def test_int64_on_a_target_that_lacks_it():
+    table = named(torch, "mul maximum lt pow gcd") | named(operator, "lshift rshift")
+    table |= {"remainder": lambda a, b: a % (b | 1), "bits": lambda a, b: b.view(torch.int16)}
+    x = integers(torch.int64)
+    check_table(table, x[:, None], x, targets=["android"])
+
+
 def test_promotion():
     table = {
         "int and float": lambda u, i, h, f: i * f + u,

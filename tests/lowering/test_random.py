@@ -81,6 +81,15 @@ def test_calls_differ_and_seeds_and_reset_repeat(tmp_path):
     assert pumice.load(tmp_path / "noise.pumice")(x).equal(first)
 
 
+def test_the_numbers_do_not_depend_on_the_target():
+    def drawn(**options):
+        torch.manual_seed(0)
+        return compiled(lambda x: (torch.rand_like(x), torch.randint(10**12, x.shape)), x, **options)(x)
+
+    x = torch.zeros(9)
+    torch.testing.assert_close(drawn(targets=["android"]), drawn(), rtol=0, atol=0)
+
+
 def test_every_reader_sees_the_same_draw():
     def model(x):
         noise = torch.randn_like(x)

@@ -249,6 +249,11 @@ def is_zero(z: Pair) -> Scalar:
     return equal(z, z.number(0))
 
 
+complex_pointwise(aten.logical_and)(lambda a, b: ~is_zero(a) & ~is_zero(b))
+complex_pointwise(aten.logical_or)(lambda a, b: ~is_zero(a) | ~is_zero(b))
+complex_pointwise(aten.logical_xor)(lambda a, b: is_zero(a) ^ is_zero(b))
+
+
 @complex_pointwise(aten.isnan)
 def isnan(z: Pair) -> Scalar:
     return ops.isnan(z.real) | ops.isnan(z.imag)

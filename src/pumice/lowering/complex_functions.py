@@ -38,6 +38,11 @@ def sigmoid(z: Pair) -> Pair:
     return reciprocal(exp(-z).shifted(1.0))
 
 
+@complex_pointwise(aten.silu)
+def silu(z: Pair) -> Pair:
+    return z * sigmoid(z)
+
+
 @complex_pointwise(aten.log)
 def log(z: Pair) -> Pair:
     return Pair(fn.log(absolute(z)), angle(z))
@@ -105,6 +110,11 @@ def tanh(z: Pair) -> Pair:
 @complex_pointwise(aten.sin)
 def sin(z: Pair) -> Pair:
     return sinh(z.turned(1)).turned(-1)
+
+
+@complex_pointwise(aten.sinc)
+def sinc(z: Pair) -> Pair:
+    return choose(is_zero(z), z.number(1), sin(z.scaled(math.pi)) / z.scaled(math.pi))
 
 
 @complex_pointwise(aten.cos)

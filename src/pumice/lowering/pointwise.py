@@ -92,7 +92,8 @@ def true_quotient(a: Scalar, b: Scalar) -> Scalar:
 
 
 def truncated_quotient(a: Scalar, b: Scalar) -> Scalar:
-    return fn.trunc(a / b) if a.dtype.is_float else a / b
+    # PyTorch rounds a quotient of halves before it truncates it.
+    return fn.trunc(ops.cast(a / b, result().dtype)) if a.dtype.is_float else a / b
 
 
 def truncated_remainder(a: Scalar, b: Scalar) -> Scalar:
