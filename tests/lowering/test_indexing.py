@@ -210,3 +210,12 @@ def test_an_embedding_with_a_largest_norm():
         return torch.nn.functional.embedding(ids, table, max_norm=2.0)
 
     check(model, torch.randn(9, 5), torch.tensor([[1, 7, 1], [0, 4, 8]]))
+
+
+def test_positions_made_from_sizes_are_checked_without_a_dispatch():
+    table = torch.randn(6, 4)
+    shapes = [None, {0: Dim.DYNAMIC}]
+    program = check(lambda t, x: x + t[torch.arange(x.shape[0])], table, torch.randn(5, 4), dynamic_shapes=shapes)
+    assert program.report().dispatches == 1
+    with pytest.raises(pumice.InputError, match="out of range"):
+        program(table, torch.randn(7, 4))

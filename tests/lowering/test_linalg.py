@@ -47,3 +47,10 @@ def test_less_common_products():
         return products, linalg.cross(a, b), a[0].trace(), torch.addr(a[0], v, v), torch.kron(a[0], b[1])
 
     check(run, matrices(2, 3, 3), matrices(2, 3, 3) + 1, matrices(3))
+
+
+@pytest.mark.parametrize("ends", [[2, 2, 5], [33, 33, 70]], ids=["row by row", "in tiles"])
+def test_grouped_products(ends):
+    x, weights = matrices(ends[-1], 16).bfloat16(), matrices(3, 16, 24).bfloat16()
+    calls = [(x, weights, torch.tensor(given, dtype=torch.int32)) for given in (ends, [0, 1, ends[-1]])]
+    check(torch._grouped_mm, *calls[0], more_inputs=calls[1:])

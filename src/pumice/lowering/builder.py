@@ -13,8 +13,8 @@ from pumice.ir import ops
 from pumice.ir.algebra import unflatten
 from pumice.ir.bindings import part_length
 from pumice.ir.graph import RESULT, Check, Condition, Loops, MatMul, Node, Role, Softmax, Store, Tensor
-from pumice.ir.index import Index, Shape, Var, is_size, product, variables
-from pumice.ir.ranges import known_le
+from pumice.ir.index import Index, Shape, Var, is_size, product, terms, variables
+from pumice.ir.ranges import extremes, known_le
 from pumice.ir.rewrite import substitute
 from pumice.ir.scalar import Apply, Fold, Load, Reduce, Scalar, walk
 from pumice.lowering.value import Complex, Position, Value, stored
@@ -229,7 +229,12 @@ def checked_index(indices: Value, extent: Index, *, wrap: bool) -> Callable[[Seq
     """
     indices = indices if indices.dtype is DType.I64 else indices.to(DType.I32)
     low = -extent if wrap else 0
-    check(indices, lambda i: (i < low) | (i >= extent), "index {value} is out of range for a size of {bound}", extent)
+    if span := _exact_span(indices):
+        for small, large in ((low, span[0]), (span[1], extent - 1)):
+            require(small, large, f"an index is out of range for a size of {extent}, in {current().origin.op}")
+    else:
+        message = "index {value} is out of range for a size of {bound}"
+        check(indices, lambda i: (i < low) | (i >= extent), message, extent)
 
     def at(position: Sequence[Index]) -> Index:
         # The check has the whole value, so its low word is enough here.
@@ -237,6 +242,19 @@ def checked_index(indices: Value, extent: Index, *, wrap: bool) -> Callable[[Seq
         return ops.to_index(ops.where(i < 0, i + extent, i) if wrap else i, extent)
 
     return at
+
+
+def _exact_span(indices: Value) -> tuple[Index, Index] | None:
+    """The least and greatest of indices that are an `arange` or the like, which the host can check from the sizes."""
+    if current().active is not ops.TRUE or not known_le(1, indices.numel):
+        return None
+    index = ops.as_index(indices[variables(indices.shape)])
+    if index is None:
+        return None
+    linear = all(
+        is_size(product(atoms)) or (len(atoms) == 1 and isinstance(atoms[0], Var)) for atoms, _ in terms(index)
+    )
+    return extremes(index) if linear else None
 
 
 def require(small: Index, large: Index, message: str) -> None:

@@ -194,10 +194,10 @@ def _constant_if_possible(data: torch.Tensor) -> Any:
 def _dispatch(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any], *, complex_: bool) -> Any:
     if complex_ and target in COMPLEX_LOWERINGS:
         return _invoke(COMPLEX_LOWERINGS[target].function, target, args, kwargs)
-    if target not in LOWERINGS:
+    lowering = LOWERINGS.get(target) or LOWERINGS.get(str(target))
+    if lowering is None:
         known = getattr(target, "namespace", "aten") in ("aten", "prims")
         raise Declined("has no GPU lowering" if known else "is a custom operator")
-    lowering = LOWERINGS[target]
     if not complex_:
         return _invoke(lowering.function, target, args, kwargs)
     if not lowering.linear:

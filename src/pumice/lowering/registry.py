@@ -29,7 +29,8 @@ def lowers(*operators: Any, linear: bool = False) -> Callable[[F], F]:
 
     Tensors arrive as `Value`, sizes as `Index`, and dynamic floats and Booleans as `Scalar`. Arguments come in the
     schema's order, with defaults filled in; keyword-only ones come by name, if the function names them. Results are
-    converted to the dtype that PyTorch gives them, and one that nothing uses may be None.
+    converted to the dtype that PyTorch gives them, and one that nothing uses may be None. An operator of a library
+    that need not be installed is given by its name.
     """
     return _register(LOWERINGS, operators, linear)
 

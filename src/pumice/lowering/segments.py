@@ -80,7 +80,13 @@ def _block_totals(kind: ReduceKind, x: Value, dim: int) -> Value:
     return Value(replaced(x.shape, dim, ceil_div(x.shape[dim], _BLOCK)), x.dtype, element)
 
 
-def _lengths(edges: Value, dim: int) -> Value:
+def from_zero(ends: Value, dim: int) -> Value:
+    """The edges of ranges that follow each other from the start."""
+    shape = replaced(ends.shape, dim, ends.shape[dim] + 1)
+    return Value(shape, ends.dtype, lambda at: ops.where(ops.less(0, at[dim]), ends[replaced(at, dim, at[dim] - 1)], 0))
+
+
+def lengths_between(edges: Value, dim: int) -> Value:
     segments = edges.shape[dim] - 1
     return mapped(lambda end, start: end - start, narrowed(edges, dim, 1, segments), narrowed(edges, dim, 0, segments))
 
@@ -123,13 +129,15 @@ class Bins:
 
     def counts(self) -> Value:
         if self._sorted is not None:
-            return _lengths(self._sorted[1], self._dim)
+            return lengths_between(self._sorted[1], self._dim)
         return self.reduced("add", generate(self._slots.shape, DType.I32, lambda _: 1))
 
 
-def _check_edges(edges: Value, dim: int, extent: Index) -> None:
+def check_edges(edges: Value, dim: int, extent: Index) -> None:
     check(edges, lambda i: (i < 0) | (i > extent), "offset {value} is out of range for a size of {bound}", extent)
-    check(_lengths(edges, dim), lambda n: n < 0, "a segment has a length of {value}: its offsets must not decrease")
+    check(
+        lengths_between(edges, dim), lambda n: n < 0, "a segment has a length of {value}: its offsets must not decrease"
+    )
 
 
 @lowers(aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
@@ -152,7 +160,7 @@ def embedding_bag(
         return ops.where(ops.less(at[0], offsets.numel), offsets[at[:1]], length)
 
     edges = Value((bags + 1, 1), offsets.dtype, edge)
-    _check_edges(edges, 0, length)
+    check_edges(edges, 0, length)
     check(narrowed(edges, 0, 0, minimum(bags, 1)), lambda i: i > 0, "the first offset is {value}, not 0")
     counted = generate((length, 1), DType.BOOL, lambda at: ~ops.eq(row(at[:1]), padding))
     rows = table.reindex((length, width), lambda at: (row(at[:1]), at[1]))
@@ -161,7 +169,9 @@ def embedding_bag(
     rows = mapped(lambda use, v: ops.where(use, v, ops.identity(KINDS[name], v.dtype)), counted, rows)
     totals = over_ranges(KINDS[name], rows, 0, edges)
     if name != "sum":
-        sizes = _lengths(edges, 0) if padding < 0 else settle(over_ranges("add", counted.to(DType.I32), 0, edges))
+        sizes = (
+            lengths_between(edges, 0) if padding < 0 else settle(over_ranges("add", counted.to(DType.I32), 0, edges))
+        )
         totals = mapped(lambda v, n: ops.where(n > 0, v / n if name == "mean" else v, 0), totals, sizes.to(rows.dtype))
     return totals, None, None, None
 
@@ -174,13 +184,8 @@ def segment_reduce(
     if offsets is None:
         if lengths is None:
             raise Declined("has neither lengths nor offsets")
-        ends = settle(scanned("add", lengths, dim))
-        offsets = Value(
-            replaced(ends.shape, dim, ends.shape[dim] + 1),
-            ends.dtype,
-            lambda at: ops.where(ops.less(0, at[dim]), ends[replaced(at, dim, at[dim] - 1)], 0),
-        )
-    _check_edges(offsets, dim, x.shape[dim])
+        offsets = from_zero(settle(scanned("add", lengths, dim)), dim)
+    check_edges(offsets, dim, x.shape[dim])
     edges = offsets.reshape((*offsets.shape, *[1] * (x.rank - offsets.rank)))
 
     def finish(total: Scalar, size: Scalar) -> Scalar:
@@ -190,7 +195,7 @@ def segment_reduce(
             return total
         return ops.where(size > 0, total / ops.cast(size, total.dtype), math.nan if initial is None else total)
 
-    return mapped(finish, over_ranges(KINDS[name], x, dim, edges), _lengths(edges, dim))
+    return mapped(finish, over_ranges(KINDS[name], x, dim, edges), lengths_between(edges, dim))
 
 
 def _limits(x: Value, given: Sequence[Operand] | None, margin: float) -> tuple[Value, Value]:
@@ -247,7 +252,7 @@ def histogram(x: Value, edges: Value, *, weight: Value | None, density: bool) ->
     if density:
         totals = settle(totals.to(x.dtype))
         whole = settle(reduced("add", totals, [0])).to(x.dtype)
-        totals = mapped(lambda v, total, width: v / total / width, totals, whole, _lengths(edges, 0))
+        totals = mapped(lambda v, total, width: v / total / width, totals, whole, lengths_between(edges, 0))
     return totals, edges
 
 
