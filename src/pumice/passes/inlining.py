@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 
 from pumice.ir.bindings import bindings_needed
 from pumice.ir.graph import Attention, Check, Graph, Loops, Node, Role, Tensor
-from pumice.ir.index import Var, free
-from pumice.ir.ranges import typical
+from pumice.ir.index import Expr, Index, Symbol, Var, free
+from pumice.ir.ranges import evaluate, typical
 from pumice.ir.rewrite import Rewriter, substitute
 from pumice.ir.scalar import Apply, Fold, Load, Reduce, Scalar, loads, walk
 from pumice.plan.model import Origin
@@ -172,7 +172,7 @@ def _worth_inlining(definition: _Definition, uses: list[_Use], target: Target) -
         return True
     if not definition.variable_loads and not looping and node.reads:  # A packed weight, which is meant to stay packed.
         return True
-    size, spare = typical(tensor.numel), _SPARE_WORK_PER_CORE * target.cores
+    size, spare = _planned(tensor.numel), _SPARE_WORK_PER_CORE * target.cores
     if all(use.in_lone_query for use in uses) and not looping and len(uses) <= _MOST_USES:
         return True  # A step's rotary embedding, which would otherwise need a dispatch, or its products thrice over.
     if any(use.operand for use in uses):
@@ -196,6 +196,8 @@ def _worth_inlining(definition: _Definition, uses: list[_Use], target: Target) -
         return True
     if definition.epilogue:
         return False
+    if repeated <= size and definition.work <= 3 * _TRIVIAL:  # As for one half of a concatenation.
+        return True
     # A row kernel keeps in registers what its passes over the row have in common.
     passes = len(uses) <= _MOST_USES and all(use.evaluations <= size for use in uses) and uses[0].kernel.row_work > 0
     return passes or repeated * definition.work <= spare
@@ -203,7 +205,7 @@ def _worth_inlining(definition: _Definition, uses: list[_Use], target: Target) -
 
 def _fits_as_row(definition: _Definition, uses: list[_Use], target: Target) -> bool:
     """Whether a reduction's result can be worked out by the team of threads that goes on to use it."""
-    kernel, size = uses[0].kernel, typical(definition.node.stores[0].tensor.numel)
+    kernel, size = uses[0].kernel, _planned(definition.node.stores[0].tensor.numel)
     if not isinstance(kernel.node, Loops) or len(uses) > _MOST_USES or any(use.loops for use in uses):
         return False
     axes = kernel.rows.union(*(use.load.free for use in uses))
@@ -214,12 +216,25 @@ def _fits_as_row(definition: _Definition, uses: list[_Use], target: Target) -> b
     return repeated <= _SPARE_WORK_PER_CORE * target.cores // 4
 
 
+def _planned(size: Index) -> int:
+    """The value where each dynamic size is typical. Counts are compared here, so a product's must be the product."""
+    return size if isinstance(size, int) else evaluate(size, {x: typical(x) for x in _symbols(size)})
+
+
+def _symbols(size: Index) -> Iterator[Symbol]:
+    if isinstance(size, Symbol):
+        yield size
+    elif isinstance(size, Expr):
+        for operand in size.operands:
+            yield from _symbols(operand)
+
+
 def _length(loop: Reduce | Fold) -> int:
-    return typical(loop.var.extent)
+    return _planned(loop.var.extent)
 
 
 def _count(variables: Iterable[object]) -> int:
     count = 1
     for var in variables:
-        count *= typical(var.extent) if isinstance(var, Var) else 1
+        count *= _planned(var.extent) if isinstance(var, Var) else 1
     return count
