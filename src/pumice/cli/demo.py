@@ -54,13 +54,25 @@ class BuiltIn(nn.Module):
         return (states,)
 
 
+def _hub_answers() -> bool:
+    """Asks once. A download would try again for half a minute."""
+    import huggingface_hub as hub
+
+    try:
+        hub.get_hf_file_metadata(hub.hf_hub_url(MODEL, "config.json"))
+    except Exception:
+        return False
+    return True
+
+
 def _published(sentences: list[str]) -> tuple[nn.Module, torch.Tensor, torch.Tensor]:
     import transformers
 
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
-    encoder = transformers.AutoModel.from_pretrained(MODEL)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    offline = not _hub_answers()
+    encoder = transformers.AutoModel.from_pretrained(MODEL, local_files_only=offline)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL, local_files_only=offline)
     tokens = tokenizer(sentences, padding=True, truncation=True, max_length=_MOST_TOKENS, return_tensors="pt")
     return encoder, tokens["input_ids"], tokens["attention_mask"]
 
