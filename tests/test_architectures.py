@@ -1,4 +1,4 @@
-"""Models that nothing was tuned for, unchanged and with random weights. Each must be one segment with no host operator."""
+"""Models that nothing was tuned for, unchanged and with random weights. Each must run wholly on the GPU."""
 
 import pytest
 import torch

@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -5,6 +7,7 @@ from torch import nn
 from torch.export import Dim
 
 import pumice
+from pumice.plan.steps import largest_sizes, steps
 from tests.support import assert_matches, check
 
 
@@ -171,7 +174,11 @@ def test_a_cache_is_updated_in_place(update):
         return torch.randn(2, 3, length, 8), torch.tensor(start)
 
     shapes = {2: Dim("n", max=1024)}, None
-    check(Cache(update), *step(4, 0), dynamic_shapes=shapes, more_inputs=[step(1, 4), step(3, 9)])
+    program = check(Cache(update), *step(4, 0), dynamic_shapes=shapes, more_inputs=[step(1, 4), step(3, 9)])
+    method = program.method().runner.method
+    (segment,) = method.stages
+    launched = steps(segment.dispatches, dict.fromkeys(largest_sizes(method), 2))
+    assert sum(math.prod(x.groups) for x in launched) < 40  # One pass over one layer of the cache takes about 200.
 
 
 class CacheAtANumber(nn.Module):

@@ -61,7 +61,7 @@ def _is_updated_in_place(tensor: Tensor) -> bool:
 def _written_directly(x: Value, values: Value, place: Callable[[Position], Sequence[Index]]) -> Value | None:
     """`cache[layer, :, i] = y` arrives as: take the layer, write into that, put the layer back. This only writes."""
     tensor = tensor_behind(values)
-    node = tensor and writer(tensor)
+    node = writer(tensor) if tensor else None
     if node is None or (store := node.stores[0]).base is None:
         return None
     axes = variables(values.shape)

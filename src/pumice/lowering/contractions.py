@@ -16,7 +16,7 @@ def addbmm(shift: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float
 @decomposes(aten.bilinear.default)
 def bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     halfway = torch.nn.functional.linear(b, weight.flatten(0, 1)).unflatten(-1, weight.shape[:2])
-    y = (halfway * a.unsqueeze(-2)).sum(-1, dtype=a.dtype)
+    y: Tensor = (halfway * a.unsqueeze(-2)).sum(-1, dtype=a.dtype)
     return y if bias is None else y + bias
 
 

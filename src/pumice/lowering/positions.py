@@ -28,7 +28,7 @@ def is_only_a_position(node: fx.Node) -> bool:
 
 def _only_places(node: fx.Node, symbol: Any) -> bool:
     for user in node.users:
-        example = user.meta.get("val")
+        example: Any = user.meta.get("val")
         if isinstance(example, torch.SymInt | torch.SymBool):
             fine = not user.meta.get("unbacked_bindings") and _only_places(user, symbol)
         elif user.target in (*_SLICING, aten.arange.start, aten.arange.start_step):

@@ -97,7 +97,7 @@ def nonzero_static(x: Value, *, size: Index, fill_value: int) -> Value:
     offsets = settle(_owners(x.to(DType.BOOL), size))
 
     def element(at: Position) -> Scalar:
-        offset, coordinate = offsets[at[:1]], ops.const(0, DType.I64)
+        offset, coordinate = offsets[at[:1]], ops.scalar(0, DType.I64)
         for dim, i in enumerate(unflatten(ops.to_index(offset, x.numel), x.shape)):
             coordinate = ops.where(ops.eq(at[1], dim), i, coordinate)
         return ops.where(offset < x.numel, coordinate, fill_value)

@@ -69,6 +69,7 @@ def _merged(state: Sorted, dim: int, run: int, fan_in: int | None, keep: int) ->
 
     rank = ops.reduce("add", (width,), ahead_in)
     kept = minimum(span, keep)
+    guard: Scalar
     if known_le(span, keep):
         remaining, guard = total, ops.TRUE
     else:
