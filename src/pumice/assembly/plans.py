@@ -163,7 +163,12 @@ class PlanBuilder:
 
     def _texels(self, graph: Graph) -> dict[Tensor, int]:
         """Only a kernel's generator knows how wide its stores come out, so each is first generated for buffers."""
-        stores = {node: dict(self._generate(node, 0, {}).narrowest_stores) for node in graph.nodes}
+        stores = {}
+        for node in graph.nodes:
+            widths = [
+                store for _, launch in _variants(self._generate(node, 0, {})) for store in launch.narrowest_stores
+            ]
+            stores[node] = dict(sorted(widths, key=lambda store: -store[1]))  # The narrowest comes last, and stays.
         return choose_images(stores, self._target.limits)
 
     def _conditions(self, launch: Launch, node: Node) -> list[Condition]:
