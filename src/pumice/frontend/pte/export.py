@@ -1,6 +1,9 @@
 """Traces a routine into an ordinary exported program."""
 
 import logging
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -28,20 +31,31 @@ class Rebuilt(nn.Module):
             else:
                 self.register_parameter(name, nn.Parameter(storage.tensors[name], requires_grad=False))
         self._routine = routine
+        self.wants_general_sizes = True
+        self.limits = {
+            (number, axis): limit
+            for number, x in enumerate(routine.inputs)
+            if isinstance(x, Variable) and x.type and x.type.bounded
+            for axis, limit in enumerate(x.type.sizes)
+        }
         self._input_tree = _input_tree(method)
         self._output_tree, self._output_count = trees.read_tree(method.output_tree, len(method.outputs))
         mutated_inputs = sum(variable not in routine.stored for variable in routine.updates)
         if len(method.outputs) - self._output_count > mutated_inputs + len(storage.state_types):
             raise damaged(f"it has {len(method.outputs)} outputs, but their structure has {self._output_count}")
 
-    def example(self) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
-        """Arguments at their upper limits, and the sizes of them that may vary."""
-        leaves, shapes = [], ShapesCollection()
-        for variable in self._routine.inputs:
-            stated = variable.type if isinstance(variable, Variable) else None
-            leaves.append(variable if stated is None else zeros(stated))
-            if stated is not None and stated.bounded:
-                shapes[leaves[-1]] = sizes.free_sizes(stated)
+    def example(self, shorter: Mapping[sizes.Axis, int]) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
+        """Arguments at their upper limits but for the ``shorter`` axes, and the sizes of them that may vary."""
+        leaves: list[Any] = []
+        shapes = ShapesCollection()
+        for number, variable in enumerate(self._routine.inputs):
+            if not isinstance(variable, Variable) or variable.type is None:
+                leaves.append(variable)
+                continue
+            shape = tuple(shorter.get((number, axis), limit) for axis, limit in enumerate(variable.type.sizes))
+            leaves.append(zeros(replace(variable.type, sizes=shape)))
+            if variable.type.bounded:
+                shapes[leaves[-1]] = sizes.free_sizes(variable.type)
         args, kwargs = trees.fill(self._input_tree, leaves)
         return args, kwargs, shapes
 
@@ -50,7 +64,10 @@ class Rebuilt(nn.Module):
         leaves = trees.gather(self._input_tree, (args, kwargs))
         values = {v: leaf for v, leaf in zip(routine.inputs, leaves, strict=True) if isinstance(v, Variable)}
         values.update({variable: getattr(self, name) for variable, name in routine.stored.items()})
-        run(routine.steps, values)
+        for step in routine.steps:
+            run(step, values)
+            if self.limits and self.wants_general_sizes:
+                sizes.check_general([values[result] for result in step.results], leaves)
         sizes.assert_relations(leaves)
 
         targets = [values[variable] for variable in routine.updates]
@@ -70,13 +87,25 @@ class Rebuilt(nn.Module):
 
 
 def export(module: Rebuilt) -> ExportedProgram:
-    args, kwargs, shapes = module.example()
+    try:
+        return _trace(module, {})
+    except sizes.DegenerateError as degenerate:
+        for shorter in sizes.shorter_examples(module.limits, degenerate.axes):
+            with suppress(PumiceError, sizes.DegenerateError):
+                return _trace(module, shorter)
+    # The sizes at fault are then fixed at their limits, and a call with others is refused.
+    module.wants_general_sizes = False
+    return _trace(module, {})
+
+
+def _trace(module: Rebuilt, shorter: Mapping[sizes.Axis, int]) -> ExportedProgram:
+    args, kwargs, shapes = module.example(shorter)
     # PyTorch logs a traceback for an operator that refuses its arguments, and our own error says the same in a line.
     logger = logging.getLogger("torch._subclasses.fake_tensor")
     was_disabled, logger.disabled = logger.disabled, True
     try:
         program = torch.export.export(module.eval(), args, kwargs, dynamic_shapes=shapes or None, strict=False)
-    except PumiceError:
+    except (PumiceError, sizes.DegenerateError):
         raise
     except Exception as error:
         raise LoweringError(
@@ -85,7 +114,7 @@ def export(module: Rebuilt) -> ExportedProgram:
         ) from error
     finally:
         logger.disabled = was_disabled
-    sizes.admit_ones(program)
+    sizes.restore_bounds(program, module.limits)
     recompose_safe_softmax(program.graph_module)
     for node in program.graph.nodes:  # Its lines would be this module's, and the user's are not in the file.
         node.meta.pop("stack_trace", None)

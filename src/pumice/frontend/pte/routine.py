@@ -47,24 +47,23 @@ class Routine:
     outputs: list[Argument] = field(default_factory=list)
 
 
-def run(steps: Sequence[Step], values: dict[Variable, Any]) -> None:
-    """Apply the steps, adding their results to ``values``."""
-    for step in steps:
-        try:
-            arguments = [look_up(argument, values) for argument in step.arguments]
-            results = step.operator.compute(arguments, _first_dtype(step, arguments))
-            results = results if isinstance(results, tuple | list) else [results]
-            for variable, result in zip(step.results, results, strict=True):
-                values[variable] = _conform(result, variable, step)
-        except PumiceError:
-            raise
-        except NotImplementedError as error:
-            raise LoweringError(
-                f"Pumice cannot rebuild its call of {step.name}: {_first_line(error)}. "
-                "Compile the model itself with pumice.compile(model, example_inputs)."
-            ) from error
-        except Exception as error:  # PyTorch refuses bad arguments with errors of many classes.
-            raise damaged(f"{step.name} does not take the arguments it is given ({_first_line(error)})") from error
+def run(step: Step, values: dict[Variable, Any]) -> None:
+    """Apply a step, adding its results to ``values``."""
+    try:
+        arguments = [look_up(argument, values) for argument in step.arguments]
+        results = step.operator.compute(arguments, _first_dtype(step, arguments))
+        results = results if isinstance(results, tuple | list) else [results]
+        for variable, result in zip(step.results, results, strict=True):
+            values[variable] = _conform(result, variable, step)
+    except PumiceError:
+        raise
+    except NotImplementedError as error:
+        raise LoweringError(
+            f"Pumice cannot rebuild its call of {step.name}: {_first_line(error)}. "
+            "Compile the model itself with pumice.compile(model, example_inputs)."
+        ) from error
+    except Exception as error:  # PyTorch refuses bad arguments with errors of many classes.
+        raise damaged(f"{step.name} does not take the arguments it is given ({_first_line(error)})") from error
 
 
 def look_up(argument: Argument, values: dict[Variable, Any]) -> Any:

@@ -6,13 +6,14 @@ demand: a size that meets a weight is fixed, sizes that meet each other become o
 """
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy
 import torch
 from torch import SymInt, Tensor
 from torch.export import Dim, ExportedProgram
+from torch.export.graph_signature import InputKind
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._sympy.functions import Mod, PythonMod
 from torch.utils._sympy.interp import sympy_interp
@@ -20,6 +21,38 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 from torch.utils._sympy.value_ranges import ValueRanges
 
 from pumice.frontend.pte.model import TensorValue
+
+Axis = tuple[int, int]
+"""An input's number, and one of its axes."""
+
+
+class DegenerateError(Exception):
+    """A size is 0 or 1 for the traced inputs only, as padding is at full length. The tracer would fix it there."""
+
+    def __init__(self, axes: Sequence[Axis]) -> None:
+        self.axes = axes
+
+
+def check_general(results: Sequence[Any], inputs: Sequence[Any]) -> None:
+    for size in (size for x in results for size in (x.shape if isinstance(x, Tensor) else (x,))):
+        if isinstance(size, SymInt) and size.node.hint in (0, 1):
+            expression = size.node.expr
+            if size.node.shape_env.bound_sympy(expression).upper > 1 and _shrinks(expression):
+                raise DegenerateError([axis for axis, n in _sizes(inputs) if n.node.expr.has(*expression.free_symbols)])
+
+
+def shorter_examples(limits: Mapping[Axis, int], axes: Sequence[Axis]) -> Iterator[dict[Axis, int]]:
+    """Other sizes to trace at. The axes may have to be multiples of something, or to equal others of the same limit."""
+    alike = [axis for axis, limit in limits.items() if limit in {limits[given] for given in axes}]
+    for chosen in dict.fromkeys((tuple(axes), tuple(alike))):
+        yield {axis: max(2, limits[axis] - 2) for axis in chosen}
+        yield {axis: max(2, limits[axis] // 2) for axis in chosen}
+
+
+def _sizes(inputs: Sequence[Any]) -> Iterator[tuple[Axis, SymInt]]:
+    for number, x in enumerate(inputs):
+        shape: Sequence[Any] = x.shape if isinstance(x, Tensor) else ()
+        yield from (((number, axis), size) for axis, size in enumerate(shape) if isinstance(size, SymInt))
 
 
 def free_sizes(bounded: TensorValue) -> dict[int, Any]:
@@ -30,11 +63,10 @@ def assert_relations(inputs: Sequence[Any]) -> None:
     """While tracing, assert the demands on sizes that bounds cannot express, such as being a multiple of 4."""
     symbols: dict[sympy.Symbol, SymInt] = {}
     names: dict[sympy.Symbol, sympy.Symbol] = {}
-    for number, x in enumerate(inputs):
-        for axis, size in enumerate(x.shape if isinstance(x, Tensor) else ()):
-            if isinstance(size, SymInt) and size.node.expr.is_Symbol and size.node.expr not in symbols:
-                symbols[size.node.expr] = size
-                names[size.node.expr] = sympy.Symbol(f"input{number}.shape[{axis}]")
+    for (number, axis), size in _sizes(inputs):
+        if size.node.expr.is_Symbol and size.node.expr not in symbols:
+            symbols[size.node.expr] = size
+            names[size.node.expr] = sympy.Symbol(f"input{number}.shape[{axis}]")
     if not symbols:
         return
     shape_env = next(iter(symbols.values())).node.shape_env
@@ -49,15 +81,17 @@ def assert_relations(inputs: Sequence[Any]) -> None:
             torch.ops.aten._assert_scalar.default(holds, f"the sizes of the inputs must satisfy {stated}")
 
 
-def admit_ones(program: ExportedProgram) -> None:
-    """Take back the lower bounds that come only from the tracer's assumption that no size, derived or not, is 1."""
-    values = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
-    sizes: list[SymInt] = [
-        size for x in values if isinstance(x, Tensor) for size in x.shape if isinstance(size, SymInt)
+def restore_bounds(program: ExportedProgram, limits: Mapping[Axis, int]) -> None:
+    """Take back the bounds that come only from the tracer's assumption that no size, derived or not, is 0 or 1."""
+    nodes = program.graph.find_nodes(op="placeholder")
+    specs = program.graph_signature.input_specs
+    inputs = [
+        node.meta.get("val") for node, spec in zip(nodes, specs, strict=True) if spec.kind is InputKind.USER_INPUT
     ]
+    sizes = dict(_sizes(inputs))
     if not sizes:
         return
-    shape_env = sizes[0].node.shape_env
+    shape_env = next(iter(sizes.values())).node.shape_env
     relations = [_allowing_one(relation) for relation in _relations(shape_env)]
     # What matters of the guards is in the bounds and assertions. The rest would refuse sizes that the file allows.
     shape_env.guards.clear()
@@ -69,7 +103,8 @@ def admit_ones(program: ExportedProgram) -> None:
         lows[symbol] = _least(symbol, demands, int(ranges[symbol].lower))
     for size, bounds in list(ranges.items()):
         if size.free_symbols <= lows.keys():
-            ranges[size] = ValueRanges(max(1, min(bounds.lower, size.xreplace(lows))), bounds.upper)
+            high = min((limits[axis] for axis, n in sizes.items() if n.node.expr == size), default=bounds.upper)
+            ranges[size] = ValueRanges(max(1, min(bounds.lower, size.xreplace(lows))), high)
 
 
 def _relations(shape_env: ShapeEnv) -> list[Any]:
@@ -84,12 +119,12 @@ def _fixed_by(relation: Any) -> set[sympy.Symbol]:
         return set()
     sides = sorted((relation.lhs / relation.rhs).as_numer_denom(), key=lambda side: bool(side.is_number))
     count, constant = sides
-    grows = not count.has(Mod, PythonMod) and not any(n.is_negative for n in _coefficients(count))
-    return set(count.free_symbols) if constant.is_number and constant > 1 and grows else set()
+    return set(count.free_symbols) if constant.is_number and constant > 1 and not _shrinks(count) else set()
 
 
-def _coefficients(count: sympy.Expr) -> list[sympy.Number]:
-    return [product.as_coeff_Mul()[0] for product in count.atoms(sympy.Mul)]
+def _shrinks(count: sympy.Expr) -> bool:
+    """Whether it might fall as a size rises."""
+    return count.has(Mod, PythonMod) or any(term.as_coeff_Mul()[0].is_negative for term in count.atoms(sympy.Mul))
 
 
 def _avoids_one(relation: Any) -> bool:
