@@ -42,7 +42,8 @@ def _export(module: torch.nn.Module, example_inputs: Any, dynamic_shapes: Any) -
     name = type(module).__name__
     if example_inputs is None:
         raise LoweringError(f"compiling a module needs example inputs, as in pumice.compile({name}(), (x,)).")
-    if module.training:
+    # A module that export made, as PT2E's are, has its mode traced in. It always claims training, and refuses eval().
+    if module.training and not isinstance(module, torch.fx.GraphModule):
         warnings.warn(
             f"{name} is in training mode, so dropout and batch statistics are compiled in. Call .eval() first.",
             PumiceWarning,
