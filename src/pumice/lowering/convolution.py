@@ -119,7 +119,8 @@ def convolution(
     shape = result().shape
     x, weight = x.widened(), weight.widened() if weight.data is None else weight
     settings = (per_axis(values, x.rank - 2) for values in (stride, padding, dilation))
-    axes = tuple(_Axis(*axis, transposed) for axis in zip(x.shape[2:], weight.shape[2:], *settings, strict=True))
+    along = zip(x.shape[2:], weight.shape[2:], *settings, strict=True)
+    axes = tuple(_Axis(n, k, s, p, d, transposed) for n, k, s, p, d in along)
     problem = _Convolution(x, weight, axes, groups, transposed, shape)
     if x.numel == 0 or product(shape) == 0:
         y = generate(shape, x.dtype, lambda _: 0)
@@ -199,7 +200,7 @@ def _sliding(
 ) -> tuple[list[_Axis], Shape]:
     """The two axes of an image that is cut into patches, and the number of patches along each."""
     settings = (per_axis(values, 2) for values in (kernel, stride, padding, dilation))
-    axes = [_Axis(*axis, transposed=False) for axis in zip(sizes, *settings, strict=True)]
+    axes = [_Axis(n, k, s, p, d, transposed=False) for n, k, s, p, d in zip(sizes, *settings, strict=True)]
     return axes, tuple((a.size + 2 * a.padding - a.dilation * (a.kernel - 1) - 1) // a.stride + 1 for a in axes)
 
 

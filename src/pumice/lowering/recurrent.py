@@ -93,8 +93,9 @@ class _Layer:
         direction, time, row, unit = at
 
         def biased(gate: int) -> Scalar:
-            bias = self.bias and self.bias.widened()[direction, gate * self.units + unit]
-            return fed_back(gate) if bias is None else fed_back(gate) + bias
+            if self.bias is None:
+                return fed_back(gate)
+            return fed_back(gate) + self.bias.widened()[direction, gate * self.units + unit]
 
         return self.cell(lambda gate: self.given[direction, time, row, gate * self.units + unit], biased, state)
 

@@ -3,19 +3,16 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 from pumice.ir import ops
 from pumice.ir.index import Index, product
 from pumice.ir.scalar import ReduceKind, Scalar
 from pumice.lowering.value import Position
 
-T = TypeVar("T")
-
 _WRITTEN_OUT = 27  # Up to 5x5 or 3x3x3, straight-line code lets neighbouring taps share their bounds tests.
 
 
-def per_axis(values: Sequence[T] | T, axes: int) -> tuple[T, ...]:
+def per_axis(values: Sequence[Index] | Index, axes: int) -> tuple[Index, ...]:
     """An argument that may give one value for all axes."""
     given = tuple(values) if isinstance(values, Sequence) else (values,)
     return given * axes if len(given) == 1 else given
