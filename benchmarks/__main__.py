@@ -75,7 +75,6 @@ def machine():
 
 def peer_workers(work, peers):
     workers = []
-    # torch.compile is by far the slowest to prepare, so it starts first and has processes of its own.
     for modes in filter(None, ([m for m in peers if m == "compile"], [m for m in peers if m != "compile"])):
         for model, variants in work.items():
             precisions = {variant.precision for variant in variants}
@@ -117,7 +116,10 @@ def main():
             list(pool.map(lambda worker: step(worker, method, deadline=deadline), workers))
 
     try:
-        together(holders + peers + ours, "prepared", arguments.jobs, arguments.prepare_seconds)
+        # torch.compile is by far the slowest to prepare, so it starts at once and does not hold up the queue.
+        slow = [worker for worker in peers if worker.label.name == "compile"]
+        queue = [worker for worker in holders + ours + peers if worker not in slow]
+        together(slow + queue, "prepared", len(slow) + arguments.jobs, arguments.prepare_seconds)
         together([w for w in ours if w.arguments[1].tuned], "tune", arguments.tune_jobs, arguments.tune_seconds)
         for worker in ours + peers:
             step(worker, "time")
