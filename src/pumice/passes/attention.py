@@ -85,6 +85,8 @@ def _scores(logit: Scalar, i: Var, j: Var, graph: Graph) -> tuple[Scalar, Load, 
     def search(value: Scalar, depth: int) -> tuple[Scalar, Load, MatMul] | None:
         made = [x for x in loads(value) if x.tensor in graph.writer and j in x.free and (i in x.free or i.extent == 1)]
         for load in sorted(made, key=lambda x: -order[graph.writer[x.tensor]]):
+            if load.children:  # Looked up by position, so it is a bias, even if a product made it.
+                continue
             if isinstance(node := graph.writer[load.tensor], MatMul):
                 return value, load, node
             body = _definition(load, graph) if depth else None
