@@ -124,10 +124,12 @@ def test_methods_share_their_common_layer():
 
 
 @pytest.mark.parametrize(("name", "bits"), [("linear_int4", 4), ("linear_int8", 8), ("int4_embedding", 4)])
-def test_quantized_weights_stay_integers(name, bits):
+def test_quantized_weights_stay_packed(name, bits):
     graph = pte.load(SAMPLES / f"{name}.pte")["forward"].graph
     nodes = graph.find_nodes(op="call_function", target=torch.ops.pumice.dequantize.default)
     assert {node.args[4] for node in nodes} == {bits}
+    in_half_precision = 2 * sum(node.meta["val"].numel() for node in nodes)
+    assert sum(block.size for block in compiled(name).plan.weights) < in_half_precision
 
 
 def test_description_lists_blobs_and_host_calls():
