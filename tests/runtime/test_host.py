@@ -38,10 +38,10 @@ def test_a_size_that_the_host_finds_reaches_the_next_segment(tmp_path):
 
 
 def test_bad_data_for_a_host_operator_is_an_input_error():
-    program = check(lambda x: torch.linalg.cholesky(x * 2), torch.eye(3), fallback="host")
-    with pytest.raises(InputError, match="test_host.py.*positive-definite"):
-        program(-torch.eye(3))
-    assert_matches(program(torch.eye(3) * 2), torch.eye(3) * 2)
+    program = Program(plans.bundle(plans.on_host("aten.poisson.default")))
+    with pytest.raises(InputError, match="aten.poisson.default at model.py:9, which runs on the host, refused.*rate"):
+        program(-torch.ones(3))
+    assert_matches(program(torch.zeros(3)), torch.zeros(3))
 
 
 @pytest.mark.parametrize("op", ["aten.alias.default", "aten.abs_.default"])
