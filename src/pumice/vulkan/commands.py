@@ -58,8 +58,8 @@ def _writes(descriptors: int, launch: Launch) -> Iterator[vk.WriteDescriptorSet]
         count = len(list(run))
         bound = launch.ranges[first : first + count]
         write = vk.WriteDescriptorSet(dstSet=descriptors, dstBinding=first, descriptorCount=count, descriptorType=kind)
-        buffers = [(each.buffer.handle, each.offset, each.size) for each in bound if isinstance(each, Range)]
-        images = [(0, each.handle, vk.IMAGE_LAYOUT_GENERAL) for each in bound if isinstance(each, Image)]
+        buffers = [vk.DescriptorBufferInfo(x.buffer.handle, x.offset, x.size) for x in bound if isinstance(x, Range)]
+        images = [vk.DescriptorImageInfo(0, x.handle, vk.IMAGE_LAYOUT_GENERAL) for x in bound if isinstance(x, Image)]
         assert len(buffers if kind == vk.DESCRIPTOR_TYPE_STORAGE_BUFFER else images) == count
         if buffers:
             write.pBufferInfo = array(vk.DescriptorBufferInfo, buffers)
@@ -89,7 +89,7 @@ class CommandPool(Resource):
         self._referenced.append(launches)
         kinds = collections.Counter(kind for launch in launches for kind in launch.pipeline.descriptors)
         kinds[vk.DESCRIPTOR_TYPE_STORAGE_BUFFER] += 1  # A pool cannot be empty.
-        sizes = array(vk.DescriptorPoolSize, list(kinds.items()))
+        sizes = array(vk.DescriptorPoolSize, [vk.DescriptorPoolSize(*size) for size in kinds.items()])
         pool_info = vk.DescriptorPoolCreateInfo(maxSets=count, poolSizeCount=len(sizes), pPoolSizes=sizes)
         pool = device.create(
             self, "descriptor pool", api.vkCreateDescriptorPool, api.vkDestroyDescriptorPool, chain(pool_info)

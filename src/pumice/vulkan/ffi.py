@@ -49,6 +49,7 @@ class Command:
 
 
 def array(element: Any, items: Sequence[Any]) -> Any:
+    """Give structures, not tuples: ctypes turns a Ctrl-C into a RuntimeError while it converts one."""
     return (element * len(items))(*items)
 
 
