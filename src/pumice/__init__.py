@@ -67,6 +67,7 @@ def compile(
         from pumice.compiler import build
     except ModuleNotFoundError as error:
         raise LoweringError(f"compiling needs the package {error.name}: install it with pip.") from error
+    from pumice import progress
     from pumice.diagnostics.verify import Verifier
     from pumice.frontend.export import exported_programs
     from pumice.frontend.origins import check_choices
@@ -85,9 +86,10 @@ def compile(
         tune=tune,
         device=device,
     )
-    methods = exported_programs(source, example_inputs, dynamic_shapes)
-    check_choices(methods.values(), options)
-    bundle = build(methods, None, options)
+    with progress.task("Compiling"):
+        methods = exported_programs(source, example_inputs, dynamic_shapes)
+        check_choices(methods.values(), options)
+        bundle = build(methods, None, options)
     return Program(bundle, device, Verifier(methods, options), lazy=targets is not None)
 
 

@@ -38,7 +38,8 @@ class Captured:
     @property
     def returned(self) -> tuple[list[Any], list[Any], list[Any]]:
         """The graph's results, the final values of the mutated inputs, and those of the mutated buffers."""
-        results, inputs, buffers = self.module.graph.output_node().args[0]  # type: ignore[misc,union-attr]
+        groups: Any = self.module.graph.output_node().args[0]
+        results, inputs, buffers = groups
         return list(results), list(inputs), list(buffers)
 
 
@@ -105,12 +106,17 @@ def _decomposed(
     whole: Callable[[OpOverload], bool],
     decompositions: Mapping[OpOverload, Callable[..., Any]],
 ) -> ExportedProgram:
-    table = dict(torch.export.default_decompositions().materialize()) | dict(decompositions)
+    table: dict[Any, Callable[..., Any]] = dict(torch.export.default_decompositions().materialize()) | dict(
+        decompositions
+    )
     table |= prequantized.decompositions()
     try:
         with warnings.catch_warnings(), layers_kept_whole():
             warnings.simplefilter("ignore", FutureWarning)  # PyTorch's, about its own internals.
-            return program.run_decompositions({op: rule for op, rule in table.items() if not whole(op)})
+            decomposed: ExportedProgram = program.run_decompositions(
+                {op: rule for op, rule in table.items() if not whole(op)}
+            )
+            return decomposed
     except Exception as error:
         raise LoweringError(f"PyTorch could not decompose {name}. {type(error).__name__}: {error}") from error
 

@@ -18,7 +18,7 @@ _ROWS_AT_ONCE = 1 << 20  # Elements, so that the search stays in the processor's
 _LARGEST_HALF = 65504.0
 
 # The argument that is the weight, and whether its rows run along its first axis.
-_WEIGHTS = {
+_WEIGHTS: dict[object, tuple[int, bool]] = {
     aten.embedding.default: (0, True),
     aten.linear.default: (1, True),
     aten.mm.default: (1, False),
@@ -66,7 +66,7 @@ def quantize_layers(
     uses: dict[object, list[tuple[fx.Node, fx.Node, bool]]] = {}
     for known in constants:
         for node, user, weight, transposed in _weights(known):
-            key = (weight.data_ptr(), weight.shape, weight.stride())
+            key: object = (weight.data_ptr(), weight.shape, weight.stride())
             rows[key] = weight
             uses.setdefault(key, []).append((node, user, transposed))
     looked_up = {key for key in rows if any(user.target is aten.embedding.default for _, user, _ in uses[key])}
@@ -115,7 +115,8 @@ def _by_channel(weight: torch.Tensor) -> Quantized:
 def _half_scale(scale: torch.Tensor) -> torch.Tensor:
     """Rounded up where halves are sparse, so that no weight falls outside the levels."""
     rounded = scale.half()
-    return torch.where(rounded.float() < scale * 0.999, rounded + 2.0**-24, rounded).clamp(min=2.0**-24)
+    raised: torch.Tensor = torch.where(rounded.float() < scale * 0.999, rounded + 2.0**-24, rounded)
+    return torch.clamp(raised, min=2.0**-24)
 
 
 def _rows_at_once(weight: torch.Tensor) -> int:

@@ -97,9 +97,9 @@ def _factors(rest: Index, divisor: Index) -> Iterator[Index]:
     """Proper factors of the divisor that it shares with some coefficient."""
     content = math.gcd(*(coefficient for _, coefficient in terms(divisor)))
     for coefficient in _by_variable(rest).values():
-        if isinstance(coefficient, Expr) and coefficient != divisor and known_le(0, coefficient):
-            if _long_division(divisor, coefficient)[1] == 0:
-                yield coefficient
+        proper = isinstance(coefficient, Expr) and coefficient != divisor and known_le(0, coefficient)
+        if proper and _long_division(divisor, coefficient)[1] == 0:
+            yield coefficient
     shared = {math.gcd(content, coefficient) for atoms, coefficient in terms(rest) if atoms}
     yield from sorted((factor for factor in shared if factor not in (1, divisor)), reverse=True)
 
@@ -149,7 +149,7 @@ def _long_division(numerator: Index, divisor: Index) -> tuple[Index, Index]:
 
 @functools.lru_cache(CACHE_SIZE)
 def recombine(index: Index) -> Index:
-    """Joins neighbouring digits of one number: x % d + d * (x // d) is x, and x % d + d * (x // d % e) is x % (d * e)."""
+    """Joins neighbouring digits: x % d + d * (x // d) is x, and x % d + d * (x // d % e) is x % (d * e)."""
     if isinstance(index, int) or len(index.terms) < 2 or not any(isinstance(x, Mod) for x in index.operands):
         return index
     digits = {atoms[0]: scale for atoms, scale in _by_variable(index).items() if len(atoms) == 1}

@@ -237,8 +237,7 @@ def total(summands: Iterable[Index]) -> Index:
 
 
 def product(factors: Iterable[Index]) -> Index:
-    result: Index = math.prod(factors)  # type: ignore[type-var,assignment]
-    return result
+    return math.prod(factors)
 
 
 def free(index: Index) -> Free:

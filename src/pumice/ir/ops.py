@@ -174,9 +174,9 @@ def _simplify(op: str, arguments: tuple[Scalar, ...], dtype: DType) -> Scalar | 
     if len(arguments) != 2:
         return None
     a, b = arguments
-    if (i := as_index(a)) is not None and (j := as_index(b)) is not None:
-        if (folded := _on_indices(op, i, j, dtype)) is not None:
-            return folded
+    i, j = as_index(a), as_index(b)
+    if i is not None and j is not None and (folded := _on_indices(op, i, j, dtype)) is not None:
+        return folded
     if dtype is DType.I64 and op in ("eq", "lt", "le") and (narrower := _compared_in_32_bits(op, a, b)) is not None:
         return narrower
     for x, y in ((a, b), (b, a)) if op in ("add", "mul", "and", "or") else ((a, b),):
@@ -208,7 +208,7 @@ def _compared_in_32_bits(op: str, a: Scalar, b: Scalar) -> Scalar | None:
 def _on_indices(op: str, a: Index, b: Index, dtype: DType) -> Scalar | None:
     """Keeps arithmetic on positions symbolic, where ranges can decide it and 32 bits are enough."""
     if op in ("add", "sub", "mul"):
-        result: Index = _FOLDED[op](a, b)
+        result = a + b if op == "add" else a - b if op == "sub" else a * b
         return scalar(result, dtype) if _fits(result) else None
     if op not in ("lt", "le", "eq") or not _fits(a - b):
         return None

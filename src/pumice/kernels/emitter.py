@@ -42,7 +42,7 @@ class Emitter:
         self.kernel = kernel
         self.team: Team | None = None  # The threads that share reductions, while all of them are here together.
         self.rounds: Index = 1  # How many times the current block runs.
-        self.names: ChainMap[Hashable, Any] = ChainMap(dict(names))
+        self.names: ChainMap[Hashable, Any] = ChainMap(dict(names.items()))
         self._lines: list[str] = []
         self._count = 0
 

@@ -11,10 +11,10 @@ from dataclasses import dataclass, replace
 from pumice.ir import ops
 from pumice.ir.algebra import ceil_div, known_multiple, unflatten
 from pumice.ir.graph import STATUS, Check, Loops, Node, Role, Store
-from pumice.ir.index import Index, Var, product
+from pumice.ir.index import Atom, Index, Var, product
 from pumice.ir.ranges import step, typical
 from pumice.ir.rewrite import Rewriter
-from pumice.ir.scalar import Fold, Load, Reduce, loads, walk
+from pumice.ir.scalar import Fold, Load, Reduce, Scalar, loads, walk
 from pumice.kernels.builder import KernelBuilder, stores_at_each
 from pumice.kernels.emitter import Emitter
 from pumice.kernels.launch import Launch
@@ -159,7 +159,7 @@ def generate_loops(node: Loops, target: Target, schedule: Schedule) -> Launch:
     invocations = min(schedule.invocations, target.limits.invocations)
     # Substituting one flat variable first lets contiguous axes merge, whatever their extents.
     row, inner = Var(nest.row_count), Var(nest.inner_count)
-    stores = stores_at_each(node.stores, [_spread(row, nest.rows) | _spread(inner, nest.inner)])
+    stores = stores_at_each(node.stores, [{**_spread(row, nest.rows), **_spread(inner, nest.inner)}])
     item, lane = Var(nest.row_count // schedule.rows), Var(schedule.team)
     stores = stores_at_each(stores, [{row: item * schedule.rows + i} for i in range(schedule.rows)])
 
@@ -223,7 +223,7 @@ def generate_check(node: Check, target: Target, number: int) -> Launch:
     return kernel.finish("check", groups=ceil_div(flat.extent, invocations), invocations=invocations)
 
 
-def _spread(flat: Var, axes: Sequence[Var]) -> dict[Var, Index]:
+def _spread(flat: Var, axes: Sequence[Var]) -> dict[Atom | Scalar, Index | Scalar]:
     return dict(zip(axes, unflatten(flat, [axis.extent for axis in axes]), strict=True))
 
 

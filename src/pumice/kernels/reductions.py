@@ -202,5 +202,5 @@ def emit_fold(body: Emitter, node: Fold) -> str:
             for name, copy in zip(names, copies, strict=True):
                 body.line(f"{name} = {copy};")
         body.names[key] = names
-    name: str = body.names[key][node.result]
-    return name
+    result: str = body.names[key][node.result]
+    return result

@@ -59,7 +59,8 @@ class Interpreter:
 
     def _call(self, node: fx.Node) -> Any:
         target, example = node.target, node.meta.get("val")
-        args, kwargs = fx.map_arg((node.args, node.kwargs), self.values.get)
+        arguments: Any = fx.map_arg((node.args, node.kwargs), self.values.get)
+        args, kwargs = arguments
         if target is operator.getitem:
             return args[0][args[1]]
         if isinstance(target, torch._ops.HigherOrderOperator):

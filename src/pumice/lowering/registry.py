@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
-from torch._ops import OpOverload, OpOverloadPacket
+from torch._ops import OpOverloadPacket
 
 aten = torch.ops.aten
 prims = torch.ops.prims
@@ -21,7 +21,7 @@ class Lowering:
 
 LOWERINGS: dict[Any, Lowering] = {}
 COMPLEX_LOWERINGS: dict[Any, Lowering] = {}
-DECOMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {}
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
 
 
 def lowers(*operators: Any, linear: bool = False) -> Callable[[F], F]:

@@ -87,7 +87,9 @@ class Sizes:
             raise Declined("depends on a number that only the host has")
         low, high = self._ranges.get(symbol) or bounds_of(environment.var_to_range[symbol])
         low, high = -INT32_MAX if low is None else low, INT32_MAX if high is None else min(high, INT32_MAX)
-        examples = getattr(environment, "backed_var_to_val", None) or getattr(environment, "var_to_val", {})
+        examples = (
+            environment.backed_var_to_val if hasattr(environment, "backed_var_to_val") else environment.var_to_val
+        )
         example = int(examples.get(symbol, 256))
         return Symbol(symbol.name, low, high, min(max(example, low), high))
 

@@ -6,7 +6,7 @@ from pumice.ir import ops
 from pumice.ir.graph import SCORE, Attention, Graph, Loops, MatMul, Node, Softmax, Store, Tensor, define
 from pumice.ir.index import Index, Var, free
 from pumice.ir.rewrite import Rewriter, substitute
-from pumice.ir.scalar import Apply, Fold, Load, Reduce, Scalar, loads, walk
+from pumice.ir.scalar import Apply, Fold, Load, Reduce, ReduceKind, Scalar, loads, walk
 from pumice.plan.dtypes import DType
 
 _DEEPEST = 16  # Pointwise operators between the first product and the softmax.
@@ -108,7 +108,7 @@ def _expanded(node: Softmax) -> list[Node]:
     result, nodes = node.stores[0].tensor, []
     rows = tuple(axis for axis in node.axes if axis is not node.along)
 
-    def row_value(name: str, kind: ops.ReduceKind, term: Scalar) -> Scalar:
+    def row_value(name: str, kind: ReduceKind, term: Scalar) -> Scalar:
         tensor = Tensor(f"{result}_{name}", tuple(axis.extent for axis in rows), term.dtype)
         whole = ops.reduce(kind, (node.along.extent,), lambda at: substitute(term, {node.along: at[0]}))
         nodes.append(define(tensor, rows, whole, node.origins))

@@ -51,7 +51,7 @@ def lay_out(graph: Graph) -> Graph:
 
 def _contiguous_for_templates(graph: Graph) -> dict[Tensor, int]:
     """The axis of each template operand along which its wide loads go."""
-    wanted = {}
+    wanted: dict[Tensor, int] = {}
     for node in graph.nodes:
         if isinstance(node, MatMul):
             operands = [(node.a, node.k), (node.b, node.k)]
