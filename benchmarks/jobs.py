@@ -151,12 +151,14 @@ JOBS = {"pumice": PumiceJob, "torch": PeerJob, "context": ContextJob}
 
 def serve(connection, kind, *arguments):
     """Makes a job, then calls the methods that the parent names, until it hangs up."""
-    torch.set_num_threads(1)
+    usual_threads = torch.get_num_threads()
     torch.set_grad_enabled(False)
     job = None
     try:
         while True:
             method, *options = connection.recv()
+            # Jobs prepare side by side, but each is timed alone, as in a user's process.
+            torch.set_num_threads(usual_threads if method == "time" else 1)
             try:
                 job = job or JOBS[kind](*arguments)
                 connection.send(getattr(job, method)(*options))

@@ -18,7 +18,8 @@ def is_defined(sample):
     results, _, random = sample.eager
     if sample.op.name in _UNINITIALIZED:
         return results[0].numel() <= sample.leaves[0].numel()
-    return not (random or sample.op.has_nondeterministic_output)
+    # PyTorch 2.11 does not mark them yet.
+    return not (random or getattr(sample.op, "has_nondeterministic_output", "empty" in sample.op.name))
 
 
 def tolerances(op, dtype):
