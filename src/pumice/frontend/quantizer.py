@@ -115,8 +115,8 @@ def _by_channel(weight: torch.Tensor) -> Quantized:
 def _half_scale(scale: torch.Tensor) -> torch.Tensor:
     """Rounded up where halves are sparse, so that no weight falls outside the levels."""
     rounded = scale.half()
-    raised: torch.Tensor = torch.where(rounded.float() < scale * 0.999, rounded + 2.0**-24, rounded)
-    return torch.clamp(raised, min=2.0**-24)
+    raised: torch.Tensor = torch.where(rounded.float() < scale * 0.999, rounded + 2.0**-24, rounded).clamp(min=2.0**-24)
+    return raised
 
 
 def _rows_at_once(weight: torch.Tensor) -> int:
