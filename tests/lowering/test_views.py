@@ -12,6 +12,7 @@ def rearrangements(x):
         x[:, 1:, ::3].flip(0, 2),
         x.roll((2, -9), (1, 2)),
         x.roll(5),
+        *torch.unbind_copy(x, -2),
         x.repeat(2, 1, 1, 2),
         x.unfold(2, 3, 2),
         x.diagonal(1, 1, 2),

@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 from pumice.errors import LoweringError
 from pumice.frontend import prequantized
 from pumice.frontend.effects import drop_effect_tokens
+from pumice.frontend.predictions import corrected_predictions
 from pumice.frontend.recurrent import layers_kept_whole
 from pumice.frontend.trees import argument_tree, tree_of
 from pumice.plan.tree import Tree
@@ -111,7 +112,7 @@ def _decomposed(
     )
     table |= prequantized.decompositions()
     try:
-        with warnings.catch_warnings(), layers_kept_whole():
+        with warnings.catch_warnings(), layers_kept_whole(), corrected_predictions():
             warnings.simplefilter("ignore", FutureWarning)  # PyTorch's, about its own internals.
             decomposed: ExportedProgram = program.run_decompositions(
                 {op: rule for op, rule in table.items() if not whole(op)}

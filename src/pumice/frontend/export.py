@@ -12,6 +12,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from pumice.errors import FileFormatError, LoweringError, PumiceWarning
+from pumice.frontend.predictions import corrected_predictions
 from pumice.frontend.recurrent import layers_kept_whole
 
 
@@ -56,7 +57,7 @@ def _export(module: torch.nn.Module, example_inputs: Any, dynamic_shapes: Any) -
     else:
         args, kwargs = tuple(examples) if isinstance(examples, tuple | list) else (examples,), {}
     try:
-        with layers_kept_whole():
+        with layers_kept_whole(), corrected_predictions():
             return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
     except Exception as error:
         raise LoweringError(f"torch.export could not capture {name}. {type(error).__name__}: {error}") from error

@@ -258,5 +258,7 @@ def histogram(x: Value, edges: Value, *, weight: Value | None, density: bool) ->
 
 @decomposes(aten.unique_consecutive.default)
 def unique_consecutive(x: torch.Tensor, inverse: bool = False, counts: bool = False, dim: int | None = None) -> Any:
-    """It runs on the host, but along dimension -1 PyTorch predicts a shape that its own kernel does not give."""
-    return aten.unique_consecutive(x, inverse, counts, max(x.dim() - 1, 0)) if dim == -1 else NotImplemented
+    """It runs on the host. PyTorch mispredicts its shapes along dimension -1, and those of results not asked for."""
+    if dim is None or (dim >= 0 and inverse and counts):
+        return NotImplemented
+    return aten.unique_consecutive(x, True, True, dim % max(x.dim(), 1))

@@ -1,0 +1,43 @@
+"""Corrects what PyTorch predicts of some operators while tracing, where its own kernels give something else.
+
+PyTorch 2.11 traces counts and inverse indices with the dtype of the input.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch._subclasses.fake_impls import op_implementations_dict
+
+aten = torch.ops.aten
+
+
+def _unique(predict: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    values, *numbers = predict(*args, **kwargs)
+    return values, *(x.new_empty(x.shape, dtype=torch.int64) for x in numbers)
+
+
+def _bincount(predict: Callable[..., Any], mode: Any, op: Any, x: Any, weights: Any = None, minlength: Any = 0) -> Any:
+    counts = predict(mode, op, x, weights, minlength)
+    dtype = torch.int64 if weights is None else torch.float32 if weights.dtype is torch.float32 else torch.float64
+    return counts.new_empty(counts.shape, dtype=dtype)
+
+
+_CORRECTIONS: dict[Any, Callable[..., Any]] = {
+    aten._unique2.default: _unique,
+    aten.unique_dim.default: _unique,
+    aten.unique_consecutive.default: _unique,
+    aten.bincount.default: _bincount,
+}
+
+
+@contextmanager
+def corrected_predictions() -> Iterator[None]:
+    usual = {op: op_implementations_dict[op] for op in _CORRECTIONS if op in op_implementations_dict}
+    op_implementations_dict.update({op: functools.partial(_CORRECTIONS[op], predict) for op, predict in usual.items()})
+    try:
+        yield
+    finally:
+        op_implementations_dict.update(usual)
