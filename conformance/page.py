@@ -27,7 +27,9 @@ _METHOD = """\
 
 Each sample's tensors become inputs of an exported module, which is compiled with the default options, run, and
 compared with eager PyTorch on the CPU: shapes, dtypes, values, and any arguments that it mutates. An entry gets the
-worst verdict of its samples, so one sample on the host makes the entry a host entry.
+worst verdict of its samples, so one sample on the host makes the entry a host entry. A run that draws only some
+samples can therefore overstate the share: `linalg.norm`, for one, needs the host only for norms that take singular
+values. A random operator counts if some sample of it, such as an empty one, draws no numbers.
 
 | verdict | meaning |
 | --- | --- |
@@ -37,7 +39,7 @@ worst verdict of its samples, so one sample on the host makes the entry a host e
 | wrong | a result differs from PyTorch's |
 | crashed | any other exception, a dead process, or a time or memory limit passed |
 | no export | not counted: `torch.export` fails on every sample, or its program differs from eager in PyTorch itself |
-| undefined | not counted: every result is random or uninitialized. A wrong shape or dtype, or a crash, still counts |
+| undefined | not counted: results are random or uninitialized, or the CPU has none. A wrong shape or a crash counts |
 
 Integers and Booleans must be equal. Floats must be within the tolerance that PyTorch's tests give its own compiler
 (in float32, 1.3e-5 relative plus 1.5e-5), or the entry's own where OpInfo states a wider one. Past that, the sample is
@@ -82,11 +84,12 @@ def _runs(results):
     for result in results:
         if result.machine:
             runs[result.machine, result.job.samples, result.job.seed].append(result)
-    rows = [
-        [machine, samples or "all", seed, ", ".join(_dtypes(own)), len(own)]
-        for (machine, samples, seed), own in runs.items()
-    ]
-    return _table(["device", "samples an entry", "seed", "dtypes", "verdicts"], rows)
+    rows = []
+    for (machine, samples, seed), own in runs.items():
+        entries = list(dict.fromkeys(f"`{result.job.entry}`" for result in own))
+        which = ", ".join(entries) if len(entries) <= 8 else len(entries)
+        rows.append([machine, which, f"up to {samples}" if samples else "all", seed, len(own)])
+    return _table(["run on", "entries", "samples of each", "seed", "verdicts"], rows)
 
 
 def _exceptions(by_entry, verdicts, *, reasons):
