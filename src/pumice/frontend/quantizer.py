@@ -115,8 +115,7 @@ def _by_channel(weight: torch.Tensor) -> Quantized:
 def _half_scale(scale: torch.Tensor) -> torch.Tensor:
     """Rounded up where halves are sparse, so that no weight falls outside the levels."""
     rounded = scale.half()
-    raised: torch.Tensor = torch.where(rounded.float() < scale * 0.999, rounded + 2.0**-24, rounded).clamp(min=2.0**-24)
-    return raised
+    return torch.where(rounded.float() < scale * 0.999, rounded + 2.0**-24, rounded).clamp(min=2.0**-24)
 
 
 def _rows_at_once(weight: torch.Tensor) -> int:
@@ -139,7 +138,7 @@ def _search(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Ten
     care /= care.sum(2, keepdim=True)
 
     def mean(values: torch.Tensor) -> torch.Tensor:
-        return (care * values).sum(2, keepdim=True)
+        return torch.sum(care * values, 2, keepdim=True)
 
     centre = mean(x)
     centred = x - centre
