@@ -204,6 +204,7 @@ def test_a_number_that_only_says_where_stays_on_the_device():
         program(*step(29))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="PyTorch 2.11 cannot export it")
 def test_indexing_by_a_tensor_of_no_axes():
     x = torch.randn(4, 5)
     program = check(lambda x, i: (x[i], x[:, i]), x, torch.tensor(2), more_inputs=[(x, torch.tensor(-4))])

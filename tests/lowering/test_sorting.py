@@ -60,10 +60,17 @@ def test_topk_with_dynamic_sizes():
 
 
 def test_order_statistics():
+    def run(x, y):
+        return *x.median(1), *x.nanmedian(1), x.median(), y.median(), *y[:, :12].mode(1)
+
+    check(run, AWKWARD, few_values(4, 30))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="PyTorch 2.11 cannot export it")
+def test_quantiles():
     def run(x, y, q):
         quantiles = [y.quantile(q, 1, interpolation=how) for how in ("linear", "lower", "nearest", "midpoint")]
-        gaps = *x.median(1), *x.nanmedian(1), x.median(), x.nanquantile(0.3, 1), x[:, :4].quantile(0.5, 1)
-        return quantiles, gaps, y.median(), *y[:, :12].mode(1)
+        return quantiles, x.nanquantile(0.3, 1), x[:, :4].quantile(0.5, 1)
 
     check(run, AWKWARD, few_values(4, 30), torch.tensor([0, 0.37, 1]))
 

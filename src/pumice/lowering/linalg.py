@@ -4,6 +4,7 @@ Each column of an elimination is a pass over the whole batch, so the order of a 
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from pumice.ir import ops
 from pumice.ir.index import Index
@@ -12,7 +13,7 @@ from pumice.lowering import functions as fn
 from pumice.lowering.builder import check, result, settle
 from pumice.lowering.products import transposed
 from pumice.lowering.reducing import best_position, first_where, mapped, reduced
-from pumice.lowering.registry import aten, lowers
+from pumice.lowering.registry import aten, decomposes, lowers
 from pumice.lowering.value import Declined, Position, Value, broadcast_shapes, generate
 from pumice.lowering.views import joined, narrowed, tril, triu
 from pumice.plan.dtypes import DType
@@ -54,6 +55,22 @@ def check_errors(info: Value, name: str) -> tuple[()]:
     fault = "is not positive-definite" if "cholesky" in name else "is singular"
     check(info, lambda column: column > 0, f"a matrix given to {name} {fault}, at column {{value}}")
     return ()
+
+
+def _raising(operator: Any, variant: Any) -> None:
+    """PyTorch says these as their `_ex` variant and a separate check, which version 2.11 then drops as dead code."""
+
+    @decomposes(operator)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        *results, _info = variant(*args, **kwargs, check_errors=True)
+        return results[0] if len(results) == 1 else tuple(results)
+
+
+_raising(aten.linalg_inv.default, aten.linalg_inv_ex.default)
+_raising(aten.linalg_solve.default, aten.linalg_solve_ex.default)
+_raising(aten.linalg_cholesky.default, aten.linalg_cholesky_ex.default)
+_raising(aten.linalg_lu_factor.default, aten.linalg_lu_factor_ex.default)
+_raising(aten.linalg_ldl_factor.default, aten.linalg_ldl_factor_ex.default)
 
 
 def _substituted(a: Value, b: Value, *, upper: bool, unit: bool = False) -> Value:
