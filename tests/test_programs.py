@@ -259,3 +259,11 @@ def test_what_cannot_be_compiled_says_why(arguments, options, message):
 def test_training_mode_warns():
     with pytest.warns(pumice.PumiceWarning, match="training mode"):
         pumice.compile(nn.Linear(2, 2), (torch.ones(2),))
+
+
+def test_one_short_reduction_both_beside_and_inside_another():
+    def model(x, w):
+        sums = x.sum(1)
+        return (w * sums).sum(1) + sums
+
+    check(model, torch.randn(8, 8), torch.randn(8, 8))

@@ -93,9 +93,11 @@ def _accumulate(
     running: list[Scalar] = list(totals)
     for start in range(0, len(positions), width):
         for exists, run in itertools.groupby(positions[start : start + width], key=lambda position: position[1]):
-            rewrites = [Rewriter({node.var: position for node in group}) for position, _ in run]
+            # A variable at a time, since one reduction of the group may also occur inside another.
+            places = [position for position, _ in run]
+            rewrites = {node.var: [Rewriter({node.var: at}) for at in places] for node in group}
             running = [
-                ops.where(exists, _steps(node, total, [rewrite(node.body) for rewrite in rewrites]), total)
+                ops.where(exists, _steps(node, total, [rewrite(node.body) for rewrite in rewrites[node.var]]), total)
                 for node, total in zip(group, running, strict=True)
             ]
     for total, name in zip(totals, body.values(running), strict=True):
