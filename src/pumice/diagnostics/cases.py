@@ -25,7 +25,7 @@ class Case:
 
 
 def _special_values(x: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    return x.isnan(), x.isinf(), x.tanh(), x.sigmoid(), x.relu(), x.round(), x - x
+    return x.isnan(), x.isinf(), x.tanh(), x.sigmoid(), x.relu(), x.round(), x - x, x * 0
 
 
 def _integers(a: torch.Tensor, b: torch.Tensor) -> tuple[torch.Tensor, ...]:
