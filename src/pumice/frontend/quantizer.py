@@ -150,7 +150,8 @@ def _search(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Ten
         average = mean(levels)
         covariance, variance = mean(levels * centred), mean((levels - average).square_())
         fitted = covariance / variance
-        better = (covariance * fitted > explained) & ((centre / fitted).abs() < 64)
+        # No line runs through a group whose weights all take one level, whatever rounding makes of its variance.
+        better = (covariance * fitted > explained) & (variance > 0.01) & ((centre / fitted).abs() < 64)
         scale, zero = torch.where(better, fitted, scale), torch.where(better, average - centre / fitted, zero)
         explained = torch.where(better, covariance * fitted, explained)
     offset, scale = zero * scale, _half_scale(scale)
