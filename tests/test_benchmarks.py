@@ -38,6 +38,7 @@ def test_a_ratio_is_against_the_fastest_sound_peer_of_that_precision():
     assert report.ratio(Row("minilm", "pumice", "fp16", "fp16", 2.0, right=False), rows) is None
 
 
+@pytest.mark.slow
 def test_a_model_that_fails_does_not_lose_the_others(tmp_path, request):
     results, profile = tmp_path / "results.json", tmp_path / "profile.txt"
     words = ["absent", "rife_warp", "--variants", "fp32", "--peers", "--json", results, "--profile", profile]

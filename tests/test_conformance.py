@@ -59,6 +59,7 @@ def test_the_judge_notices(entry, dtype, spoil):
     assert judging.fault(sample, spoil(right), arguments)
 
 
+@pytest.mark.slow
 def test_a_worker_that_is_killed_costs_one_entry_and_the_run_resumes(tmp_path):
     def run(*options):
         command = [sys.executable, "-m", "conformance", "neg", "abs", "--dtypes", "int64", "--samples", "1", *options]

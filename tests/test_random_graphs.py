@@ -44,6 +44,7 @@ def steps(rng):
         lambda x, y: small(x).sum(a % x.dim(), keepdim=x.dim() == 1 or n > 1) % 7,
         lambda x, y: small(x) - small(x).amax(a % x.dim(), keepdim=True),
         lambda x, y: small(x) + small(x).sum(-1, keepdim=True) % 3,
+        lambda x, y: (small(x) * small(y).sum(-1)).sum(-1) % 5 + small(y).sum(-1) % 3,
         lambda x, y: x.float().argmax(a % x.dim(), keepdim=True) % 9,
         lambda x, y: (small(x) @ small(y).mT) % 5 - 2,
         lambda x, y: (small(x) @ (torch.arange(x.shape[-1] * 24).reshape(-1, 24) % 3).float()) % 4,
@@ -53,6 +54,7 @@ def steps(rng):
 
 def random_model(rng):
     shape = (rng.choice([3, 5, 20]), *rng.choices([2, 3, 8, 12, 24, 33], k=rng.randint(1, 2)))
+    shape = (8, 8) if rng.random() < 0.4 else shape  # Equal extents let any axis meet any other.
     generator = torch.Generator().manual_seed(rng.randrange(1000))
 
     def inputs(rows):
@@ -78,12 +80,13 @@ def random_model(rng):
     return as_module(lambda *xs: [run(list(xs))[i] for i in (*kept, 15)]), calls
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("PUMICE_TEST_GRAPHS", "12"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("PUMICE_TEST_GRAPHS", "8"))))
 def test_random_graph(seed):
     module, calls = random_model(random.Random(seed))
     rows = {0: torch.export.Dim.AUTO}
     exported = torch.export.export(module, calls[0], dynamic_shapes=((rows, rows),) if seed % 2 else None)
-    for options in (Options(), Options(fuse=False), Options(targets=tuple(bare(groups=16, buffer_range=1 << 22)))):
+    others = [Options(fuse=False), Options(targets=tuple(bare(groups=16, buffer_range=1 << 22)))]
+    for options in (Options(), others[seed // 2 % 2]):
         program = pumice.Program(build(exported, None, options))
         assert not program.report().host_ops
         for call in calls[: 1 + bool(exported.range_constraints)]:

@@ -176,6 +176,7 @@ def test_a_hugging_face_pipeline(programs):
 
 
 @pytest.mark.network
+@pytest.mark.slow
 def test_a_sentence_transformer(programs):
     require(importlib.util.find_spec("sentence_transformers"), "sentence-transformers")
     from sentence_transformers import SentenceTransformer

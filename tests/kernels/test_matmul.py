@@ -1,6 +1,7 @@
 """The product template: every kind of tiling, on shapes with tails, in both orientations and precisions."""
 
 import dataclasses
+import os
 from random import Random
 
 import pytest
@@ -14,7 +15,7 @@ from pumice.plan.dtypes import DType
 from pumice.plan.steps import steps
 from pumice.plan.target import Feature, MatrixShape, Target
 from pumice.vulkan import open_device
-from tests.support import check, require
+from tests.support import check
 
 
 def random(*shape):
@@ -75,7 +76,9 @@ def test_portable_tilings(monkeypatch, name, precision, tiling):
 @pytest.mark.parametrize(("name", "numbers"), MATRIX)
 def test_matrix_tilings(monkeypatch, name, numbers):
     shape = fragment(open_device().target)
-    require(shape, "a device with cooperative matrices")
+    if not shape and not os.environ.get("PUMICE_TEST_MATRIX"):
+        pytest.skip("this device has no cooperative matrices")
+    assert shape
     rows, columns, depth, *rest = numbers
     tiling = Tiling("matrix", rows * shape.m, columns * shape.n, depth * shape.k, *rest)
     for kernel in check_with(monkeypatch, tiling, name, "fp16"):

@@ -107,7 +107,6 @@ def encoder(request):
     return pumice.compile(Encoder().eval(), (torch.ones(2, 5).long(),), dynamic_shapes=shapes, **request.param)
 
 
-@pytest.mark.matrix
 def test_a_dynamic_model_gives_the_same_bits(run_both_ways, encoder):
     rng = np.random.default_rng(0)
     shapes = [(2, 5), (3, 200), (2, 5), *((2, length) for length in range(6, 24)), (2, 5)]
