@@ -57,6 +57,10 @@ def primitive(node: Apply, operands: Sequence[str], target: Target) -> str:
             return f"bit_cast<{type_name(node.dtype)}>({a})"
         case "sub" if a == b and dtype.is_float:  # Slang folds x - x to zero, which is wrong for inf and NaN.
             return f"{a} + -{a}"
+        case "mul" if target.software and ops.const(0, DType.F32) in node.arguments:
+            # lavapipe folds a product with a literal zero, and loses its NaN or its sign.
+            bits = f"asuint({b if node.arguments[0] is ops.const(0, DType.F32) else a})"
+            return f"asfloat(select(({bits} & 0x7f800000u) == 0x7f800000u, 0x7fc00000u, {bits} & 0x80000000u))"
         case "mul" | "div" if target.software and dtype.is_float and ops.const(0, dtype) in node.arguments:
             # lavapipe takes x * 0 and 0 / x for zero even where they are NaN, but not so for a negative zero.
             zero = node.arguments.index(ops.const(0, dtype))
