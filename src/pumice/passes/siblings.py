@@ -9,7 +9,7 @@ from collections.abc import Hashable, Sequence
 
 from pumice.ir import ops
 from pumice.ir.algebra import known_multiple
-from pumice.ir.bindings import bindings_needed
+from pumice.ir.bindings import fits_bindings
 from pumice.ir.graph import NEXT_RESULT, RESULT, Graph, MatMul, Node, Role, Store, Tensor
 from pumice.ir.index import Index, Var, total
 from pumice.ir.ranges import step
@@ -37,7 +37,7 @@ def merge_gated_products(graph: Graph, target: Target) -> Graph:
             continue
         if store.base or gate in replaced or readers[0] in replaced or not overwritten.isdisjoint(gate.reads):
             continue
-        if (pair := _paired(gate, readers[0], target)) and _fits(pair, target):
+        if (pair := _paired(gate, readers[0], target)) and fits_bindings(pair, target):
             replaced |= {gate: None, readers[0]: pair}
     return graph.with_nodes(filter(None, (replaced.get(node, node) for node in graph.nodes)))
 
@@ -81,7 +81,7 @@ def merge_sibling_products(graph: Graph, target: Target) -> Graph:
                 merged = (
                     _side_by_side(family[:count], target) for count in range(min(len(family), _MOST_SIBLINGS), 1, -1)
                 )
-                node = next((x for x in merged if x and _fits(x, target)), family[0])
+                node = next((x for x in merged if x and fits_bindings(x, target)), family[0])
                 nodes.append(node)
                 family = [x for x in family if x.writes[0] not in node.writes]
     return graph.with_nodes(nodes) if len(nodes) < len(graph.nodes) else graph
@@ -165,7 +165,3 @@ def _left_operand(node: MatMul) -> Hashable:
     axes = {"batch": node.axes[0], "m": node.axes[1], "k": node.k}
     common = {axis: _common_axis(name, axis.extent) for name, axis in axes.items()}
     return Rewriter(common)(node.a), *common.values(), node.precision
-
-
-def _fits(node: Node, target: Target) -> bool:
-    return bindings_needed(node, {*node.reads, *node.writes}, target) <= target.limits.bindings

@@ -11,7 +11,7 @@ import operator
 
 from pumice.ir import ops
 from pumice.ir.algebra import flatten, unflatten
-from pumice.ir.bindings import bindings_needed
+from pumice.ir.bindings import fits_bindings
 from pumice.ir.graph import NEXT_RESULT, RESULT, Graph, Loops, MatMul, Node, Role, Store, Tensor
 from pumice.ir.index import Index, Var, product
 from pumice.ir.rewrite import Rewriter
@@ -36,9 +36,9 @@ def split_deep_products(graph: Graph, target: Target) -> Graph:
         partial, sums = _split(node, _parts(node, target, _LONGER_NORM))
         reader = min(graph.readers.get(node.writes[0], ()), key=graph.order.__getitem__, default=None)
         joined = reader and reader not in replaced and _joined(sums, reader, graph)
-        if reader and joined and _fits(joined, target):
+        if reader and joined and fits_bindings(joined, target):
             replaced |= {node: (partial,), reader: (joined,)}
-        elif (parts := _parts(node, target, _DISPATCH)) > 1 and _fits(sums, target):
+        elif (parts := _parts(node, target, _DISPATCH)) > 1 and fits_bindings(sums, target):
             replaced[node] = _split(node, parts)
     return graph.with_nodes(x for node in graph.nodes for x in replaced.get(node, (node,)))
 
@@ -102,7 +102,3 @@ def _joined(sums: Loops, reader: Node, graph: Graph) -> Loops | None:
 
 def _offset(node: Node) -> Index:
     return flatten(node.axes, [axis.extent for axis in node.axes])
-
-
-def _fits(node: Node, target: Target) -> bool:
-    return bindings_needed(node, {*node.reads, *node.writes}, target) <= target.limits.bindings
