@@ -107,6 +107,17 @@ def test_scans_of_an_unbounded_length():
     )
 
 
+def test_a_length_that_is_the_product_of_unbounded_sizes():
+    """Its bound is far past 32 bits, which no constant in a kernel may be."""
+
+    def run(x):
+        return x.flatten().sort(stable=True), torch.histc(x, 4, 0, 3)
+
+    sizes, inputs = [dict.fromkeys((0, 1), Dim.DYNAMIC)], [(few_values(*shape),) for shape in ((3, 16), (70, 90))]
+    program = check(run, *inputs[0], dynamic_shapes=sizes, more_inputs=inputs[1:])
+    assert program.report().dispatches <= 14
+
+
 def test_searching():
     def run(edges, x, order):
         return (

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Mapping
 
 from pumice.ir.index import (
+    INT32_MAX,
     Atom,
     Binary,
     Div,
@@ -33,7 +34,7 @@ def interval(index: Index) -> tuple[int, int]:
         case Symbol():
             return index.low, index.high
         case Var():
-            return 0, max(interval(index.extent)[1] - 1, 0)
+            return 0, max(longest(index.extent) - 1, 0)
         case Lookup():
             low = interval(index.low)[0]
             return low, max(low, interval(index.high)[1])
@@ -55,6 +56,11 @@ def interval(index: Index) -> tuple[int, int]:
             low, high = min(corners), max(corners)
         least, greatest = least + low, greatest + high
     return least, greatest
+
+
+def longest(extent: Index) -> int:
+    """The most that an axis or a loop can be. A call that would count past 32 bits is refused before it runs."""
+    return extent if isinstance(extent, int) else min(interval(extent)[1], INT32_MAX)
 
 
 @functools.lru_cache(CACHE_SIZE)

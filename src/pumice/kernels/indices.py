@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 
-from pumice.ir.index import Atom, Binary, Div, Index, Max, Min, terms
+from pumice.errors import LoweringError
+from pumice.ir.index import INT32_MAX, Atom, Binary, Div, Index, Max, Min, terms
 from pumice.ir.ranges import known_le
 
 
 def spell_size(index: Index, atom: Callable[[Atom], str]) -> str:
     """A polynomial, given a name for each of its atoms."""
+    if any(not -INT32_MAX - 1 <= coefficient <= INT32_MAX for _, coefficient in terms(index)):
+        raise LoweringError(f"a kernel would have to count past 32 bits, to {index}. Use smaller tensors.")
     parts = [
         " * ".join([*map(atom, atoms), *([str(coefficient)] if coefficient != 1 or not atoms else [])])
         for atoms, coefficient in terms(index)

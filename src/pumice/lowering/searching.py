@@ -7,7 +7,7 @@ import torch
 from pumice.ir import ops
 from pumice.ir.algebra import unflatten
 from pumice.ir.index import Index
-from pumice.ir.ranges import interval
+from pumice.ir.ranges import longest
 from pumice.ir.scalar import Operand, Scalar
 from pumice.lowering.builder import check, checked_index, result, settle
 from pumice.lowering.reducing import mapped, reduced
@@ -29,7 +29,7 @@ def bisect(extent: Index, precedes: Callable[[Index], Scalar], length: Index | N
         return ops.where(above, middle + 1, low), ops.where(above, high, middle)
 
     start = ops.const(0, DType.I32), ops.scalar(extent if length is None else length, DType.I32)
-    return ops.fold(interval(extent)[1].bit_length(), start, halve)[0]
+    return ops.fold(longest(extent).bit_length(), start, halve)[0]
 
 
 @lowers(aten.searchsorted.Tensor, aten.searchsorted.Scalar)

@@ -12,7 +12,7 @@ import torch
 from pumice.ir import ops
 from pumice.ir.algebra import ceil_div
 from pumice.ir.index import Index
-from pumice.ir.ranges import hint, interval, minimum
+from pumice.ir.ranges import hint, longest, minimum
 from pumice.ir.scalar import Operand, ReduceKind, Scalar
 from pumice.lowering.builder import check, checked_index, result, settle
 from pumice.lowering.indexing import gathered
@@ -34,7 +34,8 @@ KINDS: dict[str, ReduceKind] = {
 
 _BLOCK_BITS = 9
 _BLOCK = 1 << _BLOCK_BITS
-_LONGEST_WALK = 8192  # Two levels of blocks bring any length down to this.
+_LONGEST_WALK = 8192
+_MOST_LEVELS = 2  # Of blocks. They bring any length down to that.
 
 
 def over_ranges(kind: ReduceKind, x: Value, dim: int, edges: Value) -> Value:
@@ -43,7 +44,7 @@ def over_ranges(kind: ReduceKind, x: Value, dim: int, edges: Value) -> Value:
     A long range is its two ragged ends and the totals of the blocks between, so no thread has far to walk.
     """
     levels = [x.widened()]
-    while interval(levels[-1].shape[dim])[1] > _LONGEST_WALK:
+    while len(levels) <= _MOST_LEVELS and longest(levels[-1].shape[dim]) > _LONGEST_WALK:
         levels.append(settle(_block_totals(kind, levels[-1], dim), pinned=True))
     nothing = ops.identity(kind, levels[0].dtype)
 

@@ -12,7 +12,7 @@ from pumice.ir import ops
 from pumice.ir.algebra import ceil_div
 from pumice.ir.graph import Loops, Store
 from pumice.ir.index import INT32_MAX, Index, Var
-from pumice.ir.ranges import clamp, interval, known_le, minimum
+from pumice.ir.ranges import clamp, known_le, longest, minimum
 from pumice.ir.scalar import Operand, Scalar
 from pumice.lowering.builder import check, current, require, result, settle
 from pumice.lowering.indexing import gathered, with_an_axis
@@ -26,6 +26,7 @@ from pumice.plan.dtypes import DType
 
 _FIRST_FAN_IN = 128
 _FAN_IN = 32  # With the first, three passes sort a vocabulary of 130,000.
+_MOST_PASSES = 4  # The last merges all that is left, so an unbounded axis costs no more dispatches than this.
 
 
 class Sorted(NamedTuple):
@@ -36,10 +37,12 @@ class Sorted(NamedTuple):
 def sort_keys(keys: Value, dim: int, keep: int = INT32_MAX) -> Sorted:
     """Sorts integers. No more than the first `keep` are given."""
     state = Sorted(keys, positions(keys, [dim]))
-    runs, run, fan_in = interval(keys.shape[dim])[1], 1, _FIRST_FAN_IN
+    runs, run, fan_in = longest(keys.shape[dim]), 1, _FIRST_FAN_IN
     if runs <= 1 or keys.numel == 0 or keep == 0:
         return state
-    while runs > fan_in and not (run == 1 and pairs_are_cheap(keys, dim)):
+    for _ in range(_MOST_PASSES - 1):
+        if runs <= fan_in or (run == 1 and pairs_are_cheap(keys, dim)):
+            break
         state = _merged(state, dim, run, fan_in, keep)
         runs, run, fan_in = -(-runs // fan_in), min(run * fan_in, keep), _FAN_IN
     return _merged(state, dim, run, None, keep)
@@ -108,7 +111,7 @@ def stable_sort(x: Value, *, dim: int, descending: bool) -> tuple[Value, Value]:
 def topk(x: Value, k: Index, dim: int, largest: bool, _sorted: bool) -> tuple[Value, Value]:
     line, dim = with_an_axis(x), normalize_dim(dim, x.rank)
     require(k, line.shape[dim], "top-k asks for more elements than there are")
-    best = order(line, dim, descending=largest, keep=min(interval(k)[1], INT32_MAX))
+    best = order(line, dim, descending=largest, keep=longest(k))
     return _picked(line, dim, narrowed(best, dim, 0, k if x.rank else 1))
 
 
@@ -116,7 +119,7 @@ def topk(x: Value, k: Index, dim: int, largest: bool, _sorted: bool) -> tuple[Va
 def kthvalue(x: Value, k: Index, dim: int, _keepdim: bool) -> tuple[Value, Value]:
     line, dim = with_an_axis(x), normalize_dim(dim, x.rank)
     require(k, line.shape[dim], "kthvalue asks for more elements than there are")
-    return _picked(line, dim, narrowed(order(line, dim, keep=min(interval(k)[1], INT32_MAX)), dim, k - 1, 1))
+    return _picked(line, dim, narrowed(order(line, dim, keep=longest(k)), dim, k - 1, 1))
 
 
 def _numbers(line: Value, dim: int) -> Value:
