@@ -28,6 +28,7 @@ def parse_arguments():
     add("--dtypes", nargs="+", default=DTYPES, help=f"default: {' '.join(DTYPES)}")
     add("--samples", type=int, help="draw this many of each entry's samples; default: all")
     add("--seed", type=int, default=0, help="decides the samples drawn and their values")
+    add("--dynamic", action="store_true", help="export with every size dynamic that can be")
     add("--target", help="compile for this target, such as android; default: the local device")
     add("--workers", type=int, default=1)
     add("--seconds", type=float, default=300, help="the longest that one batch of samples may take")
@@ -61,7 +62,7 @@ def chosen_jobs(parser, arguments):
             parser.error(f"no OpInfo entry matches {pattern}; docs/operators.md lists them")
         entries += found
     pairs = ((entry, dtype) for dtype in dtypes for entry in dict.fromkeys(entries) if supports(entry, dtype))
-    return [Job(*pair, arguments.samples, arguments.seed) for pair in pairs]
+    return [Job(*pair, arguments.samples, arguments.seed, arguments.dynamic) for pair in pairs]
 
 
 def main():

@@ -50,6 +50,7 @@ elements that they point at.
 ```sh
 python -m conformance --workers 16 --page docs/operators.md    # everything
 python -m conformance 'fft\\..*' cumsum --dtypes half --samples 4 --seed 7
+python -m conformance --dynamic --samples 4 --results dynamic.jsonl
 python -m conformance --resume --retry wrong crashed
 ```
 

@@ -37,6 +37,7 @@ class Job:
     dtype: str
     samples: int | None = None  # How many to draw; None is all.
     seed: int = 0
+    dynamic: bool = False  # Every size that export can leave open is, with no upper bound.
 
 
 @dataclass(frozen=True)

@@ -95,5 +95,8 @@ class Batch(torch.nn.Module):
     def inputs(self):
         return ([sample.tensors() for sample in self.samples],)
 
+    def open_sizes(self):
+        return pytree.tree_map(lambda x: [torch.export.Dim.AUTO] * x.dim(), self.inputs())
+
     def forward(self, tensors):
         return [sample(own) for sample, own in zip(self.samples, tensors, strict=True)]

@@ -13,7 +13,7 @@ import pumice
 from conformance import judging, samples
 from conformance.results import Result, Verdict
 
-_BATCH = 12
+_BATCH = 24
 
 
 def run(job, options, progress=lambda text: None):
@@ -23,7 +23,7 @@ def run(job, options, progress=lambda text: None):
         drawn = samples.draw(job)
         verdicts, compared = [], 0
         for first in range(0, len(drawn), _BATCH):
-            for sample, verdict, detail in _verdicts(drawn[first : first + _BATCH], options, progress):
+            for sample, verdict, detail in _verdicts(drawn[first : first + _BATCH], job, options, progress):
                 verdicts.append((verdict, detail))
                 compared += verdict in (Verdict.GPU, Verdict.HOST, Verdict.WRONG) and judging.is_defined(sample)
                 if verdict.fails:
@@ -37,14 +37,16 @@ def run(job, options, progress=lambda text: None):
     return Result(job, verdict, detail, compared, seconds=round(time.monotonic() - start, 2))
 
 
-def _verdicts(chosen, options, progress):
+def _verdicts(chosen, job, options, progress):
     """Each sample with its verdict and the reason. A batch that fails as a whole is halved to find the culprit."""
     progress(f"samples {[sample.number for sample in chosen]}" if len(chosen) > 1 else str(chosen[0]))
     batch = samples.Batch(chosen).eval()
     exported = None
     try:
         with contextlib.redirect_stderr(io.StringIO()):  # A failing export prints its graph.
-            exported = torch.export.export(batch, batch.inputs())
+            exported = torch.export.export(
+                batch, batch.inputs(), dynamic_shapes=batch.open_sizes() if job.dynamic else None
+            )
         program = pumice.compile(exported, **options)
         (arguments,) = batch.inputs()
         results = program(arguments)
@@ -54,7 +56,7 @@ def _verdicts(chosen, options, progress):
             return
         size = 1 if exported is None else (len(chosen) + 1) // 2
         for first in range(0, len(chosen), size):
-            yield from _verdicts(chosen[first : first + size], options, progress)
+            yield from _verdicts(chosen[first : first + size], job, options, progress)
         return
     on_host = "; ".join(dict.fromkeys(f"{call.op} {call.reason}" for call in program.report().host_ops))
     for number, sample in enumerate(chosen):

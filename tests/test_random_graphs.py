@@ -49,6 +49,10 @@ def steps(rng):
         lambda x, y: (small(x) @ small(y).mT) % 5 - 2,
         lambda x, y: (small(x) @ (torch.arange(x.shape[-1] * 24).reshape(-1, 24) % 3).float()) % 4,
         lambda x, y: small(x).slice_scatter(small(x)[..., :1] + 1, -1, 0, 1),
+        lambda x, y: small(x).cumsum(a % x.dim()) % 5,
+        lambda x, y: small(x).flatten().argsort(stable=True).view(x.shape) % 7,
+        lambda x, y: small(x).scatter_add(-1, y.long() % x.shape[-1], small(y)) % 6,
+        lambda x, y: torch.cat([-small(x)[..., x.shape[-1] // 2 :], small(x)[..., : x.shape[-1] // 2]], -1) + small(x),
     ]
 
 
@@ -83,7 +87,7 @@ def random_model(rng):
 @pytest.mark.parametrize("seed", range(int(os.environ.get("PUMICE_TEST_GRAPHS", "8"))))
 def test_random_graph(seed):
     module, calls = random_model(random.Random(seed))
-    rows = {0: torch.export.Dim.AUTO}
+    rows = dict.fromkeys(range(1 + seed // 4 % 2), torch.export.Dim.AUTO)
     exported = torch.export.export(module, calls[0], dynamic_shapes=((rows, rows),) if seed % 2 else None)
     others = [Options(fuse=False), Options(targets=tuple(bare(groups=16, buffer_range=1 << 22)))]
     for options in (Options(), others[seed // 2 % 2]):
