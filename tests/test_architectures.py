@@ -88,7 +88,7 @@ PUBLISHED = {
     "audio-spectrogram-transformer": (STACK | {"max_length": 40, "num_mel_bins": 32}, spectrogram),
 }
 OTHER_SIZES = {text: ((3, 7), (1, 21)), sound: ((1, 333),), image: ((3,),)}
-DYNAMIC = {"roberta", "deberta-v2", "gpt2", "qwen3", "gemma2", "wav2vec2", "convnextv2"}
+DYNAMIC = {"roberta", "deberta-v2", "gpt2", "qwen3", "gemma2", "mixtral", "wav2vec2", "convnextv2"}
 QUICK = {"deberta-v2", "swin", "wav2vec2"}
 
 

@@ -9,7 +9,7 @@ from transformers.integrations.executorch import TorchExportableModuleForDecoder
 
 import pumice
 from pumice.plan.sizes import evaluate
-from tests.support import assert_matches
+from tests.support import assert_matches, check
 
 pytestmark = pytest.mark.filterwarnings("ignore:While compiling, we found certain side effects")
 
@@ -71,8 +71,28 @@ def test_prompts_and_steps_give_the_logits_of_one_pass(llama, cuts):
 
 
 def test_half_precision(llama):
-    model, source, _ = llama
-    assert_decodes(pumice.compile(source, precision="fp16", fallback="error"), model, (9, 10, 11), "fp16")
+    model, source, full = llama
+    program = pumice.compile(source, precision="fp16", fallback="error")
+    assert_decodes(program, model, (9, 10, 11), "fp16")
+    assert program.report().state_bytes < 0.51 * full.report().state_bytes
+
+
+def test_a_cache_that_is_also_read_exactly_stays_float32():
+    class Cached(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("keys", torch.zeros(1, 1, 8, 16))
+            self.register_buffer("values", torch.zeros(1, 1, 8, 16))
+
+        def forward(self, x, position):
+            self.keys.index_copy_(2, position, x)
+            self.values.index_copy_(2, position, x)
+            return torch.nn.functional.scaled_dot_product_attention(x, self.keys, self.values), self.values * 1
+
+    x = torch.randn(1, 1, 2, 16)
+    program = check(Cached(), x, torch.tensor([1, 4]), precision="fp16")
+    assert torch.equal(program(x, torch.tensor([2, 3]))[1][:, :, 2:4], x)
+    assert program.report().state_bytes == (2 + 4) * 8 * 16
 
 
 def test_a_step_takes_five_barriers_a_layer(llama):

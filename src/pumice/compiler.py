@@ -25,7 +25,7 @@ from pumice.lowering.builder import Builder
 from pumice.lowering.method import find_constants, find_states, lower
 from pumice.lowering.registry import COMPLEX_LOWERINGS, DECOMPOSITIONS, LOWERINGS
 from pumice.options import Options
-from pumice.passes.pipeline import optimise
+from pumice.passes.pipeline import optimise, optimise_together
 from pumice.passes.variants import step_length
 from pumice.plan.model import Blob, Bundle, HostCall, Plan
 from pumice.plan.target import Target
@@ -92,7 +92,10 @@ class _Compilation:
                     _, step = self._optimise(method, Builder(target, self._options, own_states), {length.name: 1})
                     general = general.with_step(length, step)
             optimised.append(general)
-        nodes = [node for method in optimised for node in method.nodes if not isinstance(node, Check)]
+        segments = optimise_together([segment for method in optimised for segment in method.segments], self._options)
+        remaining = iter(segments)
+        optimised = [method.with_segments(remaining) for method in optimised]
+        nodes = [node for segment in segments for node in segment.nodes if not isinstance(node, Check)]
         choices = dict(zip(nodes, tuning.choose(nodes, target, self._options), strict=True))
         builder = PlanBuilder(target, choices, self.blobs, self._dump, self._options.storage)
         return builder.plan(optimised, self._options.precision, list(dict.fromkeys(notes)))

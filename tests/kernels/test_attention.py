@@ -95,6 +95,34 @@ def test_keys_past_the_mask_are_never_read(queries):
     assert torch.equal(program(q, k, v, mask), want)
 
 
+def many_cores():
+    return [dataclasses.replace(open_device().target, cores=64)]
+
+
+@pytest.mark.parametrize("function", [sdpa, written_out])
+def test_workgroups_share_the_keys_of_a_lone_query(function):
+    q, k, v = operands(1, 1300, 16, 6)
+    rows = [row for fill in (-math.inf, LOWEST) for row in awkward_mask(1300, fill)]
+    ends = [torch.zeros(1300).masked_fill(torch.arange(1300) >= end, -math.inf) for end in (128, 129, 513)]
+    masks = [row[None] for row in (*rows, *ends)]
+    others = [(q, k, v, mask) for mask in masks] + [(64 * q, k.round(), v, masks[0])]
+    program = fused(function, q, k, v, masks[0], more_inputs=others, targets=many_cores())
+    (segment,) = program.plan.methods[0].stages
+    assert [x.groups[0] for x in segment.dispatches if program.plan.kernels[x.kernel].name == "attention"] == [4 * 4]
+
+
+def test_shared_keys_of_any_length_before_a_half_precision_product():
+    def model(q, k, v, weight):
+        return sdpa(q, k, v).flatten(1) @ weight
+
+    def inputs(keys):
+        return (*operands(1, keys), torch.randn(32, 8))
+
+    length = {2: Dim("j", max=3000)}
+    options = {"dynamic_shapes": (None, length, length, None), "precision": "fp16", "targets": many_cores()}
+    fused(model, *inputs(2048), more_inputs=[inputs(1), inputs(130), inputs(2999)], **options)
+
+
 TILINGS = [
     RegisterTiling(lanes=1, team_rows=1, teams=16, splits=2, chunk=4, staged=2),
     RegisterTiling(lanes=4, team_rows=4, teams=3, splits=4, chunk=4, staged=1),

@@ -1,6 +1,6 @@
 """Puts one target's plan together."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from pumice.assembly.blocks import Blocks, WeightImages
@@ -32,9 +32,15 @@ class OptimisedMethod:
     step: "tuple[Symbol, OptimisedMethod] | None" = None  # What runs instead when that size is one.
 
     @property
-    def nodes(self) -> list[Node]:
-        own = [node for stage in self.stages if isinstance(stage, Graph) for node in stage.nodes]
-        return own + (self.step[1].nodes if self.step else [])
+    def segments(self) -> list[Graph]:
+        return [stage for stage in self.stages if isinstance(stage, Graph)] + (
+            self.step[1].segments if self.step else []
+        )
+
+    def with_segments(self, segments: Iterator[Graph]) -> "OptimisedMethod":
+        """Takes as many as it has, in their order."""
+        stages = [next(segments) if isinstance(stage, Graph) else stage for stage in self.stages]
+        return replace(self, stages=stages, step=self.step and (self.step[0], self.step[1].with_segments(segments)))
 
     def with_step(self, length: Symbol, step: "OptimisedMethod") -> "OptimisedMethod":
         """Unchanged, unless both are one segment that meets the host in the same way."""

@@ -28,6 +28,9 @@ NEXT_RESULT = Placeholder("next_result", DType.F32)
 SCORE = Placeholder("score", DType.F32)
 """In `Attention.score`: the plain dot product of a query and a key."""
 
+PEAK, WEIGHTS = Placeholder("peak", DType.F32), Placeholder("weights", DType.F32)
+"""In an attention's stores: a finite bound on the row's scores, and the sum of exp(score - PEAK) along it."""
+
 ALL_KEYS = ops.const(INT32_MAX, DType.I32)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from pumice.ir import ops
 from pumice.ir.algebra import ceil_div, known_multiple, round_up
-from pumice.ir.graph import ALL_KEYS, RESULT, SCORE, Attention
+from pumice.ir.graph import ALL_KEYS, PEAK, RESULT, SCORE, WEIGHTS, Attention
 from pumice.ir.index import Var
 from pumice.ir.ranges import maximum
 from pumice.ir.rewrite import substitute
@@ -135,4 +135,4 @@ def _define_store(kernel: KernelBuilder, node: Attention, row: Var, vector: Var)
         stores += [
             x.guarded(inside) for x in stores_at_each(node.stores, [{i: row, e: 4 * vector + c, RESULT: result}])
         ]
-    kernel.store_function("store_result", (batch, row, vector, *results), stores)
+    kernel.store_function("store_result", (batch, row, vector, *results, PEAK, WEIGHTS), stores)

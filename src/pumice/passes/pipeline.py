@@ -14,12 +14,13 @@ from pumice.passes.layout import lay_out
 from pumice.passes.limits import split_large_tensors, stage_inputs
 from pumice.passes.operands import write_out_gathered_operands
 from pumice.passes.partition import partition
-from pumice.passes.precision import choose_half_products, store_halves
+from pumice.passes.precision import choose_half_products, store_halves, store_state_as_half
 from pumice.passes.prune import prune
 from pumice.passes.reductions import reduce_thin_products, split_long_reductions
 from pumice.passes.repeats import share_definitions
 from pumice.passes.siblings import merge_gated_products, merge_sibling_products
 from pumice.passes.split_k import split_deep_products
+from pumice.passes.split_keys import split_long_keys
 from pumice.passes.vectors import fold_norms
 from pumice.plan.target import Target
 
@@ -31,6 +32,7 @@ def method_passes(target: Target, options: Options, has_template: Callable[[Node
         yield share_definitions
         yield partial(recognise_attention, has_template=has_template)
         yield bound_keys
+        yield partial(split_long_keys, target=target)
     yield prune
     yield expand_softmax
     if options.precision == "fp16":
@@ -80,3 +82,8 @@ def optimise(
 
     stages = partition(run(graph, method_passes(target, options, has_template)), signature.inputs)
     return [run(x, segment_passes(target, options)) if isinstance(x, Graph) else x for x in stages]
+
+
+def optimise_together(segments: list[Graph], options: Options) -> list[Graph]:
+    """What depends on all of a program's methods."""
+    return store_state_as_half(segments) if options.precision == "fp16" else segments

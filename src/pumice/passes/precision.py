@@ -1,13 +1,14 @@
 """Half precision, after the manner of autocast: half operands and storage, and float32 arithmetic."""
 
 import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 
 from pumice.ir import ops
-from pumice.ir.graph import Attention, Graph, Loops, MatMul, Node, Role, Store, Tensor
+from pumice.ir.graph import PEAK, WEIGHTS, Attention, Graph, Loops, MatMul, Node, Role, Store, Tensor
 from pumice.ir.index import Expr
 from pumice.ir.rewrite import Rewriter
 from pumice.ir.scalar import Apply, Load, Reduce, Scalar, loads, walk
@@ -54,7 +55,7 @@ def _wide_ranged(graph: Graph) -> set[Tensor]:
 
 def _fits_half(constant: Tensor) -> bool:
     assert constant.data is not None
-    return bool(max(constant.data.max(), -constant.data.min()) <= _LARGEST_HALF)
+    return bool(max(constant.data.max(initial=0), -constant.data.min(initial=0)) <= _LARGEST_HALF)
 
 
 def _is_large_table(load: Load) -> bool:
@@ -84,6 +85,24 @@ def store_halves(graph: Graph) -> Graph:
     return _stored_as_half(graph, halves)
 
 
+def store_state_as_half(segments: Sequence[Graph]) -> list[Graph]:
+    """Halves for the state, such as a cache, that nothing in a whole program reads but half-precision templates."""
+    nodes = [node for graph in segments for node in graph.nodes]
+    rounded: set[Tensor] = set()
+    exact: set[Tensor] = set()
+    for node in nodes:
+        operands = node.operands if _is_half(node) else ()
+        plain = {x for value in operands for x in _plain_sources(value)}
+        elsewhere = {load.tensor for load in loads(*node.expressions[len(operands) :])}
+        rounded.update(x.whole for x in plain)
+        exact.update(x.whole for x in elsewhere | ({load.tensor for load in node.loads} - plain))
+    states = (x for x in rounded - exact if x.role is Role.STATE and x.dtype is DType.F32 and _fits_half(x))
+    wholes = {x: _halved(x) for x in states}
+    parts = {x for node in nodes for x in node.reads + node.writes if x.whole in wholes}
+    halves = {x: dataclasses.replace(x, dtype=DType.F16, data=None, part_of=wholes[x.whole]) for x in parts}
+    return [_with_halves(graph, halves) for graph in segments]
+
+
 def _is_half(node: Node) -> bool:
     return isinstance(node, MatMul | Attention) and node.precision is DType.F16
 
@@ -108,24 +127,31 @@ def _only_feeds(reader: Node, halves: set[Tensor]) -> bool:
 
 
 def _amplifies(value: Scalar) -> bool:
+    if value in (PEAK, WEIGHTS):
+        return True
     return isinstance(value, Apply) and value.op in ("exp", "pow", "div", "mul") and len(set(value.arguments)) == 1
 
 
 def _stored_as_half(graph: Graph, tensors: set[Tensor]) -> Graph:
-    halves = {
-        x: dataclasses.replace(x, dtype=DType.F16, data=None if x.data is None else _to_half(x.data)) for x in tensors
-    }
+    return _with_halves(graph, {x: _halved(x) for x in tensors})
 
+
+def _halved(tensor: Tensor) -> Tensor:
+    return dataclasses.replace(tensor, dtype=DType.F16, data=None if tensor.data is None else _to_half(tensor.data))
+
+
+def _with_halves(graph: Graph, halves: Mapping[Tensor, Tensor]) -> Graph:
     def widened(load: Load) -> Scalar:
         return ops.cast(Load(halves[load.tensor], load.index), DType.F32) if load.tensor in halves else load
 
     def narrowed(store: Store) -> Store:
         if store.tensor not in halves:
             return store
-        return dataclasses.replace(store, tensor=halves[store.tensor], value=ops.narrow(store.value))
+        base = store.base and halves[store.base]
+        return dataclasses.replace(store, tensor=halves[store.tensor], value=ops.narrow(store.value), base=base)
 
     def converted(node: Node) -> Node:
-        if tensors.isdisjoint(node.reads + node.writes):
+        if halves.keys().isdisjoint(node.reads + node.writes):
             return node
         node = node.rewritten(Rewriter(on_load=widened))
         return node.replace(stores=tuple(map(narrowed, node.stores)))

@@ -75,8 +75,22 @@ struct Rows
     [mutating] [ForceInline]
     void attend(int batch, int row, int lane, int start, int offset)
     {
+        // What comes from far away is all asked for at once.
+        Keys.Fetched keys[CHUNK][KEY_SLICE];
+        Values.Fetched values[CHUNK][VALUE_SLICE];
         float scores[CHUNK];
-        float4 values[CHUNK][VALUE_SLICE];
+        [unroll]
+        for (int c = 0; c < CHUNK; c++)
+        {
+            let j = start + offset + c;
+            [unroll]
+            for (int v = 0; v < (STAGED ? 0 : KEY_SLICE); v++)
+                keys[c][v] = Keys.fetch(batch, j, v * LANES + lane);
+            [unroll]
+            for (int v = 0; v < (STAGED ? 0 : VALUE_SLICE); v++)
+                values[c][v] = Values.fetch(batch, j, v * LANES + lane);
+            scores[c] = load_bias(batch, row, j);
+        }
         var higher = peak;
         [unroll]
         for (int c = 0; c < CHUNK; c++)
@@ -87,13 +101,9 @@ struct Rows
             for (int v = 0; v < KEY_SLICE; v++)
             {
                 let vector = v * LANES + lane;
-                key[v] = STAGED ? asfloat(tile[(offset + c) * KEY_VECTORS + vector]) : load<Keys>(batch, j, vector);
+                key[v] = asfloat(STAGED ? tile[(offset + c) * KEY_VECTORS + vector] : Keys.bits(keys[c][v], batch, j, vector));
             }
-            // Values that come from far away are asked for early.
-            [unroll]
-            for (int v = 0; v < VALUE_SLICE; v++)
-                values[c][v] = STAGED ? float4(0.0) : load<Values>(batch, j, v * LANES + lane);
-            let logit = score(batch, row, j, product(key), load_bias(batch, row, j));
+            let logit = score(batch, row, j, product(key), scores[c]);
             scores[c] = select(j < KEYS, logit, -math::infinity());
             higher = max(higher, scores[c]);
         }
@@ -103,17 +113,21 @@ struct Rows
         {
             let weight = weigh(scores[c], peak);
             sum += weight;
+            float4 value[VALUE_SLICE];
             [unroll]
             for (int v = 0; v < VALUE_SLICE; v++)
-                if (STAGED)
-                    values[c][v] = asfloat(tile[VALUES_AT + (offset + c) * VALUE_VECTORS + v * LANES + lane]);
+            {
+                let vector = v * LANES + lane;
+                let at = VALUES_AT + (offset + c) * VALUE_VECTORS + vector;
+                value[v] = asfloat(STAGED ? tile[at] : Values.bits(values[c][v], batch, start + offset + c, vector));
+            }
             [unroll]
             for (int r = 0; r < TEAM_ROWS; r++)
             {
                 let theirs = float4(from_lane(weight, r));
                 [unroll]
                 for (int v = 0; v < VALUE_SLICE; v++)
-                    results[r][v] = mad(theirs, values[c][v], results[r][v]);
+                    results[r][v] = mad(theirs, value[v], results[r][v]);
             }
         }
     }

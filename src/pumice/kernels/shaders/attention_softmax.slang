@@ -122,7 +122,7 @@ void merge_parts(Place place, int thread, int first_vector)
             total = mad(asfloat(tile[part_row(part, row) + vector]), float4(weight), total);
         }
         let weightless = SAFE || KEYS == 0 ? 0.0 : math::not_a_number();
-        let result = total * select(sum == 0.0, weightless, 1.0 / sum);
-        store_result(place.batch, place.first_row + row, first_vector + vector, result.x, result.y, result.z, result.w);
+        let mean = total * select(sum == 0.0, weightless, 1.0 / sum);
+        store_result(place.batch, place.first_row + row, first_vector + vector, mean.x, mean.y, mean.z, mean.w, peak, sum);
     }
 }
