@@ -182,7 +182,8 @@ class MatMul(Node):
     """With axes (batch, m, n), RESULT is the sum over `k` of a(batch, m, k) * b(batch, k, n).
 
     The operands are float32 expressions, so this is also every convolution and transform. They are rounded to
-    `precision` as they are loaded, and the sum is float32.
+    `precision` as they are loaded, and the sum is float32. Or else they and the precision are int8, and the sum is exact
+    until it is given as a float.
     """
 
     k: Var

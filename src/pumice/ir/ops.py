@@ -133,6 +133,11 @@ def narrow(value: Scalar) -> Scalar:
     return Apply("narrow", (value,), DType.F16)
 
 
+def signed_byte(value: Scalar) -> Scalar:
+    """The low byte of an integer, less 128, as an int8. Kernels do this to the four bytes of a word at once."""
+    return Apply("signed_byte", (value,), DType.I8)
+
+
 def bitcast(value: Scalar, dtype: DType) -> Scalar:
     """The same bits as another type of the same width, which is 32 or 64 bits."""
     return value if value.dtype is dtype else Apply("bitcast", (value,), dtype)

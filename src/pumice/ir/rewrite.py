@@ -106,6 +106,8 @@ def _reapply(op: str, arguments: tuple[Scalar, ...], dtype: DType) -> Scalar:
             return ops.bitcast(arguments[0], dtype)
         case "narrow":
             return ops.narrow(arguments[0])
+        case "signed_byte":
+            return ops.signed_byte(arguments[0])
     return ops.apply(op, *arguments)
 
 

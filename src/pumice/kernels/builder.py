@@ -13,8 +13,10 @@ from pumice.ir.scalar import Placeholder, Scalar, loads
 from pumice.kernels.emitter import Emitter, Unit
 from pumice.kernels.indices import spell_size
 from pumice.kernels.launch import Launch
+from pumice.kernels.packing import packed_bytes, packed_halves
 from pumice.kernels.spelling import type_name
 from pumice.kernels.storage import Storage, unit_type
+from pumice.plan.dtypes import DType
 from pumice.plan.target import SOFTWARE_LOOP_LIMIT, Feature, Target
 
 Parameters: TypeAlias = Sequence[Var | Placeholder]
@@ -91,14 +93,14 @@ class KernelBuilder:
         self._define_function(kind, name, parameters, body, *fetched)
 
     def packed_function(self, name: str, parameters: Parameters, values: Sequence[Scalar], *fetched: Fetched) -> None:
-        """As `function`, for 2, 4 or 8 floats given as halves in a uint, uint2 or uint4.
+        """As `function`, for a uint4 of 8 floats as halves, or of 16 bytes.
 
-        Halves that come straight from memory, masked or not, are never converted.
+        Those that come straight from memory, masked or not, are never unpacked.
         """
         body = self.emitter(parameters, *fetched)
-        kind = unit_type(2 * len(values))
-        body.line(f"return {kind}({', '.join(body.packed_halves(values))});")
-        self._define_function(kind, name, parameters, body, *fetched)
+        words = packed_bytes(body, values) if values[0].dtype is DType.I8 else packed_halves(body, values)
+        body.line(f"return uint4({', '.join(words)});")
+        self._define_function("uint4", name, parameters, body, *fetched)
 
     def store_function(self, name: str, parameters: Parameters, stores: Sequence[Store], *fetched: Fetched) -> None:
         """Defines `void name(parameters)`, which does the stores. Neighbouring ones become one."""

@@ -19,6 +19,7 @@ from pumice.ir.ranges import known_within, maximum
 from pumice.ir.scalar import Apply, Const, Fold, IndexValue, Load, Placeholder, Reduce, Scalar
 from pumice.kernels import storage
 from pumice.kernels.indices import spell_binary, spell_size
+from pumice.kernels.packing import packed_halves
 from pumice.kernels.reductions import Team, emit_fold, emit_reductions
 from pumice.kernels.spelling import literal, primitive, type_name
 from pumice.plan.dtypes import DType
@@ -195,25 +196,6 @@ class Emitter:
         name: str = self.names[key]
         return name
 
-    def packed_halves(self, values: Sequence[Scalar]) -> list[str]:
-        """Each two floats as one word of halves."""
-        self.prepare(values)
-        return [self._pair(low, high) for low, high in zip(values[::2], values[1::2], strict=True)]
-
-    def _pair(self, low: Scalar, high: Scalar) -> str:
-        match low, high:
-            case Apply("cast" | "narrow", (a,)), Apply("cast" | "narrow", (b,)) if _only_moves(low, high):
-                return self._pair(a, b)
-            case Apply("select", (condition, a, c)), Apply("select", (same, b, d)) if condition is same:
-                return f"select({self.names[condition]}, {self._pair(a, b)}, {self._pair(c, d)})"
-            case Const(text="0.0"), Const(text="0.0"):
-                return "0u"
-            case Load(), Load() if low.dtype is DType.F16:
-                word, bits = self.names.get((low, "word"), ("", 16))
-                if bits == 0 and self.names.get((high, "word")) == (word, 16):
-                    return str(word)
-        return storage.encode(DType.F16, [self.names[low], self.names[high]])[0]
-
     # Stores
 
     def store(self, stores: Sequence[Store]) -> None:
@@ -246,7 +228,7 @@ class Emitter:
                 count //= 2
             values = [left.pop(place) for place in run]
             if dtype is DType.F16 and count > 1:
-                words = self.packed_halves(values)
+                words = packed_halves(self, values)
             else:
                 words = storage.encode(dtype, self.values(values))
             unit = self.index((base + shift) // count)
@@ -258,14 +240,3 @@ def _place(load: Load) -> tuple[Tensor, Index, int]:
     """A flat load's tensor, and its offset as a variable part and a constant."""
     (offset,) = load.index
     return load.tensor, offset - constant_term(offset), constant_term(offset)
-
-
-def _only_moves(*casts: Scalar) -> bool:
-    """Whether these conversions leave a value's half-precision bits as they are."""
-    return all(
-        isinstance(x, Apply)
-        and (x.op == "narrow" or x.arguments[0].dtype is DType.F16)
-        and x.dtype.is_float
-        and x.dtype is not DType.BF16
-        for x in casts
-    )

@@ -13,7 +13,7 @@ from pumice.ir.scalar import Placeholder, Scalar, loads
 from pumice.kernels.builder import KernelBuilder, at_each, stores_at_each
 from pumice.kernels.launch import Launch
 from pumice.kernels.matmul_costs import ranked
-from pumice.kernels.matmul_tiling import Footprint, Problem, Tiling, fragment
+from pumice.kernels.matmul_tiling import UNIT, Footprint, Problem, Tiling, as_floats, fragment
 from pumice.plan.dtypes import DType
 from pumice.plan.target import Target
 
@@ -24,14 +24,19 @@ _UNROLLED_REGISTERS = 144
 
 def tilings(node: MatMul, target: Target) -> Iterator[Tiling]:
     """The default, then others worth timing."""
-    return iter(ranked(problem(node, target), target))
+    return iter(ranked(problem(node, target), _tiled_as(node, target)[0]))
+
+
+def _tiled_as(node: MatMul, target: Target) -> tuple[Target, int, bool]:
+    return as_floats(target) if node.precision is DType.I8 else (target, 1, node.precision is DType.F16)
 
 
 def problem(node: MatMul, target: Target) -> Problem:
     node = oriented(node)
     batch, rows, columns, depth = (max(typical(axis.extent), 1) for axis in (*node.axes, node.k))
     a, b = (_loads_in_a_vector(node, operand, target) for operand in node.operands)
-    return Problem(batch, rows, columns, depth, node.precision is DType.F16, (a, b))
+    _, packing, half = _tiled_as(node, target)
+    return Problem(batch, rows, columns, -(-depth // packing), half, (a, b))
 
 
 def _loads_in_a_vector(node: MatMul, operand: Scalar, target: Target) -> int:
@@ -63,7 +68,8 @@ def generate_matmul(node: MatMul, target: Target, tiling: Tiling) -> Launch:
     if room > _GROWTH // 4 or node.images or target.software:
         return launch
     rows, columns, batch = grown
-    larger = ranked(replace(problem(node, target), batch=batch, rows=rows, columns=columns), target)[0]
+    grown_problem = replace(problem(node, target), batch=batch, rows=rows, columns=columns)
+    larger = ranked(grown_problem, _tiled_as(node, target)[0])[0]
     if larger.rows * larger.columns < 2 * tiling.rows * tiling.columns:
         return launch
     halfway = math.prod(grown) // math.isqrt(_GROWTH // room)
@@ -71,9 +77,10 @@ def generate_matmul(node: MatMul, target: Target, tiling: Tiling) -> Launch:
 
 
 def _generate(node: MatMul, target: Target, tiling: Tiling) -> Launch:
-    kernel, footprint = KernelBuilder(node, target), Footprint(tiling, target)
+    tiled, packing, _ = _tiled_as(node, target)
+    kernel, footprint = KernelBuilder(node, target), Footprint(tiling, tiled)
     batch, m, n = node.axes
-    steps = ceil_div(node.k.extent, tiling.depth)
+    steps = ceil_div(node.k.extent, tiling.depth * packing)
     down, across = ceil_div(m.extent, tiling.rows), ceil_div(n.extent, tiling.columns)
     results = tiling.rows * tiling.columns // footprint.invocations
     narrow = all(store.tensor.dtype.itemsize < 4 for store in node.stores)
@@ -93,7 +100,7 @@ def _generate(node: MatMul, target: Target, tiling: Tiling) -> Launch:
         SLICES=tiling.slices,
         STAGES=min(tiling.stages, max(interval(steps)[1], 1)),
         BUFFERS=tiling.buffers,
-        VECTOR=_vector(node),
+        VECTOR=_vector(node) // packing,
         A_ALONG_ROWS=_along_rows(node.a, m, node.k),
         B_ALONG_ROWS=_along_rows(node.b, n, node.k),
         SHARED_OPERANDS=footprint.operand_units,
@@ -103,15 +110,16 @@ def _generate(node: MatMul, target: Target, tiling: Tiling) -> Launch:
         WIDTH=width,
         EARLY=footprint.passes == 1 and results <= 16,
     )
-    _define_operand(kernel, "a", node, m, tiling.depth)
-    _define_operand(kernel, "b", node, n, tiling.depth)
+    _define_operand(kernel, "a", node, m, tiling.depth * packing)
+    _define_operand(kernel, "b", node, n, tiling.depth * packing)
     _define_results(kernel, node, width)
 
-    shape = fragment(target) if tiling.form == "matrix" else None
+    kernel.define(f"#define BYTES {node.precision is DType.I8:d}")
+    shape = fragment(tiled) if tiling.form == "matrix" else None
     kernel.define(f"#define MATRIX_UNITS {int(shape is not None)}")
     if shape:
         kernel.constants(FRAGMENT_M=shape.m, FRAGMENT_N=shape.n, FRAGMENT_K=shape.k)
-    kernel.define(f"#define STEP_LOOP {'unroll' if _unrolls(node, footprint, steps) else 'loop'}")
+    kernel.define(f"#define STEP_LOOP {'unroll' if _unrolls(node, target, footprint, steps) else 'loop'}")
     kernel.loops(steps)
     return kernel.finish(
         "matmul",
@@ -123,13 +131,13 @@ def _generate(node: MatMul, target: Target, tiling: Tiling) -> Launch:
     )
 
 
-def _unrolls(node: MatMul, footprint: Footprint, steps: Index) -> bool:
+def _unrolls(node: MatMul, target: Target, footprint: Footprint, steps: Index) -> bool:
     """Written out, a few steps need no tests for the end, and their addresses are constants.
 
     But long code is slow to fetch and takes more registers. NVIDIA's driver 580 even miscompiled one such kernel,
     which gathered its operands and had to spill hundreds of them.
     """
-    t, target = footprint.tiling, footprint.target
+    t = footprint.tiling
     if t.form != "matrix" or target.software or not isinstance(steps, int) or steps > _UNROLLED_STEPS:
         return False
     words = t.rows * t.columns * t.slices + t.stages * (t.rows + t.columns) * t.depth // 2
@@ -137,7 +145,7 @@ def _unrolls(node: MatMul, footprint: Footprint, steps: Index) -> bool:
 
 
 def _vector(node: MatMul) -> int:
-    return 8 if node.precision is DType.F16 else 4
+    return UNIT // node.precision.itemsize
 
 
 def _along_rows(operand: Scalar, row: Var, k: Var) -> bool:
@@ -158,7 +166,7 @@ def _define_operand(kernel: KernelBuilder, name: str, node: MatMul, row: Var, de
     parameters = (node.axes[0], row, number, vector)
     fetched = kernel.fetch_function(name, parameters, values)
     values = [ops.where(ops.less(k, node.k.extent), x, 0) for k, x in zip(places, values, strict=True)]
-    define = kernel.packed_function if width == 8 else kernel.function
+    define = kernel.function if node.precision is DType.F32 else kernel.packed_function
     define(f"decode_{name}", parameters, values, fetched)
 
 

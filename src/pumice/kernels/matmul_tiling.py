@@ -1,11 +1,11 @@
 """The ways to cut a product into tiles, and what each takes of a device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, TypeAlias
 
 from pumice.plan.dtypes import DType
-from pumice.plan.target import Feature, MatrixShape, Target
+from pumice.plan.target import MatrixShape, Target
 
 Form: TypeAlias = Literal["scalar", "matrix"]
 
@@ -41,11 +41,18 @@ class Problem:
 
 
 def fragment(target: Target) -> MatrixShape | None:
-    """The device's largest multiply-add of halves into floats."""
-    if not target.has(Feature.MATRIX) or target.subgroup_size is None:
-        return None
-    usable = (x for x in target.matrix_shapes if (x.operand, x.accumulator) == (DType.F16, DType.F32))
-    return max((x for x in usable if x.k % 8 == x.n % 8 == 0), key=lambda x: x.m * x.n * x.k, default=None)
+    return target.fragment(DType.F16)
+
+
+def as_floats(target: Target) -> tuple[Target, int, bool]:
+    """How a product of bytes is tiled: as on this target, with so many bytes to an element, and as halves or not.
+
+    A dot product of four bytes takes the place of a float's multiply-add, and a fragment of bytes that of a fragment of
+    half as many halves, so tiles and their costs carry over.
+    """
+    if (shape := target.fragment(DType.I8)) is None:
+        return target, 4, False
+    return replace(target, matrix_shapes=(MatrixShape(shape.m, shape.n, shape.k // 2, DType.F16, DType.F32),)), 2, True
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,8 @@ def primitive(node: Apply, operands: Sequence[str], target: Target) -> str:
             return _conversion(a, dtype, node.dtype)
         case "narrow":  # Rounded when it is stored, by whatever rule the device has.
             return a
+        case "signed_byte":
+            return f"(int({a}) & 255) - 128"
         case "bitcast":
             return f"bit_cast<{type_name(node.dtype)}>({a})"
         case "sub" if a == b and dtype.is_float:  # Slang folds x - x to zero, which is wrong for inf and NaN.

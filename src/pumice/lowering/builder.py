@@ -126,18 +126,23 @@ def contract(
     right: Callable[[Position, Position, Position], Scalar],
     *,
     exact: bool = False,
+    integers: bool = False,
 ) -> Value:
     """A matrix product whose four axes are each a shape: the sum over depth of left(b, row, d) * right(b, column, d).
 
     The result has the shape (*batch, *rows, *columns) and its operands' widened dtype. It is fastest when the last
-    axis of `depth` is contiguous in both operands. `exact` keeps it float32 in an fp16 program.
+    axis of `depth` is contiguous in both operands. `exact` keeps it float32 in an fp16 program. With `integers`,
+    the operands are int8 and the result is float32.
     """
     parts = (batch, rows, columns, depth)
     b, m, n, k = (Var(product(part), name) for part, name in zip(parts, "bmnk", strict=True))
     at_b, at_m, at_n, at_k = (unflatten(var, part) for var, part in zip((b, m, n, k), parts, strict=True))
-    first, second = (ops.cast(x, ops.computed_in(x.dtype)) for x in (left(at_b, at_m, at_k), right(at_b, at_n, at_k)))
+    first, second = left(at_b, at_m, at_k), right(at_b, at_n, at_k)
     shape = (*batch, *rows, *columns)
-    if first.dtype is not DType.F32 or product(shape) == 0 or known_le(k.extent, 4):
+    precision = DType.I8 if integers and 1 not in (m.extent, n.extent) else DType.F32
+    if precision is DType.F32:
+        first, second = (ops.cast(x, DType.F32 if integers else ops.computed_in(x.dtype)) for x in (first, second))
+    if first.dtype is not precision or product(shape) == 0 or (known_le(k.extent, 4) and not integers):
 
         def element(at: Position) -> Scalar:
             given = dict(zip((b, m, n), at, strict=True))
@@ -147,7 +152,8 @@ def contract(
     builder = current()
     tensor = builder.temporary((b.extent, m.extent, n.extent), DType.F32)
     store = Store(tensor, (b, m, n), RESULT)
-    builder.add(MatMul, axes=(b, m, n), k=k, a=first, b=second, stores=(store,), exact=exact or builder.keep_fp32)
+    exact = exact or builder.keep_fp32
+    builder.add(MatMul, axes=(b, m, n), k=k, a=first, b=second, stores=(store,), precision=precision, exact=exact)
     return stored(tensor).reshape(shape)
 
 

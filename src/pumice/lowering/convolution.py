@@ -1,7 +1,7 @@
 """Convolutions of any rank, as matrix products whose operands are gathered by index arithmetic."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -9,8 +9,9 @@ from pumice.ir import ops
 from pumice.ir.algebra import ceil_div, flatten, round_up, unflatten
 from pumice.ir.index import Index, Shape, product
 from pumice.ir.ranges import hint
-from pumice.ir.scalar import Scalar
+from pumice.ir.scalar import Operand, Scalar
 from pumice.lowering.builder import contract, result
+from pumice.lowering.integers import integer_layer
 from pumice.lowering.registry import aten, lowers
 from pumice.lowering.value import Position, Value, constant, generate
 from pumice.lowering.windows import over_window, per_axis
@@ -65,6 +66,7 @@ class _Convolution:
     groups: Index
     transposed: bool
     shape: Shape
+    padding: Operand = 0
 
     @property
     def inputs(self) -> Index:
@@ -87,7 +89,7 @@ class _Convolution:
     def pixel(self, image: Index, channel: Index, steps: Position, phases: Position, taps: Position) -> Scalar:
         found = [axis.source(*at) for axis, *at in zip(self.axes, steps, phases, taps, strict=True)]
         value = self.x[image, channel, *(index for index, _ in found)]
-        return ops.where(ops.all_of([real for _, real in found]), value, 0)
+        return ops.where(ops.all_of([real for _, real in found]), value, self.padding)
 
     def coefficients(self, order: Sequence[int]) -> Callable[[Index, Index, Index, Position, Position], Scalar]:
         """Reads the weight, which if constant is stored in this order of (output, input, *kernel)."""
@@ -126,6 +128,11 @@ def convolution(
         y = generate(shape, x.dtype, lambda _: 0)
     elif groups != 1 and hint(problem.outputs) < _VECTOR:
         y = _directly(problem)
+    elif not transposed and (layer := integer_layer(x, weight, range(x.rank))) and layer.padding is not None:
+        sums = _as_product(
+            replace(problem, x=layer.x, weight=layer.weight.levels, padding=layer.padding), integers=True
+        )
+        y = Value(shape, x.dtype, lambda at: layer.rescaled(sums[at], (0,) * x.rank, at[1]))
     else:
         y = _as_product(problem)
     return y if bias is None else Value(shape, y.dtype, lambda at: y[at] + ops.cast(bias[at[1:2]], y.dtype))
@@ -149,7 +156,7 @@ def _directly(problem: _Convolution) -> Value:
     return Value(problem.shape, problem.x.dtype, element)
 
 
-def _as_product(problem: _Convolution) -> Value:
+def _as_product(problem: _Convolution, *, integers: bool = False) -> Value:
     """Rows are pixels, columns are output channels, and the depth is taps and input channels."""
     # Activations lie channels last. A few channels are an image as its caller laid it out, a plane after a plane.
     planar = hint(problem.inputs) < _VECTOR
@@ -186,7 +193,7 @@ def _as_product(problem: _Convolution) -> Value:
             lambda b, column, k: filters[flatten((b[0], *column), (problem.groups, *columns)), *k],
         )
     else:
-        y = contract(batch, rows, columns, depth, left, right)
+        y = contract(batch, rows, columns, depth, left, right, integers=integers)
 
     def source(at: Position) -> Position:
         steps, phases = problem.split(at[2:])

@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from dataclasses import dataclass
 
 import torch
 
@@ -11,6 +12,7 @@ from pumice.ir.algebra import flatten
 from pumice.ir.graph import Role, Tensor
 from pumice.ir.index import Index
 from pumice.ir.scalar import Const, Scalar
+from pumice.lowering.registry import lowers
 from pumice.lowering.value import Position, Value, constant, dtype_of, generate
 from pumice.plan.dtypes import DType
 
@@ -18,10 +20,32 @@ _ROW_BYTES = 16  # Rows start where the widest load can.
 _VALUES: weakref.WeakKeyDictionary[Quantized, Value] = weakref.WeakKeyDictionary()
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class PackedBytes(Value):
+    """A weight that is int8 levels times a scale for each row, and so can also go into a product as integers."""
+
+    levels: Value
+    scales: Value
+    sums: Value  # Of each row's levels.
+
+
 def unpacked(use: QuantizedUse) -> Value:
     if use.weight not in _VALUES:
         _VALUES[use.weight] = _value(use.weight)
     return _VALUES[use.weight].permute((1, 0)) if use.transposed else _VALUES[use.weight]
+
+
+@lowers("pumice.dequantize.default")
+def dequantize(q: Value, scales: Value, zeros: Value | None, group: int, _bits: int) -> Value:
+    """Of what is not a constant, such as an activation with no zero point."""
+    wide = ops.computed_in(scales.dtype)
+
+    def element(at: Position) -> Scalar:
+        place = at[0], flatten(at[1:], q.shape[1:]) // group
+        level = ops.cast(q[at], wide)
+        return (level if zeros is None else level - ops.cast(zeros[place], wide)) * ops.cast(scales[place], wide)
+
+    return Value(q.shape, wide, element)
 
 
 def _value(weight: Quantized) -> Value:
@@ -34,13 +58,25 @@ def _value(weight: Quantized) -> Value:
     one_group, dtype = scales.shape[1] == 1, dtype_of(weight.dtype)
     wide = ops.computed_in(dtype)
 
+    def column_of(at: Position) -> Index:
+        return flatten([at[dim] for dim in order], [shape[dim] for dim in order])
+
     def element(at: Position) -> Scalar:
-        column = flatten([at[dim] for dim in order], [shape[dim] for dim in order])
+        column = column_of(at)
         level = ops.cast(_level(words[at[0], column // (32 // bits)], column % (32 // bits) * bits, bits), wide)
         scale, zero = (ops.cast(x[at[0], 0 if one_group else column // group], wide) for x in (scales, zeros))
         return (level - zero) * scale if isinstance(zero, Const) else ops.apply("mad", level, scale, -zero * scale)
 
-    return generate(shape, dtype, element)
+    def byte(at: Position) -> Scalar:
+        column = column_of(at)
+        return ops.signed_byte(words[at[0], column // 4] >> ops.scalar(column % 4 * 8, DType.U32))
+
+    value = generate(shape, dtype, element)
+    if bits != 8 or not one_group or not bool((weight.zeros == 128).all()):
+        return value
+    sums = weight.levels.flatten(1).sum(1, dtype=torch.int32) - 128 * weight.levels[0].numel()
+    per_row = {"scales": scales.reshape(shape[:1]).to(DType.F32), "sums": constant(sums.float())}
+    return PackedBytes(shape, dtype, value.at, levels=Value(shape, DType.I8, byte), **per_row)
 
 
 def _pack(levels: torch.Tensor, bits: int) -> Tensor:

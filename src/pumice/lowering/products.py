@@ -4,6 +4,7 @@ from pumice.ir import ops
 from pumice.ir.scalar import Operand, Scalar
 from pumice.lowering.builder import contract, result, settle, softmax
 from pumice.lowering.generator import noise
+from pumice.lowering.integers import IntegerLayer, integer_layer
 from pumice.lowering.registry import aten, lowers
 from pumice.lowering.value import Position, Value, broadcast_shapes, generate, replaced
 from pumice.plan.dtypes import DType
@@ -12,11 +13,21 @@ from pumice.plan.dtypes import DType
 def times_transposed(x: Value, weight: Value) -> Value:
     """x @ weight.mT, for operands of two or more axes. Weights are stored this way round, each row contiguous."""
     depth, columns = weight.shape[-1:], weight.shape[-2:-1]
+    # A single row only waits for its weights, and gains nothing from cheaper arithmetic.
+    if weight.rank == 2 and x.numel not in (0, *depth) and (layer := integer_layer(x, weight, [x.rank - 1])):
+        return _in_integers(layer)
     if weight.rank == 2:
         return contract((), x.shape[:-1], columns, depth, lambda _, m, k: x[m + k], lambda _, n, k: weight[n + k])
     batch = broadcast_shapes(x.shape[:-2], weight.shape[:-2])
     a, b = x.expand(batch + x.shape[-2:]), weight.expand(batch + weight.shape[-2:])
     return contract(batch, x.shape[-2:-1], columns, depth, lambda i, m, k: a[i + m + k], lambda i, n, k: b[i + n + k])
+
+
+def _in_integers(layer: IntegerLayer) -> Value:
+    x, weight = layer.x, layer.weight.levels
+    sizes = x.shape[:-1], weight.shape[:1], weight.shape[1:]
+    y = contract((), *sizes, lambda _, m, k: x[m + k], lambda _, n, k: weight[n + k], integers=True)
+    return Value(y.shape, y.dtype, lambda at: layer.rescaled(y[at], (*at[:-1], 0), at[-1]))
 
 
 def transposed(x: Value) -> Value:

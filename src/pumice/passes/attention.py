@@ -41,7 +41,7 @@ def _match(second: MatMul, graph: Graph) -> Attention | None:
     query, key = substitute(first.a, position), substitute(first.b, position)
     if j in query.free:
         query, key = key, query
-    if not query.free <= {batch, i, d} or not key.free <= {batch, j, d} or first.exact:
+    if not query.free <= {batch, i, d} or not key.free <= {batch, j, d} or first.exact or first.precision is DType.I8:
         return None
     return Attention(
         axes=second.axes,

@@ -17,7 +17,7 @@ from pumice.ir.scalar import Load, Scalar, loads
 from pumice.plan.dtypes import DType
 from pumice.plan.target import Target
 
-_VECTOR = 8
+_VECTOR_BYTES = 16
 _TILE = 64
 _SPARE_GATHERS_PER_CORE = 25_000  # They take as long as a dispatch that writes the operand out.
 
@@ -59,7 +59,7 @@ def _is_gathered(load: Load, k: Var) -> bool:
 
 def _written_out(node: MatMul, operand: Scalar, row: Var) -> tuple[Loops, Scalar]:
     outer = [axis for axis in (node.axes[0], row) if axis in operand.free]
-    k = Var(round_up(node.k.extent, _VECTOR), "k")
+    k = Var(round_up(node.k.extent, max(_VECTOR_BYTES // node.precision.itemsize, 8)), "k")
     extents = [axis.extent for axis in (*outer, k)]
     tensor = Tensor(f"{node.writes[0]}_operand", (product(extents),), node.precision)
     value = ops.where(ops.less(k, node.k.extent), substitute(operand, {node.k: k}), 0)
@@ -67,4 +67,4 @@ def _written_out(node: MatMul, operand: Scalar, row: Var) -> tuple[Loops, Scalar
     writer = Loops(
         axes=(*outer, k), stores=(Store(tensor, (flatten((*outer, k), extents),), value),), origins=node.origins
     )
-    return writer, ops.cast(tensor[(flatten((*outer, node.k), extents),)], DType.F32)
+    return writer, ops.cast(tensor[(flatten((*outer, node.k), extents),)], operand.dtype)

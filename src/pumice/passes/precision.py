@@ -26,7 +26,7 @@ def choose_half_products(graph: Graph) -> Graph:
     weights: set[Tensor] = set()
     exact_weights: set[Tensor] = set()
     for node in graph.nodes:
-        if isinstance(node, MatMul | Attention):
+        if isinstance(node, MatMul | Attention) and node.precision is DType.F32:
             read = {load.tensor for load in loads(*node.operands)}
             plain = (x for operand in node.operands for x in _plain_sources(operand))
             constants = {x for x in plain if x.role is Role.CONSTANT and x.dtype is DType.F32}

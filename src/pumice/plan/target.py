@@ -68,3 +68,18 @@ class Target:
 
     def has(self, *features: Feature) -> bool:
         return self.features.issuperset(features)
+
+    def fragment(self, operand: DType) -> MatrixShape | None:
+        """The largest multiply-add of halves into floats, or of bytes into integers, that loads whole vectors."""
+        accumulator, needs = (DType.I32, Feature.INT8) if operand is DType.I8 else (DType.F32, Feature.MATRIX)
+        if not self.has(Feature.MATRIX, needs) or self.subgroup_size is None:
+            return None
+        typed = (x for x in self.matrix_shapes if (x.operand, x.accumulator) == (operand, accumulator))
+        usable = (x for x in typed if x.k * operand.itemsize % 16 == x.n % 8 == 0)
+        return max(usable, key=lambda x: x.m * x.n * x.k, default=None)
+
+    def multiplies_bytes(self, *, half: bool) -> bool:
+        """Whether it does so faster than floats or halves. Matrix units for halves outrun plain dot products."""
+        return bool(self.fragment(DType.I8)) or (
+            self.has(Feature.INTEGER_DOT) and not (half and self.fragment(DType.F16))
+        )

@@ -6,13 +6,21 @@
 //
 // The generator supplies, for X in a, b:
 //   fetch_X(batch, row, step, vector)             starts the loads of VECTOR neighbours along the depth
-//   decode_X(fetched, batch, row, step, vector)   waits for them, and gives 8 halves or 4 floats
+//   decode_X(fetched, batch, row, step, vector)   waits for them, and gives 4 floats, 8 halves or 16 bytes
 // and for a run of WIDTH neighbouring results of a row:
 //   fetch_columns(batch, run)                     starts the loads that all rows share, such as a bias
 //   fetch_elements(batch, row, run)               starts the others, such as a residual
 //   store_results(columns, elements, batch, row, run, eight sums)
 
 groupshared uint4 shared[SHARED_UNITS];
+
+// BYTES are summed as integers. The depth is then counted in the floats or halves whose room they take.
+#if BYTES
+typealias Number = int;
+#else
+typealias Number = float;
+#endif
+typealias Number4 = vector<Number, 4>;
 
 static const int VECTORS = TILE_K / VECTOR;
 static const int PITCH = (TILE_N + RESULT_PADDING) / 4;  // Of a row of results, which reuse the operands' memory.
@@ -114,10 +122,10 @@ struct Run
 
 float4 sum_of_slices(int slot)
 {
-    float4 sum = asfloat(shared[slot]);
+    var sum = bit_cast<Number4>(shared[slot]);
     [unroll] for (int slice = 1; slice < SLICES; slice++)
-        sum += asfloat(shared[slot + slice * PASS_ROWS * PITCH]);
-    return sum;
+        sum += bit_cast<Number4>(shared[slot + slice * PASS_ROWS * PITCH]);
+    return float4(sum);
 }
 
 struct Epilogue

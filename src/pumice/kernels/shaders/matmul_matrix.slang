@@ -2,9 +2,16 @@
 
 using namespace linalg;
 
-typealias FragmentA = CoopMat<half, MemoryScope.Subgroup, FRAGMENT_M, FRAGMENT_K, CoopMatMatrixUse.MatrixA>;
-typealias FragmentB = CoopMat<half, MemoryScope.Subgroup, FRAGMENT_K, FRAGMENT_N, CoopMatMatrixUse.MatrixB>;
-typealias Sum = CoopMat<float, MemoryScope.Subgroup, FRAGMENT_M, FRAGMENT_N, CoopMatMatrixUse.MatrixAccumulator>;
+#if BYTES
+typealias Element = int8_t;
+#else
+typealias Element = half;
+#endif
+static const int ELEMENTS = FRAGMENT_K * (1 + BYTES);
+
+typealias FragmentA = CoopMat<Element, MemoryScope.Subgroup, FRAGMENT_M, ELEMENTS, CoopMatMatrixUse.MatrixA>;
+typealias FragmentB = CoopMat<Element, MemoryScope.Subgroup, ELEMENTS, FRAGMENT_N, CoopMatMatrixUse.MatrixB>;
+typealias Sum = CoopMat<Number, MemoryScope.Subgroup, FRAGMENT_M, FRAGMENT_N, CoopMatMatrixUse.MatrixAccumulator>;
 
 static const int ROWS = TILE_M / DOWN / FRAGMENT_M;
 static const int COLUMNS = TILE_N / ACROSS / FRAGMENT_N;
@@ -12,7 +19,7 @@ static const int STRIDE = VECTORS + 1;  // Odd, so that the rows of a fragment l
 
 int a_slot(int row) { return row * STRIDE; }
 int b_slot(int column) { return a_slot(TILE_M + column); }
-void put(int slot, uint4 halves) { shared[slot] = halves; }
+void put(int slot, uint4 elements) { shared[slot] = elements; }
 
 uint subgroup_index()
 {
@@ -30,7 +37,7 @@ struct Worker
         across = int(subgroup % ACROSS);
         down = int(subgroup / ACROSS % DOWN);
         slice = int(subgroup / (ACROSS * DOWN) % SLICES);
-        [ForceUnroll] for (int i = 0; i < ROWS * COLUMNS; i++) sums[i] = Sum(0.0f);
+        [ForceUnroll] for (int i = 0; i < ROWS * COLUMNS; i++) sums[i] = Sum(Number(0));
     }
 
     [ForceInline] [mutating] void multiply(int buffer)
@@ -47,7 +54,7 @@ struct Worker
                 int at = a_start + a_slot(i * DOWN * FRAGMENT_M) + unit;
                 let a = FragmentA.Load<CoopMatMatrixLayout.RowMajor>(shared, at, STRIDE);
                 [ForceUnroll] for (int j = 0; j < COLUMNS; j++)
-                    sums[i * COLUMNS + j] = coopMatMulAdd<float, false>(a, b[j], sums[i * COLUMNS + j]);
+                    sums[i * COLUMNS + j] = coopMatMulAdd<Number, false>(a, b[j], sums[i * COLUMNS + j]);
             }
         }
     }

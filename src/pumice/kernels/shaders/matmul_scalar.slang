@@ -10,6 +10,30 @@ static const int UNITS = TILE_K / 4;
 int a_slot(int row) { return row * (UNITS + 1); }
 int b_slot(int column) { return a_slot(TILE_M) + column * UNITS + (column >> 2); }
 
+#if BYTES
+
+void put(int slot, uint4 bytes) { shared[slot] = bytes; }
+
+int add_product(int sum, uint a, uint b)
+{
+    return sum + spirv_asm
+    {
+        OpCapability DotProduct;
+        OpCapability DotProductInput4x8BitPacked;
+        OpExtension "SPV_KHR_integer_dot_product";
+        result:$$int = OpSDot $a $b PackedVectorFormat4x8Bit
+    };
+}
+
+int4 add_products(int4 sums, uint a, uint4 b)
+{
+    return int4(add_product(sums.x, a, b.x), add_product(sums.y, a, b.y), add_product(sums.z, a, b.z), add_product(sums.w, a, b.w));
+}
+
+#else
+
+float4 add_products(float4 sums, uint a, uint4 b) { return mad(float4(asfloat(a)), asfloat(b), sums); }
+
 void put(int slot, float4 floats) { shared[slot] = asuint(floats); }
 
 void put(int slot, uint4 halves)
@@ -19,10 +43,12 @@ void put(int slot, uint4 halves)
     shared[slot + VECTORS] = asuint(float4(unpackHalf2x16ToFloat(halves.z), unpackHalf2x16ToFloat(halves.w)));
 }
 
+#endif
+
 struct Worker
 {
     int down, across, slice;
-    float4 sums[ROWS][QUADS];
+    Number4 sums[ROWS][QUADS];
 
     __init(uint thread)
     {
@@ -38,15 +64,14 @@ struct Worker
     {
         int a_start = buffer + a_slot(down) + slice, b_start = buffer + b_slot(4 * across) + slice;
         [unroll] for (int unit = 0; unit < UNITS; unit += SLICES) {
-            float4 a[ROWS];
-            [unroll] for (int i = 0; i < ROWS; i++) a[i] = asfloat(shared[a_start + a_slot(i * DOWN) + unit]);
+            uint4 a[ROWS];
+            [unroll] for (int i = 0; i < ROWS; i++) a[i] = shared[a_start + a_slot(i * DOWN) + unit];
             [unroll] for (int j = 0; j < QUADS; j++) {
                 int at = b_start + j * ACROSS * (4 * UNITS + 1) + unit;
-                float4 p = asfloat(shared[at]), q = asfloat(shared[at + UNITS]);
-                float4 r = asfloat(shared[at + 2 * UNITS]), s = asfloat(shared[at + 3 * UNITS]);
+                uint4 p = shared[at], q = shared[at + UNITS], r = shared[at + 2 * UNITS], s = shared[at + 3 * UNITS];
                 [unroll] for (int k = 0; k < 4; k++)
                     [unroll] for (int i = 0; i < ROWS; i++)
-                        sums[i][j] = mad(float4(a[i][k]), float4(p[k], q[k], r[k], s[k]), sums[i][j]);
+                        sums[i][j] = add_products(sums[i][j], a[i][k], uint4(p[k], q[k], r[k], s[k]));
             }
         }
     }

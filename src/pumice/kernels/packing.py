@@ -1,0 +1,66 @@
+"""Narrow values as words. Those that were loaded as a word go on as that word, without being taken apart."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from pumice.ir.scalar import Apply, Const, Load, Scalar
+from pumice.kernels import storage
+from pumice.plan.dtypes import DType
+
+if TYPE_CHECKING:
+    from pumice.kernels.emitter import Emitter
+
+
+def packed_halves(body: Emitter, values: Sequence[Scalar]) -> list[str]:
+    """Each two floats as one word of halves."""
+    body.prepare(values)
+    return [_word(body, values[i : i + 2], DType.F16) for i in range(0, len(values), 2)]
+
+
+def packed_bytes(body: Emitter, values: Sequence[Scalar]) -> list[str]:
+    """Each four int8 values as one word."""
+    body.prepare(values)
+    return [_word(body, values[i : i + 4], DType.I8) for i in range(0, len(values), 4)]
+
+
+def _word(body: Emitter, values: Sequence[Scalar], dtype: DType) -> str:
+    steps = [x for x in values if isinstance(x, Apply)]
+    if len(steps) == len(values):
+        operands = list(zip(*(x.arguments for x in steps), strict=False))
+        if dtype is DType.F16 and all(map(_only_moves, steps)):
+            return _word(body, operands[0], dtype)
+        if all(x.op == "select" for x in steps) and len(set(operands[0])) == 1:
+            chosen, otherwise = (_word(body, each, dtype) for each in operands[1:])
+            return f"select({body.names[operands[0][0]]}, {chosen}, {otherwise})"
+        if all(x.op == "signed_byte" for x in steps) and (word := _loaded_word(body, operands[0], dtype)):
+            return f"({word} ^ 0x80808080u)"
+    if all(isinstance(x, Const) and x.text in ("0", "0.0") for x in values):
+        return "0u"
+    word = _loaded_word(body, values, dtype) if all(x.dtype is dtype for x in values) else None
+    return word or storage.encode(dtype, [body.names[x] for x in values])[0]
+
+
+def _loaded_word(body: Emitter, values: Sequence[Scalar], dtype: DType) -> str | None:
+    """The word whose fields these are, in their order."""
+    fields = [_field(body, x) for x in values]
+    word = fields[0][0]
+    return word if fields == [(word, 8 * dtype.itemsize * i) for i in range(len(values))] else None
+
+
+def _field(body: Emitter, value: Scalar) -> tuple[str | None, int]:
+    """The word that a value's low bits come from, and their place in it."""
+    match value:
+        case Apply("shr", (Load(dtype=DType.U32) as word, Const() as bits)):
+            return body.names[word], bits.value
+        case Load(dtype=DType.U32):
+            return body.names[value], 0
+    found: tuple[str | None, int] = body.names.get((value, "word"), (None, 0))
+    return found
+
+
+def _only_moves(step: Apply) -> bool:
+    """Whether it is a conversion that leaves a value's half-precision bits as they are."""
+    converts = step.op == "narrow" or (step.op == "cast" and step.arguments[0].dtype is DType.F16)
+    return converts and step.dtype.is_float and step.dtype is not DType.BF16
