@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 from pumice import progress, tuning
 from pumice.assembly.plans import OptimisedMethod, PlanBuilder
 from pumice.debug import Dump
-from pumice.errors import LoweringError, PumiceWarning
+from pumice.errors import FileFormatError, LoweringError, PumiceWarning
 from pumice.frontend.capture import Captured, capture
 from pumice.frontend.export import exported_programs
 from pumice.frontend.folding import share_repeats
@@ -29,6 +29,7 @@ from pumice.passes.pipeline import optimise, optimise_together
 from pumice.passes.variants import step_length
 from pumice.plan.model import Blob, Bundle, HostCall, Plan
 from pumice.plan.target import Target
+from pumice.plan.validation import validate
 from pumice.vulkan import open_device
 from pumice.vulkan.targets import find_target
 
@@ -98,7 +99,14 @@ class _Compilation:
         nodes = [node for segment in segments for node in segment.nodes if not isinstance(node, Check)]
         choices = dict(zip(nodes, tuning.choose(nodes, target, self._options), strict=True))
         builder = PlanBuilder(target, choices, self.blobs, self._dump, self._options.storage)
-        return builder.plan(optimised, self._options.precision, list(dict.fromkeys(notes)))
+        plan = builder.plan(optimised, self._options.precision, list(dict.fromkeys(notes)))
+        try:
+            validate(plan, self.blobs, trusted=True)
+        except FileFormatError as error:
+            raise LoweringError(
+                f"The program would not run: {error}. That is a bug in Pumice; please report it."
+            ) from None
+        return plan
 
     def _optimise(self, method: Captured, builder: Builder, fixed: Mapping[str, int]) -> tuple[Graph, OptimisedMethod]:
         """The method as it was lowered, and as it will run."""

@@ -3,7 +3,7 @@ import torch
 from torch.export import Dim
 
 import pumice
-from tests.support import check
+from tests.support import as_module, check
 
 
 def rearrangements(x):
@@ -34,6 +34,14 @@ def assignments(x):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.uint8], ids=str)
 def test_views_and_assignments(dtype):
     check(lambda x: (rearrangements(x), assignments(x)), torch.arange(140).reshape(5, 4, 7).to(dtype))
+
+
+def test_a_dynamic_example_that_lies_inside_a_larger_tensor():
+    x, longer = torch.randn(20)[5:15], torch.randn(17)
+    exported = torch.export.export(
+        as_module(lambda x: x.as_strided((2, 2), (1, 2))), (x,), dynamic_shapes=(([Dim.AUTO],),)
+    )
+    assert torch.equal(pumice.compile(exported, fallback="error")(longer), longer.as_strided((2, 2), (1, 2)))
 
 
 def test_dynamic_sizes():

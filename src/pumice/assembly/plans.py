@@ -84,7 +84,7 @@ class PlanBuilder:
         for stage in method.stages:
             if isinstance(stage, HostCall):
                 numbers = tuple(map(values.number, stage.inputs)), values.supplied(stage.outputs)
-                stages.append(model.HostCall(stage.origins[0], stage.reason, stage.arguments, *numbers))
+                stages.append(model.HostCall(stage.origins[0], stage.reason, stage.arguments, *numbers, stage.function))
             else:
                 stages.append(self._segment(stage, values, conditions))
         if method.step:

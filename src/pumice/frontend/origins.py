@@ -29,7 +29,8 @@ def origin_of(node: fx.Node) -> Origin:
     own = [frame for frame in frames if not frame[0].startswith((_PYTORCH, "<eval_with_key>"))] or frames
     modules = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
     source = f"{os.path.basename(own[-1][0])}:{own[-1][1]}" if own else ""
-    return Origin(operator_name(node.target), source, modules[-1] if modules else "")
+    mutating = operator_name(node.target).startswith("torch.ops.higher_order.auto_functionalized")
+    return Origin(operator_name(node.args[0] if mutating else node.target), source, modules[-1] if modules else "")
 
 
 def _spellings(choice: object) -> tuple[str, str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
@@ -182,8 +182,8 @@ class MatMul(Node):
     """With axes (batch, m, n), RESULT is the sum over `k` of a(batch, m, k) * b(batch, k, n).
 
     The operands are float32 expressions, so this is also every convolution and transform. They are rounded to
-    `precision` as they are loaded, and the sum is float32. Or else they and the precision are int8, and the sum is exact
-    until it is given as a float.
+    `precision` as they are loaded, and the sum is float32. Or else they and the precision are int8, and the sum is
+    exact until it is given as a float.
     """
 
     k: Var
@@ -238,6 +238,7 @@ class HostCall(Node):
     arguments: Tree
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
+    function: Callable[..., Any] | None = None  # What to call, where the operator's name does not say.
     axes: tuple[Var, ...] = ()
     stores: tuple[Store, ...] = ()
 

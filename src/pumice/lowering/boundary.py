@@ -1,6 +1,9 @@
 """Where values cross between the host and the device: arguments, results, and operators left to the host."""
 
 import dataclasses
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -24,6 +27,20 @@ class Boundary:
     def __init__(self, builder: Builder, sizes: Sizes) -> None:
         self._builder, self._sizes = builder, sizes
         self._on_host: dict[object, Tensor] = {}
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """If what is lowered inside is declined, it leaves nothing behind."""
+        builder = self._builder
+        nodes, conditions, sent = len(builder.nodes), len(builder.conditions), len(self._on_host)
+        origin, active = builder.origin, builder.active
+        try:
+            yield
+        except Declined:
+            del builder.nodes[nodes:], builder.conditions[conditions:]
+            self._on_host = dict(itertools.islice(self._on_host.items(), sent))
+            builder.origin, builder.active = origin, active
+            raise
 
     def receive(self, name: str, example: Any) -> tuple[Tensor, Any]:
         """Something that the host supplies, and its value for lowerings."""
@@ -77,9 +94,12 @@ class Boundary:
             if isinstance(examples[i], torch.SymFloat):
                 self._sizes.bind_real(examples[i], value)
         outputs = tuple(tensor for tensor, _ in received.values())
-        self._builder.add(
-            HostCall, reason=reason, arguments=argument_tree(spec, literals), inputs=tuple(inputs), outputs=outputs
-        )
+        function = None
+        if isinstance(node.target, torch._ops.HigherOrderOperator):  # A tree cannot hold its graphs and operators.
+            function = _with_literals(node.target, spec, literals)
+            spec, literals = pytree.tree_structure(((0,) * len(inputs), {})), {}
+        call = {"arguments": argument_tree(spec, literals), "inputs": tuple(inputs), "outputs": outputs}
+        self._builder.add(HostCall, reason=reason, function=function, **call)
         return pytree.tree_unflatten([received[i][1] if i in received else None for i in range(len(examples))], results)
 
     def _argument(self, name: str, value: Any) -> Tensor:
@@ -87,6 +107,16 @@ class Boundary:
             constant = _tensor(name, HostForm(value.dtype, value.shape), Role.CONSTANT)
             return dataclasses.replace(constant, data=to_numpy(value.data))
         return self.send(name, value)
+
+
+def _with_literals(target: Callable[..., Any], spec: pytree.TreeSpec, literals: dict[int, Any]) -> Callable[..., Any]:
+    def call(*values: Any) -> Any:
+        given = iter(values)
+        args, kwargs = spec.unflatten([literals[i] if i in literals else next(given) for i in range(spec.num_leaves)])
+        with torch.no_grad():
+            return target(*args, **kwargs)
+
+    return call
 
 
 def _tensor(name: str, form: HostForm, role: Role) -> Tensor:

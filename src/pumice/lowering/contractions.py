@@ -15,8 +15,9 @@ def addbmm(shift: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float
 
 @decomposes(aten.bilinear.default)
 def bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    halfway = torch.nn.functional.linear(b, weight.flatten(0, 1)).unflatten(-1, weight.shape[:2])
-    y: Tensor = (halfway * a.unsqueeze(-2)).sum(-1, dtype=a.dtype)
+    wide = torch.promote_types(a.dtype, torch.float32) if a.is_floating_point() else a.dtype
+    halfway = torch.nn.functional.linear(b.to(wide), weight.flatten(0, 1).to(wide)).unflatten(-1, weight.shape[:2])
+    y: Tensor = (halfway * a.unsqueeze(-2)).sum(-1).to(a.dtype)
     return y if bias is None else y + bias
 
 

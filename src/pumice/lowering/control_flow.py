@@ -1,4 +1,4 @@
-"""PyTorch's structured control flow. Nothing about it ever goes back to the host."""
+"""PyTorch's structured control flow. What is lowered here never goes back to the host to decide."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -29,7 +29,7 @@ def cond(run: RunBody, predicate: Any, if_true: fx.GraphModule, if_false: fx.Gra
         if isinstance(a, Complex):
             return Complex(choose(a.real, b.real), choose(a.imag, b.imag))
         if not isinstance(a, Value) or a.shape != b.shape:
-            raise Declined("has branches whose results differ in shape. Pad them to one shape")
+            raise Declined("has branches whose results differ in shape")
         return settle(Value(a.shape, a.dtype, lambda at: ops.where(taken, a[at], b[at])))
 
     return [choose(a, b) for a, b in zip(*branches, strict=True)]
@@ -39,7 +39,7 @@ def scan(run: RunBody, body: fx.GraphModule, initial: Sequence[Any], inputs: Seq
     """Written out step by step, so the number of steps must be known."""
     steps = inputs[0].shape[0]
     if not isinstance(steps, int) or not steps or not all(isinstance(x, Value) for x in inputs):
-        raise Declined("needs real tensors with a fixed, positive number of steps. Export that dimension as static")
+        raise Declined("is not over real tensors with a fixed, positive number of steps")
     carried, collected = list(initial), []
     for step in range(steps):
         rows = [x.reindex(x.shape[1:], lambda at, step=step: (step, *at)) for x in inputs]
@@ -53,4 +53,13 @@ def map_rows(run: RunBody, body: fx.GraphModule, inputs: Sequence[Any], shared: 
     return scan(run, body, (), inputs, shared)
 
 
-FORMS: dict[str, Callable[..., list[Any]]] = {"cond": cond, "scan": scan, "map_impl": map_rows}
+_FORMS: dict[str, Callable[..., list[Any]]] = {"cond": cond, "scan": scan, "map_impl": map_rows}
+
+
+def lower(name: str, run: RunBody, args: Sequence[Any]) -> list[Any]:
+    """Any of PyTorch's higher-order operators."""
+    if name in _FORMS:
+        return _FORMS[name](run, *args)
+    if name.startswith("auto_functionalized"):
+        raise Declined("is a custom operator")
+    raise Declined("loops for as long as its data says" if name == "while_loop" else "has no GPU lowering")

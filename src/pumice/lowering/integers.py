@@ -41,7 +41,7 @@ class IntegerLayer:
 
 
 def integer_layer(x: Value, weight: Value, summed: Sequence[int]) -> IntegerLayer | None:
-    """If `x` was dequantized from bytes, with one scale along the `summed` axes, and the device is the faster for it."""
+    """If `x` was dequantized from bytes, with one scale along the `summed` axes, and the device gains by it."""
     builder = current()
     wins = builder.target.multiplies_bytes(half=builder.options.precision == "fp16" and not builder.keep_fp32)
     if not (wins and isinstance(weight, PackedBytes) and x.dtype is weight.dtype is DType.F32):

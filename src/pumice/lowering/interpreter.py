@@ -64,24 +64,22 @@ class Interpreter:
         if target is operator.getitem:
             return args[0][args[1]]
         if isinstance(target, torch._ops.HigherOrderOperator):
-            if target.name() not in control_flow.FORMS:
-                advice = "Of control flow, only cond, map and scan can be, and a custom operator must not mutate."
-                raise LoweringError(f"{self._where()} cannot be compiled. {advice}")
             try:
-                return control_flow.FORMS[target.name()](self._run_body, *args)
+                with self._boundary.attempt():
+                    return control_flow.lower(target.name(), self._run_body, args)
             except Declined as declined:
-                raise LoweringError(f"{self._where()} {declined}.") from None
+                return self._leave_to_host(node, args, kwargs, str(declined))
         if isinstance(target, torch._ops.OpOverload) and target.overloadpacket.__name__ in _IGNORED:
             return None
-        nodes, conditions = len(self._builder.nodes), len(self._builder.conditions)
+        nodes = len(self._builder.nodes)
         try:
             if target is aten._assert_scalar.default:
                 return self._assert(self._sizes.truth(node.args[0], args[0]), args[1])
             if isinstance(example, _NUMBERS) and not node.meta.get("unbacked_bindings"):
                 return self._sizes.number(example)
-            lowered = self._lower(node, args, kwargs)
+            with self._boundary.attempt():
+                lowered = self._lower(node, args, kwargs)
         except Declined as declined:
-            del self._builder.nodes[nodes:], self._builder.conditions[conditions:]
             return self._leave_to_host(node, args, kwargs, str(declined))
         for number, added in enumerate(self._builder.nodes[nodes:], start=nodes):
             if isinstance(added, Check):

@@ -80,6 +80,9 @@ def lower(
                 inputs[node], values[node] = boundary.receive(node.name, node.meta["val"])
             except Declined as declined:
                 raise LoweringError(f"the input {node.name} {declined}.") from None
+        for node in method.inputs:
+            if isinstance(node.meta["val"], torch.Tensor):
+                sizes.fix_layout(node.meta["val"])
         for node, (_, data) in method.stored.items():
             if node in states:
                 values[node] = split_complex(stored(states[node])) if data.is_complex() else stored(states[node])

@@ -71,6 +71,12 @@ class Sizes:
         self._symbols[number.node.expr] = index
         return index
 
+    def fix_layout(self, example: torch.Tensor) -> None:
+        """An input arrives without its strides and offset, so those that no size decides stay the example's."""
+        for number in (*example.stride(), example.storage_offset()):
+            if isinstance(number, torch.SymInt) and number.node.expr.is_Symbol:
+                self._symbols.setdefault(number.node.expr, number.node.hint)
+
     def bind_real(self, number: Any, value: Scalar) -> None:
         self._reals[number.node.expr] = value
 

@@ -202,7 +202,7 @@ def _plan_texts(metadata: Any) -> list[str]:
 def _check_savable(plan: Plan, blobs: Mapping[str, Blob]) -> None:
     for method in plan.methods:
         for stage in method.stages:
-            if isinstance(stage, HostCall) and not is_allowed(stage.origin.op):
+            if isinstance(stage, HostCall) and (stage.function or not is_allowed(stage.origin.op)):
                 where = " at ".join(filter(None, (stage.origin.op, stage.origin.source)))
                 raise FileFormatError(
                     f"This program cannot be saved: {where} runs on the host, and a file may call only those of "

@@ -1,10 +1,10 @@
 """A compiled program: buffers, sizes and dispatches. Nothing here knows an operator."""
 
 import hashlib
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from enum import Enum
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -155,6 +155,7 @@ class HostCall:
     arguments: Tree
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]  # The flattened results.
+    function: Callable[..., Any] | None = field(default=None, compare=False, repr=False)  # If no name says. Not saved.
 
 
 @dataclass(frozen=True)

@@ -31,8 +31,8 @@ _TEXELS = (4, 8, 16)
 _MAX_RANK = 64  # NumPy's.
 
 
-def validate(plan: Plan, blobs: Mapping[str, Blob]) -> None:
-    """Raises FileFormatError with a clause that says what is wrong."""
+def validate(plan: Plan, blobs: Mapping[str, Blob], *, trusted: bool = False) -> None:
+    """Raises FileFormatError with a clause that says what is wrong. A `trusted` plan may call any operator."""
     _require(plan.target.limits.offset_alignment > 0, "its target's alignment is not positive")
     for kernel in plan.kernels:
         _check_kernel(kernel, blobs)
@@ -48,7 +48,7 @@ def validate(plan: Plan, blobs: Mapping[str, Blob]) -> None:
     _require(0 < len(names) == len(set(names)), "it has no method, or two of one name")
     for method in plan.methods:
         try:
-            _MethodChecker(plan, method, blobs).check()
+            _MethodChecker(plan, method, blobs, trusted).check()
         except FileFormatError as error:
             raise FileFormatError(f"in the method {method.name!r}, {error}") from None
 
@@ -114,8 +114,8 @@ def _check_call(tree: Tree, leaves: int) -> None:
 class _MethodChecker:
     """Walks a method in order, keeping what exists so far."""
 
-    def __init__(self, plan: Plan, method: Method, blobs: Mapping[str, Blob]) -> None:
-        self._plan, self._method, self._blobs = plan, method, blobs
+    def __init__(self, plan: Plan, method: Method, blobs: Mapping[str, Blob], trusted: bool) -> None:
+        self._plan, self._method, self._blobs, self._trusted = plan, method, blobs, trusted
         self._made: set[int] = set()
         self._bound: set[str] = set()
 
@@ -145,7 +145,8 @@ class _MethodChecker:
         for stage in method.stages:
             self._use(stage.inputs)
             if isinstance(stage, HostCall):
-                _require(is_allowed(stage.origin.op), f"{stage.origin.op!r} is not an operator that a file may call")
+                allowed = self._trusted or is_allowed(stage.origin.op)
+                _require(allowed, f"{stage.origin.op!r} is not an operator that a file may call")
                 _check_call(stage.arguments, len(stage.inputs))
             else:
                 self._check_segment(stage)

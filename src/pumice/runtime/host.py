@@ -20,7 +20,7 @@ class HostStage:
     def __init__(self, call: HostCall, specs: Sequence[HostValue]) -> None:
         self._call = call
         self._specs = specs
-        self._function = _resolve(call.origin.op)
+        self._function = call.function or _resolve(call.origin.op)
         self._mutates = getattr(getattr(self._function, "_schema", None), "is_mutable", False)
         self._build = builder(call.arguments)
         self._where = " at ".join(filter(None, (call.origin.op, call.origin.source)))
