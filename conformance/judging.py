@@ -1,5 +1,7 @@
 """Whether a sample's results are right, by PyTorch's own standards."""
 
+import dataclasses
+
 import torch
 from torch.testing._comparison import default_tolerances
 from torch.testing._internal.common_device_type import precisionOverride, toleranceOverride
@@ -88,6 +90,8 @@ def _in_float64(sample, number):
     if not any(x.is_floating_point() or x.is_complex() for x in tensors):
         tensors[:1] = [x.double() for x in tensors[:1]]  # The operator promotes integers.
     tensors = [x.to(wide[x.is_complex()]) if x.is_floating_point() or x.is_complex() else x for x in tensors]
+    leaves = [torch.float64 if isinstance(x, torch.dtype) and x.is_floating_point else x for x in sample.leaves]
+    sample = dataclasses.replace(sample, leaves=leaves)
     try:
         return torch.as_tensor([*sample(tensors), *tensors][number])
     except (RuntimeError, TypeError, IndexError):
