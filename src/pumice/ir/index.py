@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, TypeAlias
@@ -255,6 +255,19 @@ def constant_term(index: Index) -> int:
 
 def variables(shape: Iterable[Index], name: str = "i") -> tuple[Var, ...]:
     return tuple(Var(extent, name) for extent in shape)
+
+
+class CommonAxes:
+    """One variable for each place and extent. Renamed to these, expressions of different nodes can be compared."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[int, Index], Var] = {}
+
+    def __call__(self, extents: Iterable[Index]) -> tuple[Var, ...]:
+        return tuple(self._known.setdefault(key, Var(key[1])) for key in enumerate(extents))
+
+    def renaming(self, axes: Sequence[Var]) -> dict[Var, Var]:
+        return dict(zip(axes, self(axis.extent for axis in axes), strict=True))
 
 
 def _divmod(numerator: Index, divisor: Index) -> tuple[Index, Index]:

@@ -6,7 +6,7 @@ of a causal mask. One small reduction serves every layer that has the same mask.
 
 from pumice.ir import ops
 from pumice.ir.graph import SCORE, Attention, Graph, Loops, Node, Role, Store, Tensor
-from pumice.ir.index import Div, Expr, Index, Var
+from pumice.ir.index import CommonAxes, Div, Expr, Index, Var
 from pumice.ir.ranges import interval
 from pumice.ir.rewrite import substitute
 from pumice.ir.scalar import Apply, Const, Load, Scalar, walk
@@ -18,15 +18,14 @@ _DEEPEST = 8  # Operators between a mask's constant and its use.
 
 
 def bound_keys(graph: Graph) -> Graph:
-    common: dict[tuple[str, Index], Var] = {}
+    common = CommonAxes()
     known: dict[tuple[Scalar, Var], Tensor] = {}
     nodes: list[Node] = []
 
     def bounded(node: Attention, mask: Scalar) -> Attention:
         batch, i, _ = node.axes
         heads = _heads_alike(mask, batch)
-        extents = {"b": batch.extent // heads, "i": i.extent, "j": node.j.extent}
-        b, row, key = (common.setdefault((name, extent), Var(extent, name)) for name, extent in extents.items())
+        b, row, key = common((batch.extent // heads, i.extent, node.j.extent))
         mask = substitute(mask, {batch: b * heads, i: row, node.j: key})
         at = {axis: index for axis, index in ((b, batch // heads), (row, i)) if axis in mask.free}
         if (mask, key) not in known:

@@ -19,6 +19,7 @@ from pumice.passes.prune import prune
 from pumice.passes.reductions import reduce_thin_products, split_long_reductions
 from pumice.passes.repeats import share_definitions
 from pumice.passes.siblings import merge_gated_products, merge_sibling_products
+from pumice.passes.side_by_side import merge_side_by_side
 from pumice.passes.split_k import split_deep_products
 from pumice.passes.split_keys import split_long_keys
 from pumice.passes.vectors import fold_norms
@@ -62,6 +63,7 @@ def segment_passes(target: Target, options: Options) -> Iterator[Pass]:
         yield partial(merge_sibling_products, target=target)
         yield partial(write_out_gathered_operands, target=target)
         yield partial(split_deep_products, target=target)
+        yield partial(merge_side_by_side, target=target)
 
 
 def optimise(

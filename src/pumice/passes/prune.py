@@ -1,7 +1,7 @@
 """Drops what nothing needs."""
 
 from pumice.ir.graph import Check, Graph, HostCall, Node, Role
-from pumice.ir.index import Var
+from pumice.ir.index import CommonAxes
 from pumice.ir.rewrite import substitute
 
 
@@ -21,12 +21,10 @@ def prune(graph: Graph) -> Graph:
 
 
 def _without_repeated_checks(graph: Graph) -> list[Node]:
-    common_axes: dict[object, Var] = {}
-    seen, nodes = set(), []
+    common, seen, nodes = CommonAxes(), set(), []
     for node in graph.nodes:
         if isinstance(node, Check):
-            renamed = {axis: common_axes.setdefault((i, axis.extent), axis) for i, axis in enumerate(node.axes)}
-            if (question := substitute(node.failed, renamed)) in seen:
+            if (question := substitute(node.failed, common.renaming(node.axes))) in seen:
                 continue
             seen.add(question)
         nodes.append(node)

@@ -3,7 +3,6 @@
 Their weights are not copied. They are laid end to end, where other kernels and methods still find each by itself.
 """
 
-import functools
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
@@ -11,7 +10,7 @@ from pumice.ir import ops
 from pumice.ir.algebra import known_multiple
 from pumice.ir.bindings import fits_bindings
 from pumice.ir.graph import NEXT_RESULT, RESULT, Graph, MatMul, Node, Role, Store, Tensor
-from pumice.ir.index import Index, Var, total
+from pumice.ir.index import CommonAxes, Index, Var, total
 from pumice.ir.ranges import step
 from pumice.ir.rewrite import Rewriter
 from pumice.ir.scalar import Load, Scalar, loads
@@ -69,11 +68,12 @@ def _paired(gate: Node, value: Node, target: Target) -> MatMul | None:
 def merge_sibling_products(graph: Graph, target: Target) -> Graph:
     """Independent products go side by side, where they share tiles of the left operand and fill the device together."""
     nodes: list[Node] = []
+    common = CommonAxes()
     for wave in waves(graph):
         families: dict[Hashable, list[MatMul]] = defaultdict(list)
         for node in wave:
             if isinstance(node, MatMul) and _is_mergeable(node):
-                families[_left_operand(node)].append(node)
+                families[_left_operand(node, common)].append(node)
             else:
                 nodes.append(node)
         for family in families.values():
@@ -156,12 +156,6 @@ def _extents(node: MatMul) -> tuple[Index, ...]:
     return tuple(axis.extent for axis in (*node.axes, node.k))
 
 
-@functools.lru_cache(256)
-def _common_axis(_name: str, extent: Index) -> Var:
-    return Var(extent)
-
-
-def _left_operand(node: MatMul) -> Hashable:
-    axes = {"batch": node.axes[0], "m": node.axes[1], "k": node.k}
-    common = {axis: _common_axis(name, axis.extent) for name, axis in axes.items()}
-    return Rewriter(common)(node.a), *common.values(), node.precision
+def _left_operand(node: MatMul, common: CommonAxes) -> Hashable:
+    renaming = common.renaming((*node.axes[:2], node.k))
+    return Rewriter(renaming)(node.a), *renaming.values(), node.precision
