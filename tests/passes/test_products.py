@@ -91,6 +91,16 @@ def test_a_deep_product_is_split_for_a_large_device(name):
     assert segment.dispatches[0].windows[-1].size > 20 * 32 * 4
 
 
+def test_split_sums_that_look_each_other_up():
+    def model(x, layer):
+        y = layer(x)
+        grid = y.sign()[None, :, :, None].expand(1, 20, 32, 2) / 3
+        return F.grid_sample(y[None, None], grid, "nearest", align_corners=False)
+
+    target = dataclasses.replace(open_device().target, software=False, cores=100)
+    check(Layers(model, (3072, 32)), torch.randn(20, 3072), targets=[target], atol=1e-4)
+
+
 GATHERED = {
     "reflected": (lambda x, layer: layer(F.pad(x[:, :380], (10, 10), "reflect")), 400, "fp32", 1),
     "odd depth": (lambda x, layer: layer(x.flatten()[: 59 * 201].view(59, 201)), 201, "fp16", 1),

@@ -88,7 +88,7 @@ def _joined(sums: Loops, reader: Node, graph: Graph) -> Loops | None:
         return None
     found = [load for load in reader.loads if load.tensor is tensor]
     overwritten = {x.base for node in graph.nodes for x in node.stores}
-    if len(found) > 4 or not overwritten.isdisjoint((tensor, *sums.reads)):
+    if len(found) > 4 or any(load.children for load in found) or not overwritten.isdisjoint((tensor, *sums.reads)):
         return None
 
     def value(load: Load) -> Scalar:
