@@ -7,6 +7,7 @@ from torch import nn
 import pumice
 from pumice import compiler
 from pumice.diagnostics.compare import compare
+from pumice.diagnostics.prefixes import Prefixes
 from tests.support import as_module, assert_matches
 
 INF, NAN = torch.inf, torch.nan
@@ -44,6 +45,16 @@ class Stateful(nn.Module):
     def forward(self, x, scale):
         self.total.add_(x.mul_(scale))
         return {"total": self.total * 1, "none": None}
+
+
+def test_ties_in_a_sort_are_not_blamed():
+    def model(keys, x):
+        return x[keys.sort().indices].sum(0)
+
+    inputs = torch.randint(3, (300,)), torch.rand(300, 8)
+    values = Prefixes(torch.export.export(as_module(model), inputs), {}).values(inputs)
+    (order,) = (x for node, x in values.items() if node.name.startswith("getitem") and node.args[1] == 1)
+    assert torch.equal(order, inputs[0].sort(stable=True).indices)
 
 
 def test_verifying_changes_neither_state_nor_arguments():

@@ -25,6 +25,10 @@ from torch.export.graph_signature import (
 )
 from torch.utils import _pytree as pytree
 
+aten = torch.ops.aten
+
+_SORTS = {aten.sort.default: aten.sort.stable, aten.argsort.default: aten.argsort.stable}
+
 
 def _is_tensor(node: fx.Node) -> bool:
     return isinstance(node.meta.get("val"), torch.Tensor)
@@ -33,6 +37,17 @@ def _is_tensor(node: fx.Node) -> bool:
 def producer(node: fx.Node) -> fx.Node:
     """The operator behind a value, which may be one of several that it returns."""
     return node.all_input_nodes[0] if node.target is operator.getitem else node
+
+
+class _Reference(fx.Interpreter):
+    """PyTorch, held to Pumice's order where it may give any, so that a harmless tie is not taken for the fault."""
+
+    def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if target in _SORTS:
+            return _SORTS[target](args[0], **dict(zip(("dim", "descending"), args[1:], strict=False)), stable=True)
+        if target is aten.topk.default:
+            return target(*args[:4], sorted=True)
+        return super().call_function(target, args, kwargs)
 
 
 class Prefixes:
@@ -59,7 +74,7 @@ class Prefixes:
             return next(given) if spec.kind is InputKind.USER_INPUT else held.get(spec.target or "")
 
         inputs = [value(spec) for spec in self.whole.graph_signature.input_specs]
-        interpreter = fx.Interpreter(self.whole.graph_module, garbage_collect_values=False)
+        interpreter = _Reference(self.whole.graph_module, garbage_collect_values=False)
         interpreter.run(*inputs)
         return interpreter.env
 
