@@ -13,7 +13,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from benchmarks import torch_cuda, zoo
-from benchmarks.measure import clock_under_load, cosine, is_right, latency
+from benchmarks.measure import activation_memory, clock_under_load, cosine, is_right, latency
 from benchmarks.suite import Row, Variant
 
 _STARTUP = """
@@ -99,6 +99,7 @@ class PumiceJob(_Job):
             program(*self.inputs)
             report = program.report()
             self._update(name, dispatches=report.dispatches, host_ops=len(report.host_ops), setup_s=setup_s)
+            self._update(name, memory=None if variant.texture else activation_memory(program))
             self.calls[name] = program
         except Exception as error:
             self._update(name, error=describe(error))

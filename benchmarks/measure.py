@@ -7,6 +7,8 @@ import time
 
 import torch
 
+from pumice.plan.model import Segment, Space
+
 LEAST_COSINE = {"fp32": 0.999999, "fp16": 0.999}
 
 
@@ -52,3 +54,16 @@ def is_right(got, want, precision, ranked):
         return None
     rows = [torch.cosine_similarity(a.double(), b.double(), -1) for a, b in zip(got, want, strict=True)]
     return all((row > 0.9999).double().mean() >= 0.95 for row in rows)  # A few near-ties may change places.
+
+
+def activation_memory(program):
+    """The arenas' bytes over those of the largest set of activations that any one dispatch finds live."""
+    ratios = [1.0]
+    for segment in (stage for stage in program.plan.methods[0].stages if isinstance(stage, Segment)):
+        live, most = set(), 0
+        for dispatch in reversed(segment.dispatches):
+            windows = {(w.buffer, w.offset, w.size): w.writes for w in dispatch.windows if w.space is Space.ARENA}
+            most = max(most, sum(size for _, _, size in live | windows.keys()))
+            live = (live | windows.keys()) - {place for place, writes in windows.items() if writes}
+        ratios += [sum(segment.arenas) / most] if most else []
+    return round(max(ratios), 3)

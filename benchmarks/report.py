@@ -67,6 +67,7 @@ def markdown(machine, rows):
         "MHz": lambda row: row.clock_mhz and f"{row.clock_mhz} / {row.alone_clock_mhz}",
         "dispatches": lambda row: row.dispatches,
         "host ops": lambda row: row.host_ops or None,
+        "arena over live": lambda row: row.memory and f"{row.memory:.2f}",
         "compile s": lambda row: f"{row.setup_s:.0f}",
         "load to result s": lambda row: row.startup_s,
         "cosine": _verdict,

@@ -55,6 +55,7 @@ class Row:
     right: bool | None = None  # None where the outputs cannot be judged.
     dispatches: int | None = None
     host_ops: int | None = None
+    memory: float | None = None  # Activation memory, over the most that is live at once.
     setup_s: float | None = None
     startup_s: float | None = None  # From `import pumice` to the first result, in a new process.
     error: str | None = None
