@@ -142,6 +142,12 @@ def test_widened_positions_compare_rightly():
             wide <= -(2**40),
             wide > wide.flip(0),
             wide.clamp(-3, 100),
+            wide.clamp(min=0) >= 13,
+            wide.clamp(max=50) < 13,
+            torch.where(n > 5, wide, 3) >= 13,
+            wide + 1 >= 13,
+            (n > 5).long() + n.to(torch.uint8).long().clamp(min=1) <= 13,
+            torch.arange(5).clamp(min=1) >= n % 4,
         )
 
     check(run, torch.tensor([-(2**31), -3, 7, 100, 2**31 - 1], dtype=torch.int32))

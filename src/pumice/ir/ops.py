@@ -196,7 +196,7 @@ def _simplify(op: str, arguments: tuple[Scalar, ...], dtype: DType) -> Scalar | 
 
 
 def _compared_in_32_bits(op: str, a: Scalar, b: Scalar) -> Scalar | None:
-    """For int64 values that were widened. It is cheaper, and Mesa 22 gets the same step wrong when left to take it."""
+    """For int64 values that were widened."""
 
     def widened(x: Scalar) -> bool:
         converted = isinstance(x, Apply) and x.op == "cast" and _holds(DType.I32, x.arguments[0].dtype)
@@ -215,6 +215,8 @@ def _on_indices(op: str, a: Index, b: Index, dtype: DType) -> Scalar | None:
     if op in ("add", "sub", "mul"):
         result = a + b if op == "add" else a - b if op == "sub" else a * b
         return scalar(result, dtype) if _fits(result) else None
+    if op in ("min", "max") and (known_le(a, b) or known_le(b, a)):
+        return scalar(a if known_le(a, b) == (op == "min") else b, dtype)
     if op not in ("lt", "le", "eq") or not _fits(a - b):
         return None
     if op == "eq":

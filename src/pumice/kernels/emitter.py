@@ -21,7 +21,7 @@ from pumice.kernels import storage
 from pumice.kernels.indices import spell_binary, spell_size
 from pumice.kernels.packing import packed_halves
 from pumice.kernels.reductions import Team, emit_fold, emit_reductions
-from pumice.kernels.spelling import literal, primitive, type_name
+from pumice.kernels.spelling import literal, primitive, type_name, widened
 from pumice.plan.dtypes import DType
 
 if TYPE_CHECKING:
@@ -130,7 +130,9 @@ class Emitter:
             case Const():
                 return literal(node)
             case IndexValue():
-                return self.let(type_name(node.dtype), f"{type_name(node.dtype)}({self.index(node.index)})")
+                index = f"int({self.index(node.index)})"
+                wide = node.dtype is DType.I64
+                return self.let(type_name(node.dtype), widened(index, self.kernel.target) if wide else index)
             case Load():
                 return self.let(type_name(node.dtype), storage.decode(node.dtype, self._words(node, wanted)))
             case Fold():

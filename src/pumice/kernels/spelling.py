@@ -49,6 +49,8 @@ def primitive(node: Apply, operands: Sequence[str], target: Target) -> str:
     match op:
         case "select":
             return f"select({', '.join(operands)})"
+        case "cast" if node.dtype is DType.I64 and ops.computed_in(dtype) is DType.I32:
+            return widened(a, target)
         case "cast":
             return _conversion(a, dtype, node.dtype)
         case "narrow":  # Rounded when it is stored, by whatever rule the device has.
@@ -84,6 +86,11 @@ def primitive(node: Apply, operands: Sequence[str], target: Target) -> str:
         return f"{a} {_INFIX[op]} {b}"
     native = op in ("min", "max") and not dtype.is_float
     return f"{'' if native else 'math::'}{op}({', '.join(operands)})"
+
+
+def widened(value: str, target: Target) -> str:
+    """An int as an int64. Mesa 22 narrows a comparison wrongly if it can see that one side was widened."""
+    return f"from_words(uint({value}), uint(({value}) >> 31))" if target.software else f"i64({value})"
 
 
 def _conversion(value: str, source: DType, dtype: DType) -> str:
