@@ -28,6 +28,7 @@ BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT = 131072
 BUFFER_USAGE_STORAGE_BUFFER_BIT = 32
 BUFFER_USAGE_TRANSFER_DST_BIT = 2
 BUFFER_USAGE_TRANSFER_SRC_BIT = 1
+COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT = 4
 COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT = 2
 COMPONENT_TYPE_FLOAT16_KHR = 0
 COMPONENT_TYPE_FLOAT32_KHR = 1
@@ -48,6 +49,8 @@ ERROR_INCOMPATIBLE_DRIVER = -9
 ERROR_LAYER_NOT_PRESENT = -6
 ERROR_OUT_OF_DEVICE_MEMORY = -2
 ERROR_OUT_OF_HOST_MEMORY = -1
+EVENT_RESET = 4
+EVENT_SET = 3
 FORMAT_R16G16B16A16_UINT = 95
 FORMAT_R32G32B32A32_UINT = 107
 FORMAT_R32_UINT = 98
@@ -74,6 +77,7 @@ PHYSICAL_DEVICE_TYPE_OTHER = 0
 PHYSICAL_DEVICE_TYPE_VIRTUAL_GPU = 3
 PIPELINE_BIND_POINT_COMPUTE = 1
 PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT = 2
+PIPELINE_STAGE_ALL_COMMANDS_BIT = 65536
 PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT = 8192
 PIPELINE_STAGE_COMPUTE_SHADER_BIT = 2048
 PIPELINE_STAGE_DRAW_INDIRECT_BIT = 2
@@ -547,6 +551,16 @@ class DeviceCreateInfo(Struct):
         ("enabledExtensionCount", c_uint32),
         ("ppEnabledExtensionNames", POINTER(c_char_p)),
         ("pEnabledFeatures", POINTER(PhysicalDeviceFeatures)),
+    )
+
+
+class EventCreateInfo(Struct):
+    __slots__ = ()
+    TYPE = 10
+    _fields_ = (
+        ("sType", c_int32),
+        ("pNext", c_void_p),
+        ("flags", c_uint32),
     )
 
 
@@ -1333,6 +1347,7 @@ class Api(Commands):
     vkCmdPipelineBarrier = Command(None, c_void_p, c_uint32, c_uint32, c_uint32, c_uint32, c_void_p, c_uint32, c_void_p, c_uint32, c_void_p)
     vkCmdPushConstants = Command(None, c_void_p, c_uint64, c_uint32, c_uint32, c_uint32, c_void_p)
     vkCmdResetQueryPool = Command(None, c_void_p, c_uint64, c_uint32, c_uint32)
+    vkCmdSetEvent = Command(None, c_void_p, c_uint64, c_uint32)
     vkCmdWriteTimestamp = Command(None, c_void_p, c_uint32, c_uint64, c_uint32)
     vkCreateBuffer = Command(c_int32, c_void_p, c_void_p, c_void_p, c_void_p)
     vkCreateCommandPool = Command(c_int32, c_void_p, c_void_p, c_void_p, c_void_p)
@@ -1341,6 +1356,7 @@ class Api(Commands):
     vkCreateDescriptorPool = Command(c_int32, c_void_p, c_void_p, c_void_p, c_void_p)
     vkCreateDescriptorSetLayout = Command(c_int32, c_void_p, c_void_p, c_void_p, c_void_p)
     vkCreateDevice = Command(c_int32, c_void_p, c_void_p, c_void_p, c_void_p)
+    vkCreateEvent = Command(c_int32, c_void_p, c_void_p, c_void_p, c_void_p)
     vkCreateFence = Command(c_int32, c_void_p, c_void_p, c_void_p, c_void_p)
     vkCreateImage = Command(c_int32, c_void_p, c_void_p, c_void_p, c_void_p)
     vkCreateImageView = Command(c_int32, c_void_p, c_void_p, c_void_p, c_void_p)
@@ -1354,6 +1370,7 @@ class Api(Commands):
     vkDestroyDebugUtilsMessengerEXT = Command(None, c_void_p, c_uint64, c_void_p)
     vkDestroyDescriptorPool = Command(None, c_void_p, c_uint64, c_void_p)
     vkDestroyDescriptorSetLayout = Command(None, c_void_p, c_uint64, c_void_p)
+    vkDestroyEvent = Command(None, c_void_p, c_uint64, c_void_p)
     vkDestroyFence = Command(None, c_void_p, c_uint64, c_void_p)
     vkDestroyImage = Command(None, c_void_p, c_uint64, c_void_p)
     vkDestroyImageView = Command(None, c_void_p, c_uint64, c_void_p)
@@ -1370,6 +1387,7 @@ class Api(Commands):
     vkGetBufferMemoryRequirements = Command(None, c_void_p, c_uint64, c_void_p)
     vkGetDeviceProcAddr = Command(c_void_p, c_void_p, c_void_p)
     vkGetDeviceQueue = Command(None, c_void_p, c_uint32, c_uint32, c_void_p)
+    vkGetEventStatus = Command(c_int32, c_void_p, c_uint64)
     vkGetFenceStatus = Command(c_int32, c_void_p, c_uint64)
     vkGetImageMemoryRequirements = Command(None, c_void_p, c_uint64, c_void_p)
     vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR = Command(c_int32, c_void_p, c_void_p, c_void_p)
@@ -1384,6 +1402,7 @@ class Api(Commands):
     vkQueueSubmit = Command(c_int32, c_void_p, c_uint32, c_void_p, c_uint64)
     vkQueueWaitIdle = Command(c_int32, c_void_p)
     vkResetCommandBuffer = Command(c_int32, c_void_p, c_uint32)
+    vkResetEvent = Command(c_int32, c_void_p, c_uint64)
     vkResetFences = Command(c_int32, c_void_p, c_uint32, c_void_p)
     vkUpdateDescriptorSets = Command(None, c_void_p, c_uint32, c_void_p, c_uint32, c_void_p)
     vkWaitForFences = Command(c_int32, c_void_p, c_uint32, c_void_p, c_uint32, c_uint64)

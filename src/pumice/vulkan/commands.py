@@ -131,35 +131,37 @@ class Timestamps(Resource):
 class CommandBuffer:
     """Records inside a `with` block, which replaces what it held before. A `Stream` runs it."""
 
-    def __init__(self, pool: CommandPool) -> None:
+    def __init__(self, pool: CommandPool, *, overlapping: bool = False) -> None:
+        """An `overlapping` one may be submitted again before it has ended, which makes each dispatch slower."""
         self._pool = pool
+        self._begin = vk.CommandBufferBeginInfo(flags=vk.COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT * overlapping)
         self._api = pool.device.api
-        self._handle = ctypes.c_void_p()
+        self.handle = ctypes.c_void_p()
         info = vk.CommandBufferAllocateInfo(commandPool=pool.handle, commandBufferCount=1)
-        result = self._api.vkAllocateCommandBuffers(pool.device.handle, chain(info), ctypes.byref(self._handle))
+        result = self._api.vkAllocateCommandBuffers(pool.device.handle, chain(info), ctypes.byref(self.handle))
         pool.device.check(result, "allocate a command buffer")
-        self.submission = chain(vk.SubmitInfo(commandBufferCount=1, pCommandBuffers=ctypes.pointer(self._handle)))
+        self.submission = chain(vk.SubmitInfo(commandBufferCount=1, pCommandBuffers=ctypes.pointer(self.handle)))
 
     def __enter__(self) -> "CommandBuffer":
         # Beginning resets it too, but not if an interrupt left it half recorded.
-        self._api.vkResetCommandBuffer(self._handle, 0)
-        self._pool.device.check(self._api.vkBeginCommandBuffer(self._handle, _BEGIN), "record commands")
+        self._api.vkResetCommandBuffer(self.handle, 0)
+        self._pool.device.check(self._api.vkBeginCommandBuffer(self.handle, chain(self._begin)), "record commands")
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._pool.device.check(self._api.vkEndCommandBuffer(self._handle), "record commands")
+        self._pool.device.check(self._api.vkEndCommandBuffer(self.handle), "record commands")
 
     def barrier(self, before: Access, after: Access) -> None:
         memory = vk.MemoryBarrier(srcAccessMask=before.writes, dstAccessMask=after.reads | after.writes)
-        self._api.vkCmdPipelineBarrier(self._handle, before.stages, after.stages, 0, 1, chain(memory), 0, None, 0, None)
+        self._api.vkCmdPipelineBarrier(self.handle, before.stages, after.stages, 0, 1, chain(memory), 0, None, 0, None)
 
     def copy(self, source: Range, destination: Range) -> None:
         if source.size:
             region = ctypes.byref(vk.BufferCopy(source.offset, destination.offset, source.size))
-            self._api.vkCmdCopyBuffer(self._handle, source.buffer.handle, destination.buffer.handle, 1, region)
+            self._api.vkCmdCopyBuffer(self.handle, source.buffer.handle, destination.buffer.handle, 1, region)
 
     def fill(self, destination: Range, word: int) -> None:
-        self._api.vkCmdFillBuffer(self._handle, destination.buffer.handle, destination.offset, destination.size, word)
+        self._api.vkCmdFillBuffer(self.handle, destination.buffer.handle, destination.offset, destination.size, word)
 
     def initialise(self, images: Sequence[Image]) -> None:
         """Put new images in the general layout, where they stay."""
@@ -176,7 +178,7 @@ class CommandBuffer:
             for image in images
         ]
         start, changes = vk.PIPELINE_STAGE_TOP_OF_PIPE_BIT, array(vk.ImageMemoryBarrier, barriers)
-        self._api.vkCmdPipelineBarrier(self._handle, start, access.stages, 0, 0, None, 0, None, len(changes), changes)
+        self._api.vkCmdPipelineBarrier(self.handle, start, access.stages, 0, 0, None, 0, None, len(changes), changes)
 
     def copy_rows(self, source: Range, image: Image, first_row: int) -> None:
         region = vk.BufferImageCopy(
@@ -186,13 +188,13 @@ class CommandBuffer:
             imageExtent=vk.Extent3D(image.width, source.size // (image.width * image.texel), 1),
         )
         layout, regions = vk.IMAGE_LAYOUT_GENERAL, ctypes.byref(region)
-        self._api.vkCmdCopyBufferToImage(self._handle, source.buffer.handle, image.image, layout, 1, regions)
+        self._api.vkCmdCopyBufferToImage(self.handle, source.buffer.handle, image.image, layout, 1, regions)
 
     def launch(self, launches: Sequence[Launch], access: Access, timestamps: Timestamps | None = None) -> None:
         """Record dispatches. With `timestamps`, the end of the i-th is written as number i + 1."""
         if not launches:
             return
-        api, handle, bound = self._api, self._handle, None
+        api, handle, bound = self._api, self.handle, None
         for index, (launch, descriptors) in enumerate(zip(launches, self._pool.descriptor_sets(launches), strict=True)):
             pipeline, _, constants, groups, barrier = launch
             if barrier:
@@ -213,11 +215,12 @@ class CommandBuffer:
             if timestamps:
                 self.timestamp(timestamps, index + 1)
 
+    def signal(self, event: int) -> None:
+        """Set an event once all earlier work has finished."""
+        self._api.vkCmdSetEvent(self.handle, event, vk.PIPELINE_STAGE_ALL_COMMANDS_BIT)
+
     def timestamp(self, timestamps: Timestamps, index: int) -> None:
         """Note when all earlier work has finished. Number 0 must come first: it clears the others."""
         if index == 0:
-            self._api.vkCmdResetQueryPool(self._handle, timestamps.handle, 0, timestamps.count)
-        self._api.vkCmdWriteTimestamp(self._handle, vk.PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, timestamps.handle, index)
-
-
-_BEGIN = chain(vk.CommandBufferBeginInfo())
+            self._api.vkCmdResetQueryPool(self.handle, timestamps.handle, 0, timestamps.count)
+        self._api.vkCmdWriteTimestamp(self.handle, vk.PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, timestamps.handle, index)

@@ -11,6 +11,7 @@ from typing import Any
 from pumice.errors import DeviceError
 from pumice.plan.target import Feature
 from pumice.vulkan import bindings as vk
+from pumice.vulkan import quirks
 from pumice.vulkan.adapter import Adapter
 from pumice.vulkan.features import ALWAYS, CORE, FLAGS, Provider
 from pumice.vulkan.ffi import Struct, array, chain, names
@@ -29,6 +30,8 @@ class Device:
         self.group_limits: tuple[int, ...] = tuple(adapter.properties.limits.maxComputeWorkGroupCount)
         self.unified = adapter.kind in ("integrated", "software")  # The host's memory is the device's.
         self.addresses = bool(adapter.read("bufferDeviceAddress"))
+        # The validation layer learns that work has ended only from a fence.
+        self.prefers_events = quirks.fences_interrupt(self.target.vendor_id) and not adapter.instance.validate
         self.failure: str | None = None  # Why the device can no longer be used.
         self.queue_lock = threading.RLock()
         self._inherited = False
@@ -123,7 +126,7 @@ class Device:
 class Resource:
     """Owns Vulkan objects, which are destroyed, newest first, by `close` or on collection.
 
-    No work is in flight once a `Stream` has returned or raised, so that is always safe.
+    No work but its own signal is in flight once a `Stream` has returned or raised, so that is always safe.
     """
 
     def __init__(self, device: Device) -> None:

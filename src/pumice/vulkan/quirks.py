@@ -1,11 +1,12 @@
-"""Where a device's own description is not to be believed. These come from other projects' reports, not our tests."""
+"""Where a device's own description is not to be believed. Unless one says that it was measured, these come from other
+projects' reports."""
 
 from dataclasses import dataclass
 
 from pumice.plan.target import Feature
 from pumice.vulkan import bindings as vk
 
-AMD, APPLE, INTEL, QUALCOMM = 0x1002, 0x106B, 0x8086, 0x5143
+AMD, APPLE, INTEL, NVIDIA, QUALCOMM = 0x1002, 0x106B, 0x8086, 0x10DE, 0x5143
 
 
 @dataclass(frozen=True)
@@ -34,3 +35,11 @@ def unreliable_features(device: Identity) -> set[Feature]:
 def subgroup_size_varies(device: Identity) -> bool:
     """For a driver that gives no range: whether kernels may yet run at another width than the one it states."""
     return device.vendor in (INTEL, QUALCOMM) or (device.driver == vk.DRIVER_ID_MOLTENVK and device.vendor != APPLE)
+
+
+def fences_interrupt(vendor: int) -> bool:
+    """Whether a fence raises an interrupt even when it is polled, as an event does not.
+
+    Measured on an H100 in a virtual machine: each call took 30 to 110 µs longer on the core that served them.
+    """
+    return vendor == NVIDIA

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import itertools
 import time
 from collections.abc import Callable, Sequence
@@ -17,13 +18,37 @@ _KEPT_COPIES = 16
 _POLL_SECONDS = 0.005  # Waking from a blocking wait takes some 25 µs, which is nothing beside this much work.
 
 
+class _Signal:
+    """An event, and a submission of any one batch followed by the commands that set it."""
+
+    def __init__(self, pool: CommandPool) -> None:
+        device, api = pool.device, pool.device.api
+        self.event = device.create(pool, "event", api.vkCreateEvent, api.vkDestroyEvent, chain(vk.EventCreateInfo()))
+        with CommandBuffer(pool, overlapping=True) as commands:
+            commands.signal(self.event)
+        self.batches = (ctypes.c_void_p * 2)(None, commands.handle)
+        self.submission = chain(vk.SubmitInfo(commandBufferCount=2, pCommandBuffers=self.batches))
+
+
+def _poll(status: Callable[[object, object], int], device: object, watched: object, pending: int) -> int:
+    now, deadline = time.perf_counter, time.perf_counter() + _POLL_SECONDS
+    while (result := status(device, watched)) == pending and now() < deadline:
+        pass
+    return result
+
+
+def _settle(device: Device) -> None:
+    with contextlib.suppress(DeviceError):
+        device.wait_idle()
+
+
 class Stream(Resource):
     """One caller's line to the device's queue. Its owner keeps threads from waiting on it at the same time."""
 
     def __init__(self, device: Device) -> None:
         super().__init__(device)
         api = device.api
-        # Two fences take turns, so that one is reset while the device works towards the other.
+        # Two fences take turns, as two signals do, so that one is reset while the device works towards the other.
         self._fence, self._spare = (
             ctypes.c_uint64(device.create(self, "fence", api.vkCreateFence, api.vkDestroyFence, chain(info)))
             for info in (vk.FenceCreateInfo(), vk.FenceCreateInfo())
@@ -31,6 +56,10 @@ class Stream(Resource):
         self._polls = not device.target.software  # A software driver needs the core that polling would take.
         self._pool = CommandPool(device)
         self.on_close(self._pool.close)
+        self._signals: tuple[_Signal, ...] = ()
+        if device.prefers_events:
+            self._signals = _Signal(self._pool), _Signal(self._pool)
+            self.on_close(functools.partial(_settle, device))
         self._once = CommandBuffer(self._pool)
         self._copies: dict[object, CommandBuffer] = {}  # The least recently used comes first.
 
@@ -47,28 +76,48 @@ class Stream(Resource):
 
     def run(self, batch: CommandBuffer) -> None:
         """Submit, and wait for this and everything before it. Even if this raises, nothing is left in flight."""
-        device, fence, spare = self.device, self._fence, self._spare
-        api, handle = device.api, device.handle
         try:
-            with device.queue_lock:
-                if device.failure:
-                    device.ensure_usable()
-                result = api.vkQueueSubmit(device.queue, 1, batch.submission, fence)
-            if result == vk.SUCCESS:
-                api.vkResetFences(handle, 1, ctypes.byref(spare))
-                self._fence, self._spare = spare, fence
-                result = vk.NOT_READY
-                if self._polls:
-                    status, now, deadline = api.vkGetFenceStatus, time.perf_counter, time.perf_counter() + _POLL_SECONDS
-                    while (result := status(handle, fence)) == vk.NOT_READY and now() < deadline:
-                        pass
-                while result in (vk.NOT_READY, vk.TIMEOUT):
-                    result = api.vkWaitForFences(handle, 1, ctypes.byref(fence), True, 10**9)
+            if not self._signals:
+                result = self._wait_for_fence(batch)
+            elif (result := self._poll_for_signal(batch)) == vk.NOT_READY:
+                result = self._wait_for_fence(None)
             if result != vk.SUCCESS:
-                device.check(result, "run the program")
+                self.device.check(result, "run the program")
         except BaseException:
             self.drain()
             raise
+
+    def _poll_for_signal(self, batch: CommandBuffer) -> int:
+        device, (signal, spare) = self.device, self._signals
+        api, handle = device.api, device.handle
+        signal.batches[0] = batch.handle
+        with device.queue_lock:
+            if device.failure:
+                device.ensure_usable()
+            result: int = api.vkQueueSubmit(device.queue, 1, signal.submission, 0)
+        if result != vk.SUCCESS:
+            return result
+        api.vkResetEvent(handle, spare.event)
+        self._signals = spare, signal
+        result = _poll(api.vkGetEventStatus, handle, signal.event, vk.EVENT_RESET)
+        return vk.SUCCESS if result == vk.EVENT_SET else vk.NOT_READY if result == vk.EVENT_RESET else result
+
+    def _wait_for_fence(self, batch: CommandBuffer | None) -> int:
+        """With no batch, for what has been polled for long enough."""
+        device, fence, spare = self.device, self._fence, self._spare
+        api, handle = device.api, device.handle
+        with device.queue_lock:
+            if device.failure:
+                device.ensure_usable()
+            result: int = api.vkQueueSubmit(device.queue, batch is not None, batch and batch.submission, fence)
+        if result != vk.SUCCESS:
+            return result
+        api.vkResetFences(handle, 1, ctypes.byref(spare))
+        self._fence, self._spare = spare, fence
+        result = _poll(api.vkGetFenceStatus, handle, fence, vk.NOT_READY) if batch and self._polls else vk.NOT_READY
+        while result in (vk.NOT_READY, vk.TIMEOUT):
+            result = api.vkWaitForFences(handle, 1, ctypes.byref(fence), True, 10**9)
+        return result
 
     def drain(self) -> None:
         """After an error or an interrupt: wait for whatever was submitted, and be ready for more."""
@@ -79,6 +128,8 @@ class Stream(Resource):
                 if not self.device.failure:
                     fences = (ctypes.c_uint64 * 2)(self._fence, self._spare)
                     self.device.api.vkResetFences(self.device.handle, 2, fences)
+                    for signal in self._signals:
+                        self.device.api.vkResetEvent(self.device.handle, signal.event)
 
     def copies(self, pairs: Sequence[tuple[Range, Range]]) -> CommandBuffer:
         """Commands that copy each source to its destination. Calls repeat their copies, so the latest are kept."""

@@ -1,0 +1,30 @@
+"""Waiting for work by an event, which the validation layer cannot follow and so never sees in other tests."""
+
+from tests.support import run_python
+
+EVENTS = """
+import gc, warnings
+import numpy as np
+from pumice.runtime import Program
+from pumice.vulkan import open_device, quirks, stream
+from tests.runtime import plans
+
+warnings.simplefilter("ignore")
+quirks.fences_interrupt = lambda vendor: True
+device, fenced = open_device(), []
+wait = device.api.vkWaitForFences
+device.api.vkWaitForFences = lambda *arguments: fenced.append(1) or wait(*arguments)
+with Program(plans.bundle(plans.twice_plus()), device) as program:
+    for stream._POLL_SECONDS in (60, 0, 60):  # With no time to poll, the fence takes over.
+        fenced.clear()
+        for step in range(20):
+            x = np.full(300_000 if step % 2 else 10, step, np.float32)
+            assert np.array_equal(program(x, x), 3 * x)
+        print(bool(fenced))
+    events = device.live_objects()["event"]
+print(events - device.live_objects()["event"])
+"""
+
+
+def test_events_mark_the_end_of_each_call():
+    assert run_python(EVENTS, PUMICE_VALIDATE="0").split() == ["False", "True", "False", "2"]
