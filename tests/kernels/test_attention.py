@@ -85,11 +85,11 @@ def test_dynamic_lengths_with_padding(precision):
     fused(sdpa, *inputs(9, 11), dynamic_shapes=shapes, more_inputs=others, precision=precision)
 
 
-@pytest.mark.parametrize("queries", [1, 7])
-def test_keys_past_the_mask_are_never_read(queries):
-    q, k, v = operands(queries, 2048)
-    mask = torch.arange(2048) <= 20 + torch.arange(queries)[:, None]
-    program = fused(sdpa, q, k, v, mask)
+@pytest.mark.parametrize(("queries", "keys"), [(1, 2048), (7, 2048), (1, 8192)])
+def test_keys_past_the_mask_are_never_read(queries, keys):
+    q, k, v = operands(queries, keys)
+    mask = torch.arange(keys) <= 20 + torch.arange(queries)[:, None]
+    program = fused(sdpa, q, k, v, mask, targets=many_cores())
     want = program(q, k, v, mask)
     v[:, :, 512:] = math.nan  # Even with no weight, it would spoil a sum that it entered.
     assert torch.equal(program(q, k, v, mask), want)
@@ -101,14 +101,14 @@ def many_cores():
 
 @pytest.mark.parametrize("function", [sdpa, written_out])
 def test_workgroups_share_the_keys_of_a_lone_query(function):
-    q, k, v = operands(1, 1300, 16, 6)
-    rows = [row for fill in (-math.inf, LOWEST) for row in awkward_mask(1300, fill)]
-    ends = [torch.zeros(1300).masked_fill(torch.arange(1300) >= end, -math.inf) for end in (128, 129, 513)]
+    q, k, v = operands(1, 8300, 16, 6)
+    rows = [row for fill in (-math.inf, LOWEST) for row in awkward_mask(8300, fill)]
+    ends = [torch.zeros(8300).masked_fill(torch.arange(8300) >= end, -math.inf) for end in (128, 129, 2049)]
     masks = [row[None] for row in (*rows, *ends)]
     others = [(q, k, v, mask) for mask in masks] + [(64 * q, k.round(), v, masks[0])]
     program = fused(function, q, k, v, masks[0], more_inputs=others, targets=many_cores())
     (segment,) = program.plan.methods[0].stages
-    assert [x.groups[0] for x in segment.dispatches if program.plan.kernels[x.kernel].name == "attention"] == [4 * 4]
+    assert [x.groups[0] for x in segment.dispatches if program.plan.kernels[x.kernel].name == "attention"] == [4 * 16]
 
 
 def test_shared_keys_of_any_length_before_a_half_precision_product():

@@ -45,6 +45,7 @@ def generate_attention(node: Attention, target: Target, tiling: Tiling) -> Launc
         TILE_VECTORS=group.tile_vectors,
         SAFE=node.safe,
         BOUNDED=node.visible is not ALL_KEYS,
+        OFTEN_IDLE=any(store.value is PEAK for store in node.stores),
     )
     if isinstance(tiling, MatrixTiling):
         depth, width = _matrix_constants(kernel, problem, tiling)

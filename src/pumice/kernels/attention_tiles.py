@@ -128,7 +128,8 @@ def matrix_shape(target: Target) -> MatrixShape | None:
 
 def register_tilings(problem: Problem, target: Target) -> Iterator[RegisterTiling]:
     subgroup, head = _shuffle_width(target), max(problem.depth, problem.width)
-    for lanes, team_rows, chunk, staged in itertools.product((1, 2, 4, 8, 16, 32), (1, 2, 4), (4, 8), (0, 1, 2, 4)):
+    chunks = (4,) if problem.queries == 1 else (4, 8)  # A lone query is better served by twice the threads.
+    for lanes, team_rows, chunk, staged in itertools.product((1, 2, 4, 8, 16, 32), (1, 2, 4), chunks, (0, 1, 2, 4)):
         held = 4 * team_rows * (_ceil(problem.depth, 4 * lanes) + _ceil(problem.width, 4 * lanes))
         widest = min(subgroup, 32, max(head // 2 - 1, 1))
         # With one query nothing is reused, and all that counts is how many loads are under way at once.

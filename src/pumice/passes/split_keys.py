@@ -18,8 +18,9 @@ from pumice.plan.dtypes import DType
 from pumice.plan.target import Target
 
 _BLOCK = 128
-_LEAST_PART = 256  # Keys. Fewer take less time than joining them does.
-_MOST_PARTS = 8
+_FEWEST_KEYS = 1024  # One workgroup gets through about 600 in the time that the joining dispatch takes.
+_USUAL_FILL = 8  # Where a mask ends the keys, one in this many is planned for, since a cache starts empty.
+_MOST_PARTS = 16
 
 
 def split_long_keys(graph: Graph, target: Target) -> Graph:
@@ -32,8 +33,9 @@ def split_long_keys(graph: Graph, target: Target) -> Graph:
 
 def _parts(node: Attention, target: Target) -> int:
     heads, queries, _ = (axis.extent for axis in node.axes)
-    most = min(target.cores // max(typical(heads), 1), typical(node.j.extent) // _LEAST_PART, _MOST_PARTS)
-    return 1 << most.bit_length() - 1 if queries == 1 and most >= 4 else 1
+    keys = typical(node.j.extent) // (1 if node.visible is ALL_KEYS else _USUAL_FILL)
+    parts = min(target.cores // max(typical(heads), 1), -(-typical(node.j.extent) // _BLOCK), _MOST_PARTS)
+    return parts if queries == 1 and keys >= _FEWEST_KEYS and parts > 2 else 1
 
 
 def _split(node: Attention, parts: int) -> tuple[Attention, Loops]:
@@ -72,4 +74,5 @@ def _split(node: Attention, parts: int) -> tuple[Attention, Loops]:
     scale = ops.where(ops.eq(total, 0.0), 0.0, 1 / total) if node.safe else 1 / total
     mean = functools.reduce(operator.add, (x * means[at, column] for x, at in zip(weights, places, strict=True)))
     stores = tuple(store.rewritten(Rewriter({RESULT: mean * scale})) for store in node.stores)
-    return partial, Loops(axes=node.axes, stores=stores, origins=node.origins)
+    # Joined inside the next product, the parts would take longer than this dispatch does.
+    return partial, Loops(axes=node.axes, stores=stores, origins=node.origins, pinned=True)

@@ -186,10 +186,9 @@ void main(uint3 id: SV_GroupID, uint3 local: SV_GroupThreadID)
         for (int v = 0; v < KEY_SLICE; v++)
             rows.queries[r][v] = load<Queries>(place.batch, place.first_row + (row ^ r), v * LANES + lane);
 
-    // The first step never waits to learn where the keys end.
+    // The first step does not wait to learn where the keys end, unless this is one of many parts of a cache.
     let end = end_of_keys(place, thread);
-    var start = 0;
-    do
+    for (int start = 0; (start == 0 && !OFTEN_IDLE) || start < end; start += STEP)
     {
         if (STAGED)
         {
@@ -207,8 +206,7 @@ void main(uint3 id: SV_GroupID, uint3 local: SV_GroupThreadID)
                 rows.attend(place.batch, place.first_row + row, lane, start, offset + split * CHUNK);
         if (STAGED)
             GroupMemoryBarrierWithGroupSync();
-        start += STEP;
-    } while (start < end);
+    }
 
     rows.join_neighbours();
     let part = int(uint(split) / (SPLITS / PARTS));
