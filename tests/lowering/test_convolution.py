@@ -1,9 +1,12 @@
+import dataclasses
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim
 
+from pumice.vulkan import open_device
 from tests.support import check
 
 
@@ -67,6 +70,15 @@ def test_layers(name):
 def test_weights_that_are_inputs(dtype):
     x, weight, bias = (torch.randint(-3, 4, shape).to(dtype) for shape in [(2, 3, 6, 5), (3, 3, 3, 2), (3,)])
     check(lambda x, w, b: (F.conv2d(x, w, b, padding=1), F.conv_transpose2d(x, w, b, stride=2)), x, weight, bias)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "stride", "size"), [(3, 1, 13), (3, 2, 66), (5, 1, 15), (7, 1, 5), (7, 1, 33), (9, 2, 9)]
+)
+def test_depthwise_windows_that_share_their_loads(kernel, stride, size):
+    model = torch.nn.Sequential(torch.nn.Conv2d(2, 8, 1), torch.nn.Conv2d(8, 8, kernel, stride, kernel // 2, groups=8))
+    model.append(torch.nn.Conv2d(8, 2, 1))
+    check(model, torch.randn(1, 2, size, size), targets=[dataclasses.replace(open_device().target, cores=1)])
 
 
 def test_dynamic_sizes():

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator
 
 from pumice.ir.graph import Attention, Loops, MatMul, Node
 from pumice.ir.recurrence import Recurrence, Workgroup
-from pumice.kernels import attention, attention_tiles, loops, matmul, recurrence
+from pumice.kernels import attention, attention_tiles, loops, matmul, recurrence, schedules
 from pumice.kernels.launch import Launch
 from pumice.kernels.matmul_tiling import Tiling
 from pumice.plan.target import Target
@@ -19,7 +19,7 @@ def candidates(node: Node, target: Target) -> Iterator[Hashable]:
     if isinstance(node, Recurrence):
         return recurrence.workgroups(node, target)
     assert isinstance(node, Loops)
-    return loops.schedules(node, target)
+    return schedules.schedules(node, target)
 
 
 def generate(node: Node, target: Target, choice: Hashable) -> Launch:
@@ -29,7 +29,7 @@ def generate(node: Node, target: Target, choice: Hashable) -> Launch:
         return attention.generate_attention(node, target, choice)
     if isinstance(node, Recurrence) and isinstance(choice, Workgroup):
         return recurrence.generate_recurrence(node, target, choice)
-    assert isinstance(node, Loops) and isinstance(choice, loops.Schedule)
+    assert isinstance(node, Loops) and isinstance(choice, schedules.Schedule)
     return loops.generate_loops(node, target, choice)
 
 

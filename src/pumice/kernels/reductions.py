@@ -33,6 +33,7 @@ class Team:
     lane: Var
     size: int
     width: int
+    unrolls: bool = True
 
     def width_for(self, extent: Index) -> int:
         width = self.width
@@ -44,7 +45,7 @@ class Team:
         """This thread's positions along a short row, each with whether it exists."""
         width = self.width_for(extent)
         rounds = ceil_div(extent, self.size * width)
-        if not isinstance(rounds, int) or rounds * width > UNROLLED_ELEMENTS:
+        if not isinstance(rounds, int) or rounds * width > (UNROLLED_ELEMENTS if self.unrolls else width):
             return None
         starts = [(i * self.size + self.lane) * width for i in range(rounds)]
         return [(start + part, ops.less(start, extent)) for start in starts for part in range(width)]

@@ -10,6 +10,7 @@ from pumice.ir.scalar import ReduceKind, Scalar
 from pumice.lowering.value import Position
 
 _WRITTEN_OUT = 27  # Up to 5x5 or 3x3x3, straight-line code lets neighbouring taps share their bounds tests.
+_WRITTEN_ROW = 9  # Of a larger window, a row at a time.
 
 
 def per_axis(values: Sequence[Index] | Index, axes: int) -> tuple[Index, ...]:
@@ -21,7 +22,12 @@ def per_axis(values: Sequence[Index] | Index, axes: int) -> tuple[Index, ...]:
 def over_window(kind: ReduceKind, taps: Sequence[Index], term: Callable[[Position], Scalar]) -> Scalar:
     """As `ops.reduce`, with a small window written out tap by tap."""
     extents = [extent for extent in taps if isinstance(extent, int)]
-    if not isinstance(count := product(taps), int) or not 0 < count <= _WRITTEN_OUT:
+    if not isinstance(count := product(taps), int) or count == 0:
         return ops.reduce(kind, taps, term)
+    if count > _WRITTEN_OUT:
+        last = max(dim for dim, extent in enumerate(extents) if extent != 1)
+        if extents[last] > _WRITTEN_ROW:
+            return ops.reduce(kind, taps, term)
+        return ops.reduce(kind, taps[:last], lambda row: over_window(kind, taps[last:], lambda at: term(row + at)))
     values = map(term, itertools.product(*map(range, extents)))
     return functools.reduce(functools.partial(ops.apply, kind), (ops.cast(x, ops.computed_in(x.dtype)) for x in values))

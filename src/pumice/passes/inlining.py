@@ -198,9 +198,9 @@ def _worth_inlining(definition: _Definition, uses: list[_Use], target: Target) -
         return False
     if repeated <= size and definition.work <= 3 * _TRIVIAL:  # As for one half of a concatenation.
         return True
-    # A row kernel keeps in registers what its passes over the row have in common.
+    # A row kernel keeps in registers what its passes over the row have in common, unless that takes a loop.
     passes = len(uses) <= _MOST_USES and all(use.evaluations <= size for use in uses) and uses[0].kernel.row_work > 0
-    return passes or repeated * definition.work <= spare
+    return (passes and not looping) or repeated * definition.work <= spare
 
 
 def _fits_as_row(definition: _Definition, uses: list[_Use], target: Target) -> bool:
