@@ -65,19 +65,45 @@ def test_torchao_in_half_precision():
     check(quantized(nn.Sequential(nn.Linear(64, 32)).half(), "weights", torch.int4, 32), torch.randn(3, 64).half())
 
 
-@pytest.mark.parametrize(("dynamic", "layer"), [(False, "linear"), (True, "linear"), (False, "convolution")])
-def test_pt2e(dynamic, layer):
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.norm = nn.Conv2d(3, 16, 3, 2, 1), nn.BatchNorm2d(16)
+        self.depthwise, self.mix, self.head = (
+            nn.Conv2d(16, 16, 3, 1, 1, groups=16),
+            nn.Conv2d(16, 16, 1),
+            nn.Linear(16, 10),
+        )
+
+    def forward(self, x):
+        x = nn.functional.max_pool2d(self.norm(self.stem(x)).relu(), 2)
+        return self.head((x + self.mix(self.depthwise(x).relu())).mean((2, 3)))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_whole_pt2e_network(precision):
+    torch.manual_seed(0)
+    x = torch.randn(4, 3, 24, 24)
+    converted = with_pt2e(Residual().eval(), x, dynamic=False)
+    program = pumice.compile(converted, (x,), precision=precision, fallback="error")
+    assert_matches(program(x), converted(x), atol=2e-3)  # A sum between two levels may be rounded to either.
+
+
+def with_pt2e(model, x, dynamic):
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
     from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
 
+    config = x86.get_default_x86_inductor_quantization_config(is_dynamic=dynamic)
+    observed = prepare_pt2e(torch.export.export(model, (x,)).module(), x86.X86InductorQuantizer().set_global(config))
+    observed(x)
+    return convert_pt2e(observed)
+
+
+@pytest.mark.parametrize(("dynamic", "layer"), [(False, "linear"), (True, "linear"), (False, "convolution")])
+def test_pt2e(dynamic, layer):
     model = nn.Sequential(nn.Linear(512, 576) if layer == "linear" else nn.Conv2d(128, 256, 3), nn.ReLU()).eval()
     x = torch.randn(3, 512) if layer == "linear" else torch.randn(1, 128, 4, 4)
-    quantizer = x86.X86InductorQuantizer().set_global(
-        x86.get_default_x86_inductor_quantization_config(is_dynamic=dynamic)
-    )
-    observed = prepare_pt2e(torch.export.export(model, (x,)).module(), quantizer)
-    observed(x)
-    converted = convert_pt2e(observed)
+    converted = with_pt2e(model, x, dynamic)
     program = pumice.compile(converted, (x,), fallback="error")
     assert_matches(program(x), converted(x))
     assert (program(x) - model(x)).abs().max() > 1e-3, "the model's own rounding is gone"

@@ -127,18 +127,21 @@ def contract(
     *,
     exact: bool = False,
     integers: bool = False,
+    scales: Value | None = None,
 ) -> Value:
     """A matrix product whose four axes are each a shape: the sum over depth of left(b, row, d) * right(b, column, d).
 
     The result has the shape (*batch, *rows, *columns) and its operands' widened dtype. It is fastest when the last
     axis of `depth` is contiguous in both operands. `exact` keeps it float32 in an fp16 program. With `integers`,
-    the operands are int8 and the result is float32.
+    the operands are int8 and the result is float32. `scales` has a factor for each column, by which no sum is ever
+    stored unmultiplied.
     """
     parts = (batch, rows, columns, depth)
     b, m, n, k = (Var(product(part), name) for part, name in zip(parts, "bmnk", strict=True))
     at_b, at_m, at_n, at_k = (unflatten(var, part) for var, part in zip((b, m, n, k), parts, strict=True))
     first, second = left(at_b, at_m, at_k), right(at_b, at_n, at_k)
     shape = (*batch, *rows, *columns)
+    scale = scales[at_n] if scales else 1
     precision = DType.I8 if integers and 1 not in (m.extent, n.extent) else DType.F32
     if precision is DType.F32:
         first, second = (ops.cast(x, DType.F32 if integers else ops.computed_in(x.dtype)) for x in (first, second))
@@ -146,12 +149,12 @@ def contract(
 
         def element(at: Position) -> Scalar:
             given = dict(zip((b, m, n), at, strict=True))
-            return ops.reduce("add", (k.extent,), lambda d: substitute(first * second, given | {k: d[0]}))
+            return ops.reduce("add", (k.extent,), lambda d: substitute(first * second * scale, given | {k: d[0]}))
 
         return settle(Value((b.extent, m.extent, n.extent), first.dtype, element)).reshape(shape)
     builder = current()
     tensor = builder.temporary((b.extent, m.extent, n.extent), DType.F32)
-    store = Store(tensor, (b, m, n), RESULT)
+    store = Store(tensor, (b, m, n), RESULT * scale)
     exact = exact or builder.keep_fp32
     builder.add(MatMul, axes=(b, m, n), k=k, a=first, b=second, stores=(store,), precision=precision, exact=exact)
     return stored(tensor).reshape(shape)

@@ -25,6 +25,7 @@ class PackedBytes(Value):
     """A weight that is int8 levels times a scale for each row, and so can also go into a product as integers."""
 
     levels: Value
+    unscaled: Value  # The levels as floats.
     scales: Value
     sums: Value  # Of each row's levels.
 
@@ -61,11 +62,15 @@ def _value(weight: Quantized) -> Value:
     def column_of(at: Position) -> Index:
         return flatten([at[dim] for dim in order], [shape[dim] for dim in order])
 
-    def element(at: Position) -> Scalar:
+    def level(at: Position, zero: float) -> Scalar:
         column = column_of(at)
-        level = ops.cast(_level(words[at[0], column // (32 // bits)], column % (32 // bits) * bits, bits), wide)
-        scale, zero = (ops.cast(x[at[0], 0 if one_group else column // group], wide) for x in (scales, zeros))
-        return (level - zero) * scale if isinstance(zero, Const) else ops.apply("mad", level, scale, -zero * scale)
+        return _level(words[at[0], column // (32 // bits)], column % (32 // bits) * bits, bits, zero)
+
+    def element(at: Position) -> Scalar:
+        scale, zero = (ops.cast(x[at[0], 0 if one_group else column_of(at) // group], wide) for x in (scales, zeros))
+        if isinstance(zero, Const) and zero.value in range(256):
+            return ops.cast(level(at, zero.value), wide) * scale
+        return ops.apply("mad", ops.cast(level(at, 0), wide), scale, -zero * scale)
 
     def byte(at: Position) -> Scalar:
         column = column_of(at)
@@ -76,7 +81,8 @@ def _value(weight: Quantized) -> Value:
         return value
     sums = weight.levels.flatten(1).sum(1, dtype=torch.int32) - 128 * weight.levels[0].numel()
     per_row = {"scales": scales.reshape(shape[:1]).to(DType.F32), "sums": constant(sums.float())}
-    return PackedBytes(shape, dtype, value.at, levels=Value(shape, DType.I8, byte), **per_row)
+    levels, unscaled = Value(shape, DType.I8, byte), Value(shape, DType.F32, lambda at: level(at, 128))
+    return PackedBytes(shape, dtype, value.at, levels=levels, unscaled=unscaled, **per_row)
 
 
 def _pack(levels: torch.Tensor, bits: int) -> Tensor:
@@ -86,8 +92,8 @@ def _pack(levels: torch.Tensor, bits: int) -> Tensor:
     return Tensor("packed", data.shape, DType.U32, Role.CONSTANT, data)
 
 
-def _level(word: Scalar, shift: Index, bits: int) -> Scalar:
-    """A field of a word as a float, without the conversion instruction, which GPUs run at a fraction of full rate.
+def _level(word: Scalar, shift: Index, bits: int, zero: float) -> Scalar:
+    """A field of a word, less a whole number, without the conversion instruction, which GPUs run slowly.
 
     The field is left where it lies in the mantissa, under an exponent that makes its lowest bit worth one.
     """
@@ -96,4 +102,4 @@ def _level(word: Scalar, shift: Index, bits: int) -> Scalar:
     place = shift % 16
     power = (127 + 23 - unsigned(place)) << 23
     field = half_word & unsigned(2**bits - 1) << unsigned(place)
-    return ops.bitcast(field | power, DType.F32) - ops.bitcast(power, DType.F32)
+    return ops.bitcast(field | power, DType.F32) - (ops.bitcast(power, DType.F32) + zero)

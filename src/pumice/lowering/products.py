@@ -5,6 +5,7 @@ from pumice.ir.scalar import Operand, Scalar
 from pumice.lowering.builder import contract, result, settle, softmax
 from pumice.lowering.generator import noise
 from pumice.lowering.integers import IntegerLayer, integer_layer
+from pumice.lowering.packed import PackedBytes
 from pumice.lowering.registry import aten, lowers
 from pumice.lowering.value import Position, Value, broadcast_shapes, generate, replaced
 from pumice.plan.dtypes import DType
@@ -17,7 +18,11 @@ def times_transposed(x: Value, weight: Value) -> Value:
     if weight.rank == 2 and x.numel not in (0, *depth) and (layer := integer_layer(x, weight, [x.rank - 1])):
         return _in_integers(layer)
     if weight.rank == 2:
-        return contract((), x.shape[:-1], columns, depth, lambda _, m, k: x[m + k], lambda _, n, k: weight[n + k])
+        scales = None
+        if isinstance(weight, PackedBytes) and weight.dtype is DType.F32:
+            weight, scales = weight.unscaled, weight.scales  # Each is then one load, and exact even as a half.
+        sizes = x.shape[:-1], columns, depth
+        return contract((), *sizes, lambda _, m, k: x[m + k], lambda _, n, k: weight[n + k], scales=scales)
     batch = broadcast_shapes(x.shape[:-2], weight.shape[:-2])
     a, b = x.expand(batch + x.shape[-2:]), weight.expand(batch + weight.shape[-2:])
     return contract(batch, x.shape[-2:-1], columns, depth, lambda i, m, k: a[i + m + k], lambda i, n, k: b[i + n + k])

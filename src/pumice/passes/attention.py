@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from pumice.ir import ops
-from pumice.ir.graph import SCORE, Attention, Graph, Loops, MatMul, Node, Softmax, Store, Tensor, define
+from pumice.ir.graph import RESULT, SCORE, Attention, Graph, Loops, MatMul, Node, Softmax, Store, Tensor, define
 from pumice.ir.index import Index, Var, free
 from pumice.ir.rewrite import Rewriter, substitute
 from pumice.ir.scalar import Apply, Fold, Load, Reduce, ReduceKind, Scalar, loads, walk
@@ -41,7 +41,8 @@ def _match(second: MatMul, graph: Graph) -> Attention | None:
     query, key = substitute(first.a, position), substitute(first.b, position)
     if j in query.free:
         query, key = key, query
-    if not query.free <= {batch, i, d} or not key.free <= {batch, j, d} or first.exact or first.precision is DType.I8:
+    plain = first.stores[0].value is RESULT and first.precision is DType.F32 and not first.exact
+    if not (plain and query.free <= {batch, i, d} and key.free <= {batch, j, d}):
         return None
     return Attention(
         axes=second.axes,
