@@ -61,7 +61,7 @@ def chosen_jobs(parser, arguments):
         if not found:
             parser.error(f"no OpInfo entry matches {pattern}; docs/operators.md lists them")
         entries += found
-    pairs = ((entry, dtype) for dtype in dtypes for entry in dict.fromkeys(entries) if supports(entry, dtype))
+    pairs = ((entry, dtype) for entry in dict.fromkeys(entries) for dtype in dtypes if supports(entry, dtype))
     return [Job(*pair, arguments.samples, arguments.seed, arguments.dynamic) for pair in pairs]
 
 
