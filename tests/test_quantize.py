@@ -97,3 +97,19 @@ class Given(nn.Module):
 def test_weights_that_come_quantized_keep_their_numbers_and_stay_packed(use, x, weight):
     model = Given(use, *weight)
     assert weight_bytes(check(model, x, atol=1e-4)) < 1.5 * model.q.numel()
+
+
+def test_sums_of_levels_are_scaled_before_they_become_halves():
+    class Gated(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.both, self.down = nn.Linear(64, 128, bias=False), nn.Linear(64, 16)
+
+        def forward(self, x):
+            gate, value = self.both(x).chunk(2, -1)
+            return self.down(gate.sigmoid() * value)
+
+    model, x = Gated().eval(), 300 * torch.randn(9, 64)
+    want = pumice.compile(model, (x,), quantize="int8")(x)
+    got = pumice.compile(model, (x,), quantize="int8", precision="fp16")(x)
+    assert (got - want).abs().max() < 0.05 * want.abs().max()
