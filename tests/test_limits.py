@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import pumice
 from pumice.plan.target import Feature
 from tests.support import check
 from tests.targets import bare, shrunken
@@ -114,3 +115,22 @@ def test_int64_as_pairs_of_words():
         )
 
     check(model, values[:, None], values, torch.arange(64), floats, targets=shrunken([Feature.INT64]), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("bound", [4_000_000, None])
+def test_loops_that_are_only_too_long_together(bound):
+    """A software driver counts the rounds of all of a thread's loops as one. The call is right, or it is refused."""
+
+    def norm(x):
+        return torch.nn.functional.layer_norm(x, x.shape[-1:])
+
+    program, x = (
+        check(norm, torch.rand(2, 9), dynamic_shapes=[{1: torch.export.Dim("n", max=bound)}]),
+        torch.rand(2, 900_001),
+    )
+    try:
+        got = program(x)
+    except pumice.InputError as error:
+        assert bound is None and "longer loop" in str(error)
+    else:
+        torch.testing.assert_close(got, norm(x), rtol=1e-4, atol=1e-4)

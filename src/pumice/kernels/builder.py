@@ -38,7 +38,7 @@ class KernelBuilder:
         self.storage = Storage(node, target, self.push)
         self._constants: list[Index | Tensor] = []
         self._definitions: list[str] = []
-        self._conditions: list[Condition] = []
+        self._rounds: Index = 0
 
     def push(self, size: Index | Tensor) -> str:
         """A push constant that the host sets to this size, or to this tensor's offset in its window."""
@@ -122,9 +122,13 @@ class KernelBuilder:
 
     def loops(self, rounds: Index) -> None:
         """Declares how many times a thread goes round a loop, so that no driver can cut it short unnoticed."""
-        if self.target.software and not known_le(rounds, SOFTWARE_LOOP_LIMIT):
-            message = "the sizes need a longer loop than a software Vulkan driver runs; use a GPU, or smaller inputs"
-            self._conditions.append(Condition(SOFTWARE_LOOP_LIMIT - rounds, message))
+        self._rounds += rounds
+
+    def _conditions(self) -> tuple[Condition, ...]:
+        if not self.target.software or known_le(self._rounds, SOFTWARE_LOOP_LIMIT):
+            return ()
+        message = "the sizes need a longer loop than a software Vulkan driver runs; use a GPU, or smaller inputs"
+        return (Condition(SOFTWARE_LOOP_LIMIT - self._rounds, message),)
 
     def finish(
         self,
@@ -166,7 +170,7 @@ class KernelBuilder:
             invocations,
             self.target.subgroup_size if subgroups else None,
             flops,
-            tuple(self._conditions),
+            self._conditions(),
             tuple(self.storage.narrowest_stores.items()),
         )
 

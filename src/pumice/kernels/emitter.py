@@ -79,8 +79,8 @@ class Emitter:
         with self.block(f"for (int {name} = {start}; {name} < {end}; {name} += {stride})"):
             self.names[var] = name
             if count is None or count == var.extent:
+                self.kernel.loops(self.rounds * (ceil_div(var.extent, stride) + 1))  # Leaving takes a round too.
                 self.rounds *= ceil_div(var.extent, stride)
-                self.kernel.loops(self.rounds)
             yield
 
     # Values

@@ -12,12 +12,12 @@ from pumice.ir import ops
 from pumice.ir.algebra import ceil_div, known_multiple
 from pumice.ir.graph import Loops, Node, Role
 from pumice.ir.index import Index, Var, product
-from pumice.ir.ranges import step, typical
+from pumice.ir.ranges import longest, step, typical
 from pumice.ir.scalar import Fold, Load, Reduce, loads, walk
 from pumice.kernels.builder import stores_at_each
 from pumice.kernels.reductions import UNROLLED_ELEMENTS, has_shuffles
 from pumice.plan.dtypes import DType
-from pumice.plan.target import Target
+from pumice.plan.target import SOFTWARE_LOOP_LIMIT, Target
 
 _THREADS_PER_CORE = 512  # About what it takes to hide the latency of memory.
 _SHARED_FROM = 16  # A shorter reduction is not worth sharing among threads.
@@ -73,6 +73,18 @@ def stacked(node: Loops, count: int) -> Loops:
 
 def default_schedule(node: Loops, target: Target) -> Schedule:
     nest = nest_of(node)
+    schedule = _fastest(node, nest, target)
+    if not target.software or not nest.reductions:
+        return schedule
+    # A team large enough for the longest rows that may come, unless nothing bounds them.
+    rounds = longest(nest.inner_count) + sum(longest(x.var.extent) for x in nest.reductions)
+    team = min(_power_of_two(4 * rounds // SOFTWARE_LOOP_LIMIT), 256, target.limits.invocations)
+    if schedule.team < team and rounds <= target.limits.buffer_range:
+        return replace(schedule, team=team, invocations=max(team, schedule.invocations))
+    return schedule
+
+
+def _fastest(node: Loops, nest: Nest, target: Target) -> Schedule:
     accesses = [*node.loads, *(store.tensor[store.index] for store in node.stores)]
     steps = sum(1 for _ in walk(*node.expressions))
     rows, wanted = typical(nest.row_count), target.cores * _THREADS_PER_CORE

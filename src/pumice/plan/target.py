@@ -5,7 +5,7 @@ from enum import Enum
 
 from pumice.plan.dtypes import DType
 
-SOFTWARE_LOOP_LIMIT = 65535  # Mesa's software driver silently leaves a thread's loops after this many rounds.
+SOFTWARE_LOOP_LIMIT = 65535  # Mesa's software driver silently leaves a thread's loops after this many rounds in all.
 
 
 class Feature(Enum):
