@@ -67,6 +67,11 @@ def test_masked_rows_are_as_in_pytorch(function, precision):
     fused(function, q, k, v, awkward_mask(200, -math.inf), more_inputs=others, precision=precision)
 
 
+def test_very_many_keys():
+    """Few enough steps for a software driver, as long as no loop is left inside them."""
+    fused(sdpa, *(x[:1] for x in operands(2, 100_000, 8, heads=1)))
+
+
 def test_large_scores_and_nan():
     q, k, v = operands(6, 40)
     spoiled = k.clone()

@@ -6,7 +6,7 @@ from pumice.ir import ops
 from pumice.ir.algebra import ceil_div, known_multiple, round_up
 from pumice.ir.graph import ALL_KEYS, PEAK, RESULT, SCORE, WEIGHTS, Attention
 from pumice.ir.index import Var
-from pumice.ir.ranges import maximum
+from pumice.ir.ranges import known_le, maximum
 from pumice.ir.rewrite import substitute
 from pumice.ir.scalar import Placeholder, Scalar, loads, walk
 from pumice.kernels.attention_tiles import MatrixTiling, Problem, RegisterTiling, Tiling, matrix_shape, ranked
@@ -17,6 +17,7 @@ from pumice.plan.dtypes import DType
 from pumice.plan.target import Target
 
 _CANDIDATES = 12
+_FEW_STEPS = 16
 
 
 def supports(node: Attention, target: Target) -> bool:
@@ -70,7 +71,10 @@ def generate_attention(node: Attention, target: Target, tiling: Tiling) -> Launc
     _define_score(kernel, node, row, key)
     _define_store(kernel, node, row, Var(width // 4))
 
-    kernel.loops(ceil_div(node.j.extent, group.step) * _rounds_in_step(tiling))
+    steps = ceil_div(node.j.extent, group.step)
+    if target.software and not known_le(steps, _FEW_STEPS):
+        kernel.define("#define unroll ForceUnroll")  # Loops that the driver left as they are would count too.
+    kernel.loops((steps + 1) * _rounds_in_step(tiling) + group.rows * width)
     return kernel.finish(
         skeleton,
         groups=batch.extent * blocks,
@@ -103,7 +107,7 @@ def _register_constants(kernel: KernelBuilder, problem: Problem, tiling: Registe
 
 def _rounds_in_step(tiling: Tiling) -> int:
     """With the loops over a tile's elements, if the driver does not unroll them."""
-    return 32 * tiling.bands * (tiling.key_tiles + 1) if isinstance(tiling, MatrixTiling) else tiling.staged + 2
+    return 32 * tiling.bands * (tiling.key_tiles + 1) if isinstance(tiling, MatrixTiling) else max(tiling.staged, 1) + 2
 
 
 def _bias(node: Attention) -> Scalar | None:
