@@ -34,7 +34,14 @@ def uneven(x):
     return torch.cond(x.sum() > 0, lambda x: x[:2].sin(), lambda x: x.cos(), (x,)) * 2
 
 
+def guarded(x):
+    square = (x @ x.T + torch.eye(4)).repeat(10, 10) + torch.eye(40)
+    square = torch.where(x.sum() > 0, square, 0)
+    return torch.cond(x.sum() > 0, lambda a: torch.linalg.cholesky(a).contiguous(), torch.clone, (square,)).sum(0)
+
+
 CASES = {
+    "a branch that the host must not run": (guarded, None, "cholesky"),
     "a custom operator that mutates": (mutating, None, "pumice_tests.add_into.*custom operator"),
     "a loop that data ends": (doubling, None, "while_loop.*as long as its data says"),
     "branches of two shapes": (uneven, None, "cond.*differ in shape"),

@@ -267,3 +267,13 @@ def test_one_short_reduction_both_beside_and_inside_another():
         return (w * sums).sum(1) + sums
 
     check(model, torch.randn(8, 8), torch.randn(8, 8))
+
+
+def test_an_assertion_on_data_is_checked_on_the_device():
+    def model(x):
+        torch._assert_async((x < 100).all(), "x must be under {100}")
+        return x + 1
+
+    program = check(model, torch.randn(4))
+    with pytest.raises(pumice.InputError, match=r"x must be under \(100\)"):
+        program(torch.full((4,), 200.0))

@@ -1,12 +1,15 @@
 """PyTorch's structured control flow. What is lowered here never goes back to the host to decide."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from torch import fx
 
 from pumice.ir import ops
-from pumice.lowering.builder import current, settle
+from pumice.ir.graph import HostCall
+from pumice.lowering.builder import check, current, settle
+from pumice.lowering.registry import aten, lowers
 from pumice.lowering.value import Complex, Declined, Value
 from pumice.lowering.views import joined
 from pumice.plan.dtypes import DType
@@ -17,13 +20,16 @@ RunBody: TypeAlias = Callable[[fx.GraphModule, Sequence[Any]], list[Any]]
 def cond(run: RunBody, predicate: Any, if_true: fx.GraphModule, if_false: fx.GraphModule, operands: Any) -> list[Any]:
     """Both branches are computed and one is selected. Checks fire only in the branch that is taken."""
     builder = current()
-    outer = builder.active
+    outer, first = builder.active, len(builder.nodes)
     taken = ops.scalar(predicate[(0,) * predicate.rank] if isinstance(predicate, Value) else predicate, DType.BOOL)
     branches = []
     for module, active in ((if_true, taken), (if_false, ~taken)):
         builder.active = outer & active
         branches.append(run(module, operands))
     builder.active = outer
+    # The host would run it for the branch that is not taken too, on values that it may refuse.
+    if call := next((node for node in builder.nodes[first:] if isinstance(node, HostCall)), None):
+        raise Declined(f"has {call.origins[0].op} in a branch, which {call.reason}")
 
     def choose(a: Any, b: Any) -> Any:
         if isinstance(a, Complex):
@@ -33,6 +39,11 @@ def cond(run: RunBody, predicate: Any, if_true: fx.GraphModule, if_false: fx.Gra
         return settle(Value(a.shape, a.dtype, lambda at: ops.where(taken, a[at], b[at])))
 
     return [choose(a, b) for a, b in zip(*branches, strict=True)]
+
+
+@lowers(aten._assert_async.default, aten._assert_async.msg)
+def assert_true(x: Value, message: str = "an assertion failed") -> None:
+    check(x.to(DType.BOOL), operator.invert, message.replace("{", "(").replace("}", ")"))
 
 
 def scan(run: RunBody, body: fx.GraphModule, initial: Sequence[Any], inputs: Sequence[Any], shared: Any) -> list[Any]:
