@@ -36,6 +36,7 @@ STANDARD = (
     "smollm2:torch-graph:256",
     "smollm2:fp16:256",
     "smollm2:fp16:4096",
+    "smollm2:fp16:16384",
     "smollm2:fp32:256",
     "smollm2:int4:256",
     "llama1b:torch-graph:256",

@@ -60,6 +60,8 @@ def forms(target):
 
 
 def main():
+    if torch.cuda.is_available():
+        torch.zeros(1, device="cuda")  # With no CUDA context open, an NVIDIA GPU under light load lowers its clock.
     ways = forms(open_device().target)
     print(f"| µs | {' | '.join(ways)} |\n" + "| --- " * (1 + len(ways)) + "|")
     for name, (function, shape, weight) in LAYERS.items():

@@ -16,6 +16,7 @@ from benchmarks import torch_cuda, zoo
 from benchmarks.measure import activation_memory, clock_under_load, cosine, is_right, latency
 from benchmarks.suite import Row, Variant
 
+_USUAL_THREADS = torch.get_num_threads()
 _STARTUP = """
 import sys, time
 start = time.perf_counter()
@@ -61,12 +62,14 @@ class _Job:
 class PeerJob(_Job):
     def __init__(self, model, modes, precisions):
         super().__init__(model)
+        torch.set_num_threads(_USUAL_THREADS)  # Dynamo compiles again if this changes, which would spoil a timing.
         for name, precision, call in torch_cuda.contenders(self.module, self.inputs, self.want, modes, precisions):
             self.rows[name] = Row(model, "torch", name, precision)
             if isinstance(call, Exception):
                 self._update(name, error=f"{type(call).__name__}: {' '.join(str(call).split())[:200]}")
             else:
                 self.calls[name] = call
+        torch._dynamo.config.error_on_recompile = True
 
     def time(self):
         pinned = [x.pin_memory() for x in self.inputs]
@@ -152,14 +155,13 @@ JOBS = {"pumice": PumiceJob, "torch": PeerJob, "context": ContextJob}
 
 def serve(connection, kind, *arguments):
     """Makes a job, then calls the methods that the parent names, until it hangs up."""
-    usual_threads = torch.get_num_threads()
     torch.set_grad_enabled(False)
     job = None
     try:
         while True:
             method, *options = connection.recv()
             # Jobs prepare side by side, but each is timed alone, as in a user's process.
-            torch.set_num_threads(usual_threads if method == "time" else 1)
+            torch.set_num_threads(_USUAL_THREADS if method == "time" else 1)
             try:
                 job = job or JOBS[kind](*arguments)
                 connection.send(getattr(job, method)(*options))
