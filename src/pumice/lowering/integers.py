@@ -67,7 +67,8 @@ def _dequantized(x: Scalar) -> tuple[Scalar, Scalar, Scalar] | None:
         case _:
             return None
     if isinstance(level, Apply) and level.op == "sub":
-        level, zero = _defined(level.arguments[0]), level.arguments[1]
+        level, zero = level.arguments
+        level = _defined(level)
     match level:
         case Apply("cast", (Load(dtype=DType.I8) as load,)):
             return load, zero, scale

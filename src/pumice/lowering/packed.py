@@ -80,9 +80,15 @@ def _value(weight: Quantized) -> Value:
     if bits != 8 or not one_group or not bool((weight.zeros == 128).all()):
         return value
     sums = weight.levels.flatten(1).sum(1, dtype=torch.int32) - 128 * weight.levels[0].numel()
-    per_row = {"scales": scales.reshape(shape[:1]).to(DType.F32), "sums": constant(sums.float())}
-    levels, unscaled = Value(shape, DType.I8, byte), Value(shape, DType.F32, lambda at: level(at, 128))
-    return PackedBytes(shape, dtype, value.at, levels=levels, unscaled=unscaled, **per_row)
+    return PackedBytes(
+        shape,
+        dtype,
+        value.at,
+        levels=Value(shape, DType.I8, byte),
+        unscaled=Value(shape, DType.F32, lambda at: level(at, 128)),
+        scales=scales.reshape(shape[:1]).to(DType.F32),
+        sums=constant(sums.float()),
+    )
 
 
 def _pack(levels: torch.Tensor, bits: int) -> Tensor:

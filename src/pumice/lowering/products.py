@@ -20,7 +20,7 @@ def times_transposed(x: Value, weight: Value) -> Value:
     if weight.rank == 2:
         scales = None
         if isinstance(weight, PackedBytes) and weight.dtype is DType.F32:
-            weight, scales = weight.unscaled, weight.scales  # Each is then one load, and exact even as a half.
+            scales, weight = weight.scales, weight.unscaled  # Each is then one load, and exact even as a half.
         sizes = x.shape[:-1], columns, depth
         return contract((), *sizes, lambda _, m, k: x[m + k], lambda _, n, k: weight[n + k], scales=scales)
     batch = broadcast_shapes(x.shape[:-2], weight.shape[:-2])

@@ -14,6 +14,7 @@ from pumice.ir.graph import ALL_KEYS, PEAK, RESULT, WEIGHTS, Attention, Graph, L
 from pumice.ir.index import Var
 from pumice.ir.ranges import typical
 from pumice.ir.rewrite import Rewriter
+from pumice.ir.scalar import Scalar
 from pumice.plan.dtypes import DType
 from pumice.plan.target import Target
 
@@ -68,7 +69,7 @@ def _split(node: Attention, parts: int) -> tuple[Attention, Loops]:
     )
 
     places = [head * parts + part for part in range(parts)]
-    highest = functools.reduce(ops.maximum, (peaks[at,] for at in places))
+    highest = functools.reduce(ops.maximum, list[Scalar](peaks[at,] for at in places))
     weights = [sums[at,] * ops.apply("fast_exp", peaks[at,] - highest) for at in places]
     total = functools.reduce(operator.add, weights)
     scale = ops.where(ops.eq(total, 0.0), 0.0, 1 / total) if node.safe else 1 / total
