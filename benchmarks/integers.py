@@ -17,9 +17,11 @@ from pumice.runtime.profiling import profile
 from pumice.vulkan import open_device
 
 decomposed = torch.ops.quantized_decomposed
+GROUPED = "the same, with 4-bit weights in groups of 32"
 LAYERS = {  # The function, and the shapes of its input and weight.
     "128 x 3072 x 768": (F.linear, (128, 768), (3072, 768)),
     "2048 x 2048 x 2048": (F.linear, (2048, 2048), (2048, 2048)),
+    GROUPED: (F.linear, (2048, 2048), (2048, 2048)),
     "3 x 3 convolution, 128 channels, 56 x 56": (
         functools.partial(F.conv2d, padding=1),
         (1, 128, 56, 56),
@@ -31,15 +33,19 @@ LAYERS = {  # The function, and the shapes of its input and weight.
 class Layer(torch.nn.Module):
     """Quantizes, as PT2E does, before and after."""
 
-    def __init__(self, function, shape):
+    def __init__(self, function, shape, grouped):
         super().__init__()
-        self.function = function
-        self.register_buffer("levels", torch.randint(-127, 128, shape, dtype=torch.int8))
-        self.register_buffer("scales", torch.rand(shape[0]) / 1e4)
+        self.function, self.most = function, 7 if grouped else 127
+        self.register_buffer("levels", torch.randint(-self.most, self.most + 1, shape, dtype=torch.int8))
+        self.register_buffer("scales", torch.rand((shape[0], shape[1] // 32) if grouped else shape[0]) / self.most / 80)
 
     def forward(self, x):
         numbers = 0.03, 5, -128, 127, torch.int8
-        weight = decomposed.dequantize_per_channel(self.levels, self.scales, None, 0, -127, 127, torch.int8)
+        stored, limits = (self.levels, self.scales, None), (-self.most, self.most, torch.int8)
+        if self.scales.dim() == 2:
+            weight = decomposed.dequantize_per_channel_group(*stored, *limits, 32, torch.float32)
+        else:
+            weight = decomposed.dequantize_per_channel(*stored, 0, *limits)
         x = decomposed.dequantize_per_tensor(decomposed.quantize_per_tensor(x, *numbers), *numbers)
         return decomposed.quantize_per_tensor(self.function(x, weight), *numbers)
 
@@ -65,7 +71,7 @@ def main():
     ways = forms(open_device().target)
     print(f"| µs | {' | '.join(ways)} |\n" + "| --- " * (1 + len(ways)) + "|")
     for name, (function, shape, weight) in LAYERS.items():
-        layer, x, cells = Layer(function, weight).eval(), torch.randn(shape), []
+        layer, x, cells = Layer(function, weight, name == GROUPED).eval(), torch.randn(shape), []
         exported, want = torch.export.export(layer, (x,)), layer(x).int()
         for precision, target in ways.values():
             with pumice.compile(exported, precision=precision, targets=[target], fallback="error") as program:

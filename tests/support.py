@@ -84,6 +84,12 @@ def check(source, *inputs, rtol=None, atol=None, more_inputs=(), **options):
     return program
 
 
+def in_integers(program):
+    """Whether any of its products multiplies bytes."""
+    sources = (program.bundle.blobs[kernel.source].tobytes() for kernel in program.plan.kernels)
+    return any(b"#define BYTES 1" in source for source in sources)
+
+
 def require(found, what):
     """Skips a test whose tool is missing, except under scripts/test, which installs them all and so must fail."""
     if not found:

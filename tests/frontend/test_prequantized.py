@@ -8,7 +8,7 @@ from torch import nn
 from torch.export import Dim
 
 import pumice
-from tests.support import assert_matches, check, require
+from tests.support import assert_matches, check, in_integers, require
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "error:.*training mode")
 
@@ -52,6 +52,7 @@ def test_torchao_linear(config, dtype, group, mapping, bits):
     x, others = torch.randn(2, 5, 512), [(torch.randn(2, 1, 512),)]
     program = check(model, x, dynamic_shapes=({1: Dim("length", max=16)},), more_inputs=others)
     assert stored_bytes(program) < 512 * 512 * (bits + 4) / 8
+    assert in_integers(program) == (config == "dynamic")
 
 
 def test_torchao_embedding_and_convolution():
@@ -107,4 +108,5 @@ def test_pt2e(dynamic, layer):
     program = pumice.compile(converted, (x,), fallback="error")
     assert_matches(program(x), converted(x))
     assert (program(x) - model(x)).abs().max() > 1e-3, "the model's own rounding is gone"
+    assert in_integers(program)
     assert stored_bytes(program) < 1.5 * model[0].weight.numel()

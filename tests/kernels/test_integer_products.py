@@ -12,7 +12,7 @@ from pumice.kernels.matmul_tiling import Tiling
 from pumice.plan.dtypes import DType
 from pumice.plan.target import Feature, MatrixShape
 from pumice.vulkan import open_device
-from tests.support import check, require
+from tests.support import check, in_integers, require
 from tests.targets import shrunken
 
 decomposed = torch.ops.quantized_decomposed
@@ -28,8 +28,11 @@ class Layer(torch.nn.Module):
         self.register_buffer("scales", 2.0 ** torch.randint(-9, -5, shape[:1]))
         self.register_buffer("zeros", torch.full(shape[:1], weight_zero))
 
+    def weight(self):
+        return decomposed.dequantize_per_channel(self.levels, self.scales, self.zeros, 0, -128, 127, torch.int8)
+
     def forward(self, q):
-        weight = decomposed.dequantize_per_channel(self.levels, self.scales, self.zeros, 0, -128, 127, torch.int8)
+        weight = self.weight()
         limits = torch.iinfo(q.dtype)
         return self.function(
             decomposed.dequantize_per_tensor(q, 0.25, self.zero, limits.min, limits.max, q.dtype), weight
@@ -38,11 +41,6 @@ class Layer(torch.nn.Module):
 
 def levels(*shape, dtype=torch.int8):
     return torch.randint(torch.iinfo(dtype).min, torch.iinfo(dtype).max + 1, shape, dtype=dtype)
-
-
-def in_integers(program):
-    sources = (program.bundle.blobs[kernel.source].tobytes() for kernel in program.plan.kernels)
-    return any(b"#define BYTES 1" in source for source in sources)
 
 
 def exactly(model, *inputs, **options):
@@ -71,6 +69,27 @@ def test_sums_are_exact(name, units):
     assert in_integers(exactly(Layer(function, weight, zero), levels(*shape, dtype=dtype), targets=targets))
 
 
+class Grouped(Layer):
+    def __init__(self, shape, group, bits):
+        super().__init__(F.linear, shape, 11)
+        self.group, self.limits = group, (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+        self.levels >>= 8 - bits
+        self.scales = 2.0 ** torch.randint(-7, -5, (shape[0], shape[1] // group))
+
+    def weight(self):
+        numbers = self.levels, self.scales, None, *self.limits, torch.int8, self.group, torch.float32
+        return decomposed.dequantize_per_channel_group(*numbers)
+
+
+@pytest.mark.parametrize(
+    ("shape", "group", "bits", "large"),
+    [((24, 96), 32, 4, False), ((7, 48), 16, 8, False), ((70, 256), 128, 4, True), ((32, 3072), 32, 4, True)],
+)
+def test_weights_in_groups(shape, group, bits, large):
+    target = dataclasses.replace(open_device().target, **({"software": False, "cores": 100} if large else {}))
+    assert in_integers(exactly(Grouped(shape, group, bits), levels(21, shape[1]), targets=[target]))
+
+
 def test_slices_and_stages(monkeypatch):
     monkeypatch.setattr(matmul, "ranked", lambda *_: (Tiling("scalar", 16, 32, 16, 4, 4, 4, 2, 2),))
     targets = shrunken({Feature.MATRIX, Feature.MATRIX2})
@@ -88,6 +107,7 @@ FLOATS = {
     "one row": (Layer(F.linear, (8, 32), 4), (1, 32), ()),
     "asymmetric weights": (Layer(F.linear, (8, 32), 4, weight_zero=3), (5, 32), ()),
     "no level for the padding": (Layer(lambda x, w: F.conv1d(x, w, padding=1), (8, 8, 3), 130), (1, 8, 9), ()),
+    "small groups": (Grouped((8, 32), 8, 4), (5, 32), ()),
     "no dot products": (Layer(F.linear, (8, 32), 4), (5, 32), {Feature.INTEGER_DOT, Feature.MATRIX}),
 }
 

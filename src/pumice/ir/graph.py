@@ -32,6 +32,7 @@ PEAK, WEIGHTS = Placeholder("peak", DType.F32), Placeholder("weights", DType.F32
 """In an attention's stores: a finite bound on the row's scores, and the sum of exp(score - PEAK) along it."""
 
 ALL_KEYS = ops.const(INT32_MAX, DType.I32)
+UNSCALED = ops.const(1, DType.F32)
 
 
 class Role(Enum):
@@ -183,7 +184,8 @@ class MatMul(Node):
 
     The operands are float32 expressions, so this is also every convolution and transform. They are rounded to
     `precision` as they are loaded, and the sum is float32. Or else they and the precision are int8, and the sum is
-    exact until it is given as a float.
+    exact until it is given as a float. Such terms may also have a `scale`, of n and k, that changes only where k is a
+    multiple of 16.
     """
 
     k: Var
@@ -191,8 +193,10 @@ class MatMul(Node):
     b: Scalar
     precision: DType = DType.F32
     exact: bool = False  # Stays float32 in an fp16 program.
+    scale: Scalar = UNSCALED
 
     OPERANDS = ("a", "b")
+    EXPRESSIONS = ("scale",)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

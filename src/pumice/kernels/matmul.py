@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from pumice.ir import ops
 from pumice.ir.algebra import ceil_div
-from pumice.ir.graph import NEXT_RESULT, RESULT, MatMul
+from pumice.ir.graph import NEXT_RESULT, RESULT, UNSCALED, MatMul
 from pumice.ir.index import Index, Var, product
 from pumice.ir.ranges import interval, step, typical
 from pumice.ir.scalar import Placeholder, Scalar, loads
@@ -28,7 +28,9 @@ def tilings(node: MatMul, target: Target) -> Iterator[Tiling]:
 
 
 def _tiled_as(node: MatMul, target: Target) -> tuple[Target, int, bool]:
-    return as_floats(target) if node.precision is DType.I8 else (target, 1, node.precision is DType.F16)
+    if node.precision is DType.I8:
+        return as_floats(target, grouped=node.scale is not UNSCALED)
+    return target, 1, node.precision is DType.F16
 
 
 def problem(node: MatMul, target: Target) -> Problem:
@@ -51,7 +53,8 @@ def oriented(node: MatMul) -> MatMul:
     """The product, transposed if that makes the results of a row neighbours in memory."""
     batch, m, n = node.axes
     (offset,) = node.stores[0].index
-    if m in node.stores[0].tensor[(offset,)].free and step(offset, m) == 1 and step(offset, n) != 1:
+    by_columns = m in node.stores[0].tensor[(offset,)].free and step(offset, m) == 1 and step(offset, n) != 1
+    if by_columns and node.scale is UNSCALED:
         return node.replace(axes=(batch, n, m), a=node.b, b=node.a)
     return node
 
@@ -115,6 +118,7 @@ def _generate(node: MatMul, target: Target, tiling: Tiling) -> Launch:
     _define_results(kernel, node, width)
 
     kernel.define(f"#define BYTES {node.precision is DType.I8:d}")
+    _define_scales(kernel, node, tiling.depth * packing)
     shape = fragment(tiled) if tiling.form == "matrix" else None
     kernel.define(f"#define MATRIX_UNITS {int(shape is not None)}")
     if shape:
@@ -168,6 +172,16 @@ def _define_operand(kernel: KernelBuilder, name: str, node: MatMul, row: Var, de
     values = [ops.where(ops.less(k, node.k.extent), x, 0) for k, x in zip(places, values, strict=True)]
     define = kernel.function if node.precision is DType.F32 else kernel.packed_function
     define(f"decode_{name}", parameters, values, fetched)
+
+
+def _define_scales(kernel: KernelBuilder, node: MatMul, depth: int) -> None:
+    kernel.define(f"#define SCALED {node.scale is not UNSCALED:d}")
+    if node.scale is not UNSCALED:
+        batch, _, n = node.axes
+        number, vector = Var(ceil_div(node.k.extent, depth), "step"), Var(depth // UNIT, "vector")
+        quad = Var(ceil_div(n.extent, 4))
+        scales = at_each([node.scale], [{n: 4 * quad + i, node.k: number * depth + vector * UNIT} for i in range(4)])
+        kernel.function("scales", (batch, quad, number, vector), scales)
 
 
 def _define_results(kernel: KernelBuilder, node: MatMul, width: int) -> None:

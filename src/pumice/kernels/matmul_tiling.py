@@ -44,13 +44,13 @@ def fragment(target: Target) -> MatrixShape | None:
     return target.fragment(DType.F16)
 
 
-def as_floats(target: Target) -> tuple[Target, int, bool]:
+def as_floats(target: Target, *, grouped: bool) -> tuple[Target, int, bool]:
     """How a product of bytes is tiled: as on this target, with so many bytes to an element, and as halves or not.
 
     A dot product of four bytes takes the place of a float's multiply-add, and a fragment of bytes that of a fragment of
     half as many halves, so tiles and their costs carry over.
     """
-    if (shape := target.fragment(DType.I8)) is None:
+    if grouped or (shape := target.fragment(DType.I8)) is None:
         return target, 4, False
     return replace(target, matrix_shapes=(MatrixShape(shape.m, shape.n, shape.k // 2, DType.F16, DType.F32),)), 2, True
 

@@ -12,7 +12,7 @@ from typing import Any
 from pumice.ir import ops
 from pumice.ir.algebra import unflatten
 from pumice.ir.bindings import part_length
-from pumice.ir.graph import RESULT, Check, Condition, Loops, MatMul, Node, Role, Softmax, Store, Tensor
+from pumice.ir.graph import RESULT, UNSCALED, Check, Condition, Loops, MatMul, Node, Role, Softmax, Store, Tensor
 from pumice.ir.index import Index, Shape, Var, is_size, product, terms, variables
 from pumice.ir.ranges import extremes, known_le
 from pumice.ir.rewrite import substitute
@@ -127,36 +127,39 @@ def contract(
     *,
     exact: bool = False,
     integers: bool = False,
-    scales: Value | None = None,
+    scale: Callable[[Position, Position], Scalar] | None = None,
 ) -> Value:
     """A matrix product whose four axes are each a shape: the sum over depth of left(b, row, d) * right(b, column, d).
 
     The result has the shape (*batch, *rows, *columns) and its operands' widened dtype. It is fastest when the last
     axis of `depth` is contiguous in both operands. `exact` keeps it float32 in an fp16 program. With `integers`,
-    the operands are int8 and the result is float32. `scales` has a factor for each column, by which no sum is ever
-    stored unmultiplied.
+    the operands are int8 and the result is float32. `scale` gives a factor for each column, without which no sum is
+    ever stored. For integers it may also change with each 16 of the depth.
     """
     parts = (batch, rows, columns, depth)
     b, m, n, k = (Var(product(part), name) for part, name in zip(parts, "bmnk", strict=True))
     at_b, at_m, at_n, at_k = (unflatten(var, part) for var, part in zip((b, m, n, k), parts, strict=True))
     first, second = left(at_b, at_m, at_k), right(at_b, at_n, at_k)
     shape = (*batch, *rows, *columns)
-    scale = scales[at_n] if scales else 1
-    precision = DType.I8 if integers and 1 not in (m.extent, n.extent) else DType.F32
-    if precision is DType.F32:
-        first, second = (ops.cast(x, DType.F32 if integers else ops.computed_in(x.dtype)) for x in (first, second))
+    factor = scale(at_n, at_k) if scale else 1
+    precision = DType.I8 if integers else DType.F32
+    if not integers:
+        first, second = (ops.cast(x, ops.computed_in(x.dtype)) for x in (first, second))
     if first.dtype is not precision or product(shape) == 0 or (known_le(k.extent, 4) and not integers):
 
         def element(at: Position) -> Scalar:
             given = dict(zip((b, m, n), at, strict=True))
-            return ops.reduce("add", (k.extent,), lambda d: substitute(first * second * scale, given | {k: d[0]}))
+            return ops.reduce("add", (k.extent,), lambda d: substitute(first * second * factor, given | {k: d[0]}))
 
         return settle(Value((b.extent, m.extent, n.extent), first.dtype, element)).reshape(shape)
     builder = current()
     tensor = builder.temporary((b.extent, m.extent, n.extent), DType.F32)
-    store = Store(tensor, (b, m, n), RESULT * scale)
-    exact = exact or builder.keep_fp32
-    builder.add(MatMul, axes=(b, m, n), k=k, a=first, b=second, stores=(store,), precision=precision, exact=exact)
+    factor, exact = ops.scalar(factor, DType.F32), exact or builder.keep_fp32
+    inside, outside = (factor, UNSCALED) if k in factor.free else (UNSCALED, factor)
+    stores = (Store(tensor, (b, m, n), RESULT * outside),)
+    builder.add(
+        MatMul, axes=(b, m, n), k=k, a=first, b=second, scale=inside, stores=stores, precision=precision, exact=exact
+    )
     return stored(tensor).reshape(shape)
 
 

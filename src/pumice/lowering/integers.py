@@ -1,7 +1,7 @@
-"""Layers whose activations and weights are both 8-bit, as products of the integers themselves.
+"""Layers whose activations and weights are both quantized, as products of the integers themselves.
 
 The sum of (x - zero) * scale * w * w_scale is (the sum of x * w, less zero times the sum of w) * scale * w_scale.
-That needs one scale for each row of the weight and no zero point there, which is how 8-bit weights come as a rule.
+A weight's scale moves inside the sum where it is by group. It must have no zero point, and as a rule has none.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from pumice.ir.ranges import known_le
 from pumice.ir.rewrite import substitute
 from pumice.ir.scalar import Apply, Const, Load, Scalar
 from pumice.lowering.builder import current
-from pumice.lowering.packed import PackedBytes
+from pumice.lowering.packed import Integral
 from pumice.lowering.provenance import definition
 from pumice.lowering.value import Position, Value
 from pumice.plan.dtypes import DType
@@ -26,7 +26,7 @@ class IntegerLayer:
     x: Value  # Its int8 levels.
     zero: Value  # This and the scale have the shape of x.
     scale: Value
-    weight: PackedBytes
+    weight: Integral
 
     @property
     def padding(self) -> Scalar | None:
@@ -37,17 +37,21 @@ class IntegerLayer:
 
     def rescaled(self, total: Scalar, at: Position, column: Index) -> Scalar:
         """The layer's result, from the sum of the products of a row of the weight with the levels at a position."""
-        return (total - self.zero[at] * self.weight.sums[column,]) * (self.scale[at] * self.weight.scales[column,])
+        weight = self.weight
+        scale = self.scale[at] if weight.grouped else self.scale[at] * weight.scales[column, *[0] * (weight.rank - 1)]
+        return (total - self.zero[at] * weight.sums()[column,]) * scale
 
 
 def integer_layer(x: Value, weight: Value, summed: Sequence[int]) -> IntegerLayer | None:
     """If `x` was dequantized from bytes, with one scale along the `summed` axes, and the device gains by it."""
     builder = current()
-    wins = builder.target.multiplies_bytes(half=builder.options.precision == "fp16" and not builder.keep_fp32)
-    if not (wins and isinstance(weight, PackedBytes) and x.dtype is weight.dtype is DType.F32):
+    half = builder.options.precision == "fp16" and not builder.keep_fp32
+    if not isinstance(weight, Integral) or not builder.target.multiplies_bytes(half=half, grouped=weight.grouped):
         return None
     axes = variables(x.shape)
-    if not known_le(product(weight.shape[1:]), _DEEPEST) or (parts := _dequantized(x[axes])) is None:
+    if not known_le(product(weight.shape[1:]), _DEEPEST) or x.dtype is not DType.F32:
+        return None
+    if (parts := _dequantized(x[axes])) is None:
         return None
     if any(axes[dim] in part.free for dim in summed for part in parts[1:]):
         return None

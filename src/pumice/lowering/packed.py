@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -21,13 +22,14 @@ _VALUES: weakref.WeakKeyDictionary[Quantized, Value] = weakref.WeakKeyDictionary
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class PackedBytes(Value):
-    """A weight that is int8 levels times a scale for each row, and so can also go into a product as integers."""
+class Integral(Value):
+    """A weight that is int8 levels times scales, and so can also go into a product as integers."""
 
     levels: Value
     unscaled: Value  # The levels as floats.
-    scales: Value
-    sums: Value  # Of each row's levels.
+    scales: Value  # In the weight's shape.
+    grouped: bool  # The scale changes along a row, where its position is a multiple of 16.
+    sums: Callable[[], Value]  # Of each row.
 
 
 def unpacked(use: QuantizedUse) -> Value:
@@ -56,39 +58,48 @@ def _value(weight: Quantized) -> Value:
         order = [*order[1:], 1]  # A convolution reads its input channels last.
     words = _pack(weight.levels.permute(0, *order).reshape(shape[0], -1), bits)
     scales, zeros = constant(weight.scales), constant(weight.zeros)
-    one_group, dtype = scales.shape[1] == 1, dtype_of(weight.dtype)
-    wide = ops.computed_in(dtype)
+    grouped, dtype = scales.shape[1] != 1, dtype_of(weight.dtype)
+    wide, middle = ops.computed_in(dtype), 2 ** (bits - 1)
 
-    def column_of(at: Position) -> Index:
+    def column(at: Position) -> Index:
         return flatten([at[dim] for dim in order], [shape[dim] for dim in order])
 
-    def level(at: Position, zero: float) -> Scalar:
-        column = column_of(at)
-        return _level(words[at[0], column // (32 // bits)], column % (32 // bits) * bits, bits, zero)
+    def field(at: Position) -> tuple[Scalar, Index]:
+        return words[at[0], column(at) // (32 // bits)], column(at) % (32 // bits) * bits
+
+    def of_group(numbers: Value, at: Position) -> Scalar:
+        return ops.cast(numbers[at[0], column(at) // group if grouped else 0], wide)
 
     def element(at: Position) -> Scalar:
-        scale, zero = (ops.cast(x[at[0], 0 if one_group else column_of(at) // group], wide) for x in (scales, zeros))
+        scale, zero = of_group(scales, at), of_group(zeros, at)
         if isinstance(zero, Const) and zero.value in range(256):
-            return ops.cast(level(at, zero.value), wide) * scale
-        return ops.apply("mad", ops.cast(level(at, 0), wide), scale, -zero * scale)
+            return ops.cast(_level(*field(at), bits, zero.value), wide) * scale
+        return ops.apply("mad", ops.cast(_level(*field(at), bits, 0), wide), scale, -zero * scale)
 
     def byte(at: Position) -> Scalar:
-        column = column_of(at)
-        return ops.signed_byte(words[at[0], column // 4] >> ops.scalar(column % 4 * 8, DType.U32))
+        word, shift = field(at)
+        low = word >> ops.scalar(shift, DType.U32)
+        return ops.signed_byte(low) if bits == 8 else ops.cast(ops.cast(low & 15, DType.I32) - middle, DType.I8)
 
     value = generate(shape, dtype, element)
-    if bits != 8 or not one_group or not bool((weight.zeros == 128).all()):
+    if dtype is not DType.F32 or (grouped and (group % 16 or len(shape) > 2)) or not (weight.zeros == middle).all():
         return value
-    sums = weight.levels.flatten(1).sum(1, dtype=torch.int32) - 128 * weight.levels[0].numel()
-    return PackedBytes(
+    return Integral(
         shape,
         dtype,
         value.at,
         levels=Value(shape, DType.I8, byte),
-        unscaled=Value(shape, DType.F32, lambda at: level(at, 128)),
-        scales=scales.reshape(shape[:1]).to(DType.F32),
-        sums=constant(sums.float()),
+        unscaled=Value(shape, dtype, lambda at: _level(*field(at), bits, middle)),
+        scales=Value(shape, dtype, functools.partial(of_group, scales)),
+        grouped=grouped,
+        sums=functools.cache(functools.partial(_row_sums, weight.levels, middle, weight.scales, group)),
     )
+
+
+def _row_sums(levels: torch.Tensor, zero: int, scales: torch.Tensor, group: int) -> Value:
+    """Those of one scale are left unscaled, and so exact."""
+    groups = torch.stack([x.sum(1) - zero * x.shape[1] for x in levels.flatten(1).split(group, 1)], 1)
+    return constant((groups * scales.double() if scales.shape[1] > 1 else groups).sum(1).float())
 
 
 def _pack(levels: torch.Tensor, bits: int) -> Tensor:

@@ -1,11 +1,13 @@
 """Matrix products, and attention said in terms of them."""
 
+from collections.abc import Callable
+
 from pumice.ir import ops
 from pumice.ir.scalar import Operand, Scalar
 from pumice.lowering.builder import contract, result, settle, softmax
 from pumice.lowering.generator import noise
 from pumice.lowering.integers import IntegerLayer, integer_layer
-from pumice.lowering.packed import PackedBytes
+from pumice.lowering.packed import Integral
 from pumice.lowering.registry import aten, lowers
 from pumice.lowering.value import Position, Value, broadcast_shapes, generate, replaced
 from pumice.plan.dtypes import DType
@@ -18,20 +20,25 @@ def times_transposed(x: Value, weight: Value) -> Value:
     if weight.rank == 2 and x.numel not in (0, *depth) and (layer := integer_layer(x, weight, [x.rank - 1])):
         return _in_integers(layer)
     if weight.rank == 2:
-        scales = None
-        if isinstance(weight, PackedBytes) and weight.dtype is DType.F32:
-            scales, weight = weight.scales, weight.unscaled  # Each is then one load, and exact even as a half.
+        scale = None
+        if isinstance(weight, Integral) and not weight.grouped:
+            scale, weight = _scale_of(weight), weight.unscaled  # Each is then one load, and exact even as a half.
         sizes = x.shape[:-1], columns, depth
-        return contract((), *sizes, lambda _, m, k: x[m + k], lambda _, n, k: weight[n + k], scales=scales)
+        return contract((), *sizes, lambda _, m, k: x[m + k], lambda _, n, k: weight[n + k], scale=scale)
     batch = broadcast_shapes(x.shape[:-2], weight.shape[:-2])
     a, b = x.expand(batch + x.shape[-2:]), weight.expand(batch + weight.shape[-2:])
     return contract(batch, x.shape[-2:-1], columns, depth, lambda i, m, k: a[i + m + k], lambda i, n, k: b[i + n + k])
 
 
+def _scale_of(weight: Integral) -> Callable[[Position, Position], Scalar]:
+    return lambda n, k: weight.scales[n + k]
+
+
 def _in_integers(layer: IntegerLayer) -> Value:
     x, weight = layer.x, layer.weight.levels
     sizes = x.shape[:-1], weight.shape[:1], weight.shape[1:]
-    y = contract((), *sizes, lambda _, m, k: x[m + k], lambda _, n, k: weight[n + k], integers=True)
+    scale = _scale_of(layer.weight) if layer.weight.grouped else None
+    y = contract((), *sizes, lambda _, m, k: x[m + k], lambda _, n, k: weight[n + k], integers=True, scale=scale)
     return Value(y.shape, y.dtype, lambda at: layer.rescaled(y[at], (*at[:-1], 0), at[-1]))
 
 

@@ -9,6 +9,7 @@ from pumice.ir.index import Var, product
 from pumice.ir.ranges import interval, typical
 from pumice.ir.rewrite import Rewriter, substitute
 from pumice.ir.scalar import Reduce, Scalar, walk
+from pumice.plan.dtypes import DType
 from pumice.plan.target import Target
 
 _LONG = 16384  # One workgroup reduces this many elements in about the time that a second dispatch takes.
@@ -22,7 +23,8 @@ def reduce_thin_products(graph: Graph, has_template: Callable[[Node], bool]) -> 
     def rewritten(node: Node) -> Node:
         if not isinstance(node, MatMul) or (all(axis.extent != 1 for axis in node.axes[1:]) and has_template(node)):
             return node
-        rewrite = Rewriter({RESULT: Reduce("add", node.k, node.a * node.b)})
+        a, b = (ops.cast(x, DType.F32) for x in node.operands)
+        rewrite = Rewriter({RESULT: Reduce("add", node.k, a * b * node.scale)})
         return Loops(axes=node.axes, stores=tuple(x.rewritten(rewrite) for x in node.stores), origins=node.origins)
 
     return graph.with_nodes(map(rewritten, graph.nodes))

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Sequence
 from pumice.ir import ops
 from pumice.ir.algebra import known_multiple
 from pumice.ir.bindings import fits_bindings
-from pumice.ir.graph import NEXT_RESULT, RESULT, Graph, MatMul, Node, Role, Store, Tensor
+from pumice.ir.graph import NEXT_RESULT, RESULT, UNSCALED, Graph, MatMul, Node, Role, Store, Tensor
 from pumice.ir.index import CommonAxes, Index, Var, total
 from pumice.ir.ranges import step
 from pumice.ir.rewrite import Rewriter
@@ -142,7 +142,7 @@ def _end_to_end(pieces: Sequence[Tensor], target: Target) -> Tensor | None:
 
 
 def _is_mergeable(node: Node) -> bool:
-    if not isinstance(node, MatMul) or not known_multiple(node.axes[2].extent, _RUN):
+    if not isinstance(node, MatMul) or not known_multiple(node.axes[2].extent, _RUN) or node.scale is not UNSCALED:
         return False
     return all(step(store.index[0], node.axes[2]) == 1 for store in node.stores)
 

@@ -70,7 +70,7 @@ def _split(node: MatMul, parts: int) -> tuple[MatMul, Loops]:
     part, inner = unflatten(outer, (parts, batch.extent))
     rewrite = Rewriter({batch: inner, node.k: part * k.extent + k})
     store = Store(tensor, (flatten((outer, m, n), (outer.extent, *extents[1:])),), RESULT)
-    partial = node.replace(axes=(outer, m, n), k=k, a=rewrite(node.a), b=rewrite(node.b), stores=(store,))
+    partial = node.rewritten(rewrite).replace(axes=(outer, m, n), k=k, stores=(store,))
     terms = (tensor[(flatten((i, *node.axes), (parts, *extents)),)] for i in range(parts))
     summed = Rewriter({RESULT: functools.reduce(operator.add, terms)})
     return partial, Loops(axes=node.axes, stores=tuple(x.rewritten(summed) for x in node.stores), origins=node.origins)

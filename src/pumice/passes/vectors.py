@@ -12,6 +12,7 @@ from pumice.ir.graph import RESULT, Graph, Loops, MatMul, Node, Tensor
 from pumice.ir.index import Var
 from pumice.ir.rewrite import Rewriter, substitute
 from pumice.ir.scalar import Apply, Fold, Load, Reduce, Scalar, walk
+from pumice.plan.dtypes import DType
 
 _MOST_STEPS = 48  # Enough for a layer norm.
 
@@ -29,7 +30,7 @@ def fold_norms(graph: Graph) -> Graph:
         return Rewriter(on_load=written_out)(value)
 
     def folded(node: Node) -> Node:
-        if not isinstance(node, MatMul) or node.axes[0].extent != 1 or node.axes[1].extent != 1:
+        if not isinstance(node, MatMul) or node.precision is DType.I8 or any(x.extent != 1 for x in node.axes[:2]):
             return node
         row = expand(node.a)
         steps = list(walk(row))

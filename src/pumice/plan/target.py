@@ -78,8 +78,11 @@ class Target:
         usable = (x for x in typed if x.k * operand.itemsize % 16 == x.n % 8 == 0)
         return max(usable, key=lambda x: x.m * x.n * x.k, default=None)
 
-    def multiplies_bytes(self, *, half: bool) -> bool:
-        """Whether it does so faster than floats or halves. Matrix units for halves outrun plain dot products."""
-        return bool(self.fragment(DType.I8)) or (
-            self.has(Feature.INTEGER_DOT) and not (half and self.fragment(DType.F16))
-        )
+    def multiplies_bytes(self, *, half: bool, grouped: bool = False) -> bool:
+        """Whether it does so faster than floats or halves.
+
+        Matrix units for halves outrun plain dot products, which alone can take a scale for each group of terms.
+        """
+        if self.fragment(DType.I8) and not grouped:
+            return True
+        return self.has(Feature.INTEGER_DOT) and not (half and self.fragment(DType.F16))

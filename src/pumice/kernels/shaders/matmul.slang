@@ -7,6 +7,8 @@
 // The generator supplies, for X in a, b:
 //   fetch_X(batch, row, step, vector)             starts the loads of VECTOR neighbours along the depth
 //   decode_X(fetched, batch, row, step, vector)   waits for them, and gives 4 floats, 8 halves or 16 bytes
+// for bytes that are SCALED:
+//   scales(batch, quad, step, vector)             the factors of that vector's products with four columns
 // and for a run of WIDTH neighbouring results of a row:
 //   fetch_columns(batch, run)                     starts the loads that all rows share, such as a bias
 //   fetch_elements(batch, row, run)               starts the others, such as a residual
@@ -14,8 +16,8 @@
 
 groupshared uint4 shared[SHARED_UNITS];
 
-// BYTES are summed as integers. The depth is then counted in the floats or halves whose room they take.
-#if BYTES
+// BYTES are summed as integers, until they are SCALED. The depth is then counted in the floats or halves whose room they take.
+#if BYTES && !SCALED
 typealias Number = int;
 #else
 typealias Number = float;
@@ -185,7 +187,7 @@ void main(uint3 id: SV_GroupID, uint3 local: SV_GroupThreadID)
                 stages[s].share(tile, step, thread, buffer);
                 GroupMemoryBarrierWithGroupSync();
                 if (step + STAGES < STEPS) stages[s].fetch(tile, step + STAGES, thread);
-                worker.multiply(buffer);
+                worker.multiply(buffer, tile.batch, tile.left, step);
                 if (BUFFERS == 1) GroupMemoryBarrierWithGroupSync();
             }
         }

@@ -40,7 +40,7 @@ struct Worker
         [ForceUnroll] for (int i = 0; i < ROWS * COLUMNS; i++) sums[i] = Sum(Number(0));
     }
 
-    [ForceInline] [mutating] void multiply(int buffer)
+    [ForceInline] [mutating] void multiply(int buffer, int batch, int left, int step)
     {
         int start = buffer + slice * (FRAGMENT_K / 8);
         int a_start = start + a_slot(down * FRAGMENT_M), b_start = start + b_slot(across * FRAGMENT_N);

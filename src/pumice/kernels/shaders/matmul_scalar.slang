@@ -60,7 +60,7 @@ struct Worker
             [unroll] for (int j = 0; j < QUADS; j++) sums[i][j] = 0;
     }
 
-    [ForceInline] [mutating] void multiply(int buffer)
+    [ForceInline] [mutating] void multiply(int buffer, int batch, int left, int step)
     {
         int a_start = buffer + a_slot(down) + slice, b_start = buffer + b_slot(4 * across) + slice;
         [unroll] for (int unit = 0; unit < UNITS; unit += SLICES) {
@@ -69,9 +69,20 @@ struct Worker
             [unroll] for (int j = 0; j < QUADS; j++) {
                 int at = b_start + j * ACROSS * (4 * UNITS + 1) + unit;
                 uint4 p = shared[at], q = shared[at + UNITS], r = shared[at + 2 * UNITS], s = shared[at + 3 * UNITS];
+#if SCALED
+                // Added to the bits of BIAS, a small integer is a float without the slow conversion instruction.
+                static const float BIAS = 12582912.0;
+                let factors = scales(batch, min(left / 4 + j * ACROSS + across, (N - 1) / 4), step, unit + slice);
+                [unroll] for (int i = 0; i < ROWS; i++) {
+                    var bits = int4(asint(BIAS));
+                    [unroll] for (int k = 0; k < 4; k++) bits = add_products(bits, a[i][k], uint4(p[k], q[k], r[k], s[k]));
+                    sums[i][j] = mad(asfloat(bits) - BIAS, factors, sums[i][j]);
+                }
+#else
                 [unroll] for (int k = 0; k < 4; k++)
                     [unroll] for (int i = 0; i < ROWS; i++)
                         sums[i][j] = add_products(sums[i][j], a[i][k], uint4(p[k], q[k], r[k], s[k]));
+#endif
             }
         }
     }
