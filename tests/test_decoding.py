@@ -103,6 +103,11 @@ def test_a_step_takes_five_barriers_a_layer(llama):
     assert any("matmul" in program.plan.kernels[x.kernel].name for x in dispatches_at(program, 2))
 
 
+def test_a_prompt_writes_its_cache_from_the_projections(llama):
+    model, _, program = llama
+    assert sum(x.barrier for x in dispatches_at(program, 9)) <= 7 * model.config.num_hidden_layers + 3
+
+
 def test_weights_and_caches_are_held_once_and_never_copied(llama):
     model, _, program = llama
     (segment,) = program.plan.methods[0].stages

@@ -114,3 +114,26 @@ def test_an_operand_that_is_gathered_often_is_written_out(name):
     target = dataclasses.replace(open_device().target, software=False, cores=1)
     program = check(Layers(function, (depth, 256)), torch.randn(40, 400), targets=[target], precision=precision)
     assert kernels(program) == ["pointwise"] * writers + ["matmul"]
+
+
+def rotated(y, half=8):
+    heads = y.unflatten(-1, (-1, 2 * half))
+    angles = torch.arange(len(y))[:, None, None] * torch.arange(2 * half) / 9
+    return heads * angles.cos() + torch.cat([-heads[..., half:], heads[..., :half]], -1) * angles.sin()
+
+
+ROTATIONS = {
+    "queries, keys and values": (lambda x, q, k, v: (rotated(q(x)), rotated(k(x)), v(x)), (64, 32, 32), 2),
+    "halves that are no whole vector": (lambda x, q: rotated(q(x), 3), (24,), 2),
+    "read by another too": (lambda x, q: (rotated(y := q(x)), y.sum(0)), (32,), 3),
+    "rolled along a whole row": (lambda x, q: (y := q(x)) + y.roll(8, -1), (32,), 2),
+    "shifted past the head": (lambda x, q: (y := q(x)) + F.pad(y[:, 8:], (0, 8)), (32,), 2),
+}
+
+
+@pytest.mark.parametrize("precision", ["fp32", pytest.param("fp16", marks=pytest.mark.matrix)])
+@pytest.mark.parametrize("name", ROTATIONS)
+def test_a_rotary_embedding_is_an_epilogue(name, precision):
+    function, widths, dispatches = ROTATIONS[name]
+    model = Layers(function, *((32, width) for width in widths))
+    assert len(kernels(check(model, torch.randn(19, 32), precision=precision))) == dispatches

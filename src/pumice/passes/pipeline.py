@@ -18,6 +18,7 @@ from pumice.passes.precision import choose_half_products, store_halves, store_st
 from pumice.passes.prune import prune
 from pumice.passes.reductions import reduce_thin_products, split_long_reductions
 from pumice.passes.repeats import share_definitions
+from pumice.passes.rotations import merge_rotations
 from pumice.passes.siblings import merge_gated_products, merge_sibling_products
 from pumice.passes.side_by_side import merge_side_by_side
 from pumice.passes.split_k import split_deep_products
@@ -60,6 +61,7 @@ def segment_passes(target: Target, options: Options) -> Iterator[Pass]:
     yield partial(split_large_tensors, target=target)
     if options.fuse:
         yield partial(merge_gated_products, target=target)
+        yield partial(merge_rotations, target=target)
         yield partial(merge_sibling_products, target=target)
         yield partial(write_out_gathered_operands, target=target)
         yield partial(split_deep_products, target=target)

@@ -1,0 +1,80 @@
+"""Gives a product the two epilogues that attention's projections have, and that `epilogues` cannot join.
+
+A rotary embedding reads two columns that lie half a head apart. The product takes its columns in an order that makes
+those neighbours, so that one thread has both. A write to a cache is a scatter, which is not safe to move until checks
+and updates in place have been settled.
+"""
+
+from pumice.ir import ops
+from pumice.ir.algebra import flatten, known_multiple
+from pumice.ir.bindings import fits_bindings
+from pumice.ir.graph import NEXT_RESULT, RESULT, UNSCALED, Graph, Loops, MatMul, Node, Role, Store
+from pumice.ir.index import Index, Var, constant_term, product
+from pumice.ir.rewrite import Rewriter
+from pumice.ir.scalar import Fold, Load, Reduce, walk
+from pumice.passes.epilogues import invert
+from pumice.plan.target import Target
+
+_MOST_STEPS = 60
+_RUN = 4  # Each half of a head is still stored as vectors.
+
+
+def merge_rotations(graph: Graph, target: Target) -> Graph:
+    overwritten = {store.base for node in graph.nodes for store in node.stores}
+    replaced: dict[Node, Node | None] = {}
+    for node in graph.nodes:
+        if not isinstance(node, MatMul) or not _is_plain(node) or not overwritten.isdisjoint(node.reads + node.writes):
+            continue
+        reader, *others = graph.readers[node.writes[0]]
+        if others or reader in replaced or not isinstance(reader, Loops):
+            continue
+        if (joined := _joined(node, reader)) and fits_bindings(joined, target):
+            replaced |= {node: None, reader: joined}
+    return graph.with_nodes(filter(None, (replaced.get(node, node) for node in graph.nodes)))
+
+
+def _is_plain(node: MatMul) -> bool:
+    """Whether it only writes its results, in their own order, to one whole temporary."""
+    (store, *others), offset = node.stores, _offset(node)
+    whole = store.tensor.role is Role.TEMPORARY and store.tensor.whole.numel == product(x.extent for x in node.axes)
+    return whole and not others and store.guard is ops.TRUE and store.index == (offset,) and node.scale is UNSCALED
+
+
+def _offset(node: Node) -> Index:
+    return flatten(node.axes, [axis.extent for axis in node.axes])
+
+
+def _joined(node: MatMul, reader: Loops) -> MatMul | None:
+    (made,), (batch, m, n) = node.stores, node.axes
+    steps = list(walk(*reader.expressions))
+    if len(steps) > _MOST_STEPS or any(isinstance(x, Reduce | Fold) for x in steps):
+        return None
+    offsets = [load.index[0] for load in reader.loads if load.tensor is made.tensor]
+    apart = max(abs(constant_term(offset)) for offset in offsets)
+    axes = invert(offsets[0] - constant_term(offsets[0]), reader.axes, _offset(node))
+    if axes is None or product(axis.extent for axis in reader.axes) != made.tensor.numel:
+        return None
+    stores = [store.rewritten(Rewriter(axes)) for store in reader.stores]
+    if not apart:
+        joined = node.replace(stores=_reading(stores, [made]))
+    elif apart % _RUN == 0 and known_multiple(n.extent, 2 * apart):
+        pair, column = Var(n.extent // 2), Var(n.extent, "n")
+        low = pair // apart * 2 * apart + pair % apart
+        halves = Rewriter({n: low}), Rewriter({n: low + apart, RESULT: NEXT_RESULT})
+        both = _reading([x.rewritten(half) for half in halves for x in stores], list(map(made.rewritten, halves)))
+        halved, even = Rewriter({pair: column // 2}), ops.less(column % 2, 1)
+        joined = node.replace(
+            axes=(batch, m, column),
+            b=Rewriter({n: halved.index(low) + column % 2 * apart})(node.b),
+            stores=tuple(store.rewritten(halved).guarded(even) for store in both),
+        )
+    else:
+        return None
+    origins = tuple(dict.fromkeys(node.origins + reader.origins))
+    return None if made.tensor in joined.reads else joined.replace(origins=origins)
+
+
+def _reading(stores: list[Store], made: list[Store]) -> tuple[Store, ...]:
+    """The stores, with the values that are made in place of loads of them."""
+    rewrite = Rewriter({Load(store.tensor, store.index): store.value for store in made})
+    return tuple(store.rewritten(rewrite) for store in stores)
