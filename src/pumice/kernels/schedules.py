@@ -132,9 +132,9 @@ def _sliding(node: Loops, nest: Nest, target: Target) -> Schedule | None:
     each = typical(nest.row_count) / (target.cores * _THREADS_PER_CORE)
     if each >= 16:
         return Schedule(rows=2, stack=4)
-    if nest.reductions and each < 4:
-        return Schedule(team=4, rows=2, stack=4)
-    return Schedule(rows=2, stack=2) if each >= 2 else None
+    if each >= 4:
+        return Schedule(rows=2, stack=2)
+    return Schedule(team=4, rows=2, stack=4) if nest.reductions else None
 
 
 def _matrix_vector(nest: Nest, width: int, target: Target) -> Schedule | None:
