@@ -76,7 +76,7 @@ def random_model(rng):
         recipe.append((rng.choice(steps(rng)), rng.randrange(max(count - 3, 0), count), rng.randrange(count)))
         try:
             suits = all(0 < run(list(call))[-1].numel() < 20_000 for call in calls)
-        except (RuntimeError, IndexError):
+        except (RuntimeError, IndexError, ZeroDivisionError):
             suits = False
         if not suits:
             recipe.pop()

@@ -90,13 +90,13 @@ def test_dynamic_lengths_with_padding(precision):
     fused(sdpa, *inputs(9, 11), dynamic_shapes=shapes, more_inputs=others, precision=precision)
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(1, 2048), (7, 2048), (1, 8192)])
+@pytest.mark.parametrize(("queries", "keys"), [(1, 2048), (7, 2048), (1, 32768)])
 def test_keys_past_the_mask_are_never_read(queries, keys):
     q, k, v = operands(queries, keys)
     mask = torch.arange(keys) <= 20 + torch.arange(queries)[:, None]
     program = fused(sdpa, q, k, v, mask, targets=many_cores())
     want = program(q, k, v, mask)
-    v[:, :, 512:] = math.nan  # Even with no weight, it would spoil a sum that it entered.
+    v[:, :, keys // 4 :] = math.nan  # Even with no weight, it would spoil a sum that it entered.
     assert torch.equal(program(q, k, v, mask), want)
 
 
