@@ -38,6 +38,7 @@ def parse_arguments():
     add("--resume", action="store_true", help="skip entries that the results file has")
     add("--retry", nargs="+", default=[], type=Verdict, metavar="VERDICT", help="with --resume, run these again")
     add("--page", type=Path, help="write the results as a Markdown page")
+    add("--beside", nargs="+", type=Path, default=[], metavar="RESULTS", help="other runs for the page to sum up")
     add("--verbose", action="store_true", help="also print the entries that run on the GPU")
     return parser, parser.parse_args()
 
@@ -70,6 +71,9 @@ def main():
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Importing OpInfo would start CUDA, which does not survive a fork.
     from conformance import pool
 
+    others = [list(results.read(path).values()) for path in arguments.beside]
+    if not all(others):
+        parser.error(f"{arguments.beside[others.index([])]} holds no results")
     jobs = chosen_jobs(parser, arguments)
     known = results.read(arguments.results) if arguments.resume else {}
     done = {key: result for key, result in known.items() if result.verdict not in arguments.retry}
@@ -86,7 +90,7 @@ def main():
     if len(found) < len(jobs):
         sys.exit(f"{len(jobs) - len(found)} of {len(jobs)} have not run, so no page is written; go on with --resume")
     if arguments.page:
-        arguments.page.write_text(page.page(found))
+        arguments.page.write_text(page.page(found, others))
     return any(result.verdict.fails for result in found)
 
 

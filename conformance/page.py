@@ -54,8 +54,9 @@ python -m conformance --dynamic --samples 4 --results dynamic.jsonl
 python -m conformance --resume --retry wrong crashed
 ```
 
-Results are appended to `.env/conformance.jsonl` as they come. `--help` lists the other options. CI runs a seeded slice,
-in `tests/test_conformance.py`.
+Results are appended to `.env/conformance.jsonl` as they come. `--beside` adds the totals of other such files to the page,
+whose lists of entries come from the first table's run alone. `--help` has the other options. CI runs a seeded slice, in
+`tests/test_conformance.py`.
 """
 
 
@@ -93,6 +94,11 @@ def _runs(results):
     return _table(["run on", "entries", "samples of each", "seed", "verdicts"], rows)
 
 
+def _heading(results):
+    machines = " and ".join(dict.fromkeys(result.machine.partition(",")[0] for result in results if result.machine))
+    return "## With dynamic sizes" if results[0].job.dynamic else f"## On {machines}"
+
+
 def _exceptions(by_entry, verdicts, *, reasons):
     rows = []
     for entry, own in by_entry.items():
@@ -104,7 +110,8 @@ def _exceptions(by_entry, verdicts, *, reasons):
     return _table(["entry", "verdict", "dtypes", "reason"], rows) if rows else "None."
 
 
-def page(results):
+def page(results, others=()):
+    """`others` are whole runs, such as on another device, that are only summed up."""
     by_entry = collections.defaultdict(list)
     for result in sorted(results, key=lambda result: result.job.entry.lower()):
         by_entry[result.job.entry].append(result)
@@ -118,6 +125,7 @@ def page(results):
         _INTRODUCTION.rstrip(),
         summary(results),
         _runs(results),
+        *(part for other in others for part in (_heading(other), summary(other), _runs(other))),
         _NOTES.rstrip(),
         _METHOD.rstrip(),
         "## Not wholly on the GPU",

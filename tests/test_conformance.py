@@ -9,8 +9,8 @@ import hypothesis
 import pytest
 import torch
 
-from conformance import judging, results, samples, trial
-from conformance.results import Job, Verdict
+from conformance import judging, page, results, samples, trial
+from conformance.results import Job, Result, Verdict
 
 hypothesis.settings.load_profile("default")  # Importing OpInfo chose PyTorch's own, for every test.
 
@@ -57,6 +57,16 @@ def test_the_judge_notices(entry, dtype, spoil):
     right, arguments, _ = sample.eager
     assert judging.fault(sample, right, arguments) is None
     assert judging.fault(sample, spoil(right), arguments)
+
+
+def test_the_page_counts_other_runs_apart():
+    def run(verdict, machine, **job):
+        return [Result(Job("abs", "float32", **job), verdict, compared=1, machine=f"{machine}, PyTorch")]
+
+    text = page.page(run(Verdict.GPU, "one"), [run(Verdict.HOST, "two"), run(Verdict.GPU, "one", dynamic=True)])
+    first, rest = text.split("## On two")
+    second, third = rest.split("## With dynamic sizes")
+    assert ["**100.0%**" in part for part in (first, second, third)] == [True, False, True]
 
 
 @pytest.mark.slow
