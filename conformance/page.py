@@ -54,9 +54,9 @@ python -m conformance --dynamic --samples 4 --results dynamic.jsonl
 python -m conformance --resume --retry wrong crashed
 ```
 
-Results are appended to `.env/conformance.jsonl` as they come. `--beside` adds the totals of other such files to the page,
-whose lists of entries come from the first table's run alone. `--help` has the other options. CI runs a seeded slice, in
-`tests/test_conformance.py`.
+Results are appended to `.env/conformance.jsonl` as they come. `--beside` adds the totals of other such files to the
+page, whose lists of entries come from the first table's run alone. `--help` has the other options. CI runs a seeded
+slice, in `tests/test_conformance.py`.
 """
 
 
