@@ -94,9 +94,18 @@ def _runs(results):
     return _table(["run on", "entries", "samples of each", "seed", "verdicts"], rows)
 
 
-def _heading(results):
-    machines = " and ".join(dict.fromkeys(result.machine.partition(",")[0] for result in results if result.machine))
-    return "## With dynamic sizes" if results[0].job.dynamic else f"## On {machines}"
+def _other_run(other, first):
+    machines = " and ".join(dict.fromkeys(result.machine.partition(",")[0] for result in other if result.machine))
+    yield "## With dynamic sizes" if other[0].job.dynamic else f"## On {machines}"
+    yield summary(other)
+    yield _runs(other)
+    dtypes, done = _dtypes(other), {result.job.entry for result in other}
+    if left := sorted({result.job.entry for result in first if result.job.dtype in dtypes} - done):
+        yield _wrapped(f"This run lacks {', '.join(f'`{entry}`' for entry in left)}.")
+
+
+def _wrapped(text):
+    return textwrap.fill(text, 120, break_long_words=False, break_on_hyphens=False)
 
 
 def _exceptions(by_entry, verdicts, *, reasons):
@@ -125,7 +134,7 @@ def page(results, others=()):
         _INTRODUCTION.rstrip(),
         summary(results),
         _runs(results),
-        *(part for other in others for part in (_heading(other), summary(other), _runs(other))),
+        *(part for other in others for part in _other_run(other, results)),
         _NOTES.rstrip(),
         _METHOD.rstrip(),
         "## Not wholly on the GPU",
@@ -133,6 +142,6 @@ def page(results, others=()):
         "## Not counted",
         _exceptions(by_entry, [Verdict.UNEXPORTABLE, Verdict.UNDEFINED], reasons=[Verdict.UNDEFINED]),
         "## On the GPU in every dtype counted",
-        textwrap.fill(", ".join(on_gpu), 120, break_long_words=False, break_on_hyphens=False),
+        _wrapped(", ".join(on_gpu)),
     ]
     return "\n\n".join(parts) + "\n"

@@ -63,10 +63,12 @@ def test_the_page_counts_other_runs_apart():
     def run(verdict, machine, **job):
         return [Result(Job("abs", "float32", **job), verdict, compared=1, machine=f"{machine}, PyTorch")]
 
-    text = page.page(run(Verdict.GPU, "one"), [run(Verdict.HOST, "two"), run(Verdict.GPU, "one", dynamic=True)])
+    whole = [*run(Verdict.GPU, "one"), Result(Job("neg", "float32"), Verdict.GPU)]
+    text = page.page(whole, [run(Verdict.HOST, "two"), run(Verdict.GPU, "one", dynamic=True)])
     first, rest = text.split("## On two")
     second, third = rest.split("## With dynamic sizes")
     assert ["**100.0%**" in part for part in (first, second, third)] == [True, False, True]
+    assert "This run lacks `neg`." in second
 
 
 @pytest.mark.slow
