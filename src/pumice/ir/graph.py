@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Self
 from numpy.typing import NDArray
 
 from pumice.ir import ops
+from pumice.ir.algebra import flatten
 from pumice.ir.index import INT32_MAX, Expr, Index, Shape, Var, product
 from pumice.ir.rewrite import Rewriter
 from pumice.ir.scalar import Load, Placeholder, Scalar, loads
@@ -122,6 +123,11 @@ class Node:
 
     OPERANDS: ClassVar[tuple[str, ...]] = ()  # The fields that a template multiplies.
     EXPRESSIONS: ClassVar[tuple[str, ...]] = ()  # The other fields that are scalars.
+
+    @property
+    def position(self) -> Index:
+        """Its axes as one number, with the last running fastest."""
+        return flatten(self.axes, [axis.extent for axis in self.axes])
 
     @property
     def operands(self) -> tuple[Scalar, ...]:

@@ -76,7 +76,7 @@ def _join(
     if any(isinstance(step, Reduce | Fold) for step in walk(store.value)):
         return False
     position, *others = {made[load.tensor].position(load.index) for load in shared}
-    axes = None if others else invert(position, node.axes, flatten(producer.axes, extents))
+    axes = None if others else invert(position, node.axes, producer.position)
     if axes is None:
         return False
     moved = store.rewritten(Rewriter(axes | {load: made[load.tensor].value for load in shared}))

@@ -6,10 +6,10 @@ and updates in place have been settled.
 """
 
 from pumice.ir import ops
-from pumice.ir.algebra import flatten, known_multiple
+from pumice.ir.algebra import known_multiple
 from pumice.ir.bindings import fits_bindings
 from pumice.ir.graph import NEXT_RESULT, RESULT, UNSCALED, Graph, Loops, MatMul, Node, Role, Store
-from pumice.ir.index import Index, Var, constant_term, product
+from pumice.ir.index import Var, constant_term, product
 from pumice.ir.rewrite import Rewriter
 from pumice.ir.scalar import Fold, Load, Reduce, walk
 from pumice.passes.epilogues import invert
@@ -35,13 +35,9 @@ def merge_rotations(graph: Graph, target: Target) -> Graph:
 
 def _is_plain(node: MatMul) -> bool:
     """Whether it only writes its results, in their own order, to one whole temporary."""
-    (store, *others), offset = node.stores, _offset(node)
+    (store, *others), offset = node.stores, node.position
     whole = store.tensor.role is Role.TEMPORARY and store.tensor.whole.numel == product(x.extent for x in node.axes)
     return whole and not others and store.guard is ops.TRUE and store.index == (offset,) and node.scale is UNSCALED
-
-
-def _offset(node: Node) -> Index:
-    return flatten(node.axes, [axis.extent for axis in node.axes])
 
 
 def _joined(node: MatMul, reader: Loops) -> MatMul | None:
@@ -51,7 +47,7 @@ def _joined(node: MatMul, reader: Loops) -> MatMul | None:
         return None
     offsets = [load.index[0] for load in reader.loads if load.tensor is made.tensor]
     apart = max(abs(constant_term(offset)) for offset in offsets)
-    axes = invert(offsets[0] - constant_term(offsets[0]), reader.axes, _offset(node))
+    axes = invert(offsets[0] - constant_term(offsets[0]), reader.axes, node.position)
     if axes is None or product(axis.extent for axis in reader.axes) != made.tensor.numel:
         return None
     stores = [store.rewritten(Rewriter(axes)) for store in reader.stores]

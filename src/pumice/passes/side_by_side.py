@@ -1,6 +1,6 @@
 """Makes one dispatch of small pointwise nodes that are independent and have equally many positions."""
 
-from pumice.ir.algebra import flatten, unflatten
+from pumice.ir.algebra import unflatten
 from pumice.ir.bindings import fits_bindings
 from pumice.ir.graph import Graph, Loops, Node
 from pumice.ir.index import Index, product
@@ -34,8 +34,7 @@ def _is_pointwise(node: Node) -> bool:
 
 
 def _together(first: Node, second: Node, target: Target) -> Node | None:
-    position = flatten(first.axes, [axis.extent for axis in first.axes])
-    axes = unflatten(position, [axis.extent for axis in second.axes])
+    axes = unflatten(first.position, [axis.extent for axis in second.axes])
     moved = second.rewritten(Rewriter(dict(zip(second.axes, axes, strict=True))))
     both = first.replace(
         stores=first.stores + moved.stores, origins=tuple(dict.fromkeys(first.origins + moved.origins))

@@ -13,7 +13,7 @@ from pumice.ir import ops
 from pumice.ir.algebra import flatten, unflatten
 from pumice.ir.bindings import fits_bindings
 from pumice.ir.graph import NEXT_RESULT, RESULT, Graph, Loops, MatMul, Node, Role, Store, Tensor
-from pumice.ir.index import Index, Var, product
+from pumice.ir.index import Var, product
 from pumice.ir.rewrite import Rewriter
 from pumice.ir.scalar import Load, Scalar
 from pumice.plan.dtypes import DType
@@ -80,10 +80,10 @@ def _joined(sums: Loops, reader: Node, graph: Graph) -> Loops | None:
     """The first reader of the sums, working them out itself and storing them for any others."""
     store, *others = sums.stores
     tensor, extents = store.tensor, [axis.extent for axis in sums.axes]
-    plain = not others and not store.base and store.guard is ops.TRUE and store.index == (_offset(sums),)
+    plain = not others and not store.base and store.guard is ops.TRUE and store.index == (sums.position,)
     if not plain or not isinstance(reader, Loops) or tensor.role is not Role.TEMPORARY:
         return None
-    own = Load(tensor, (_offset(reader),))
+    own = Load(tensor, (reader.position,))
     if own not in reader.loads or product(axis.extent for axis in reader.axes) != tensor.whole.numel:
         return None
     found = [load for load in reader.loads if load.tensor is tensor]
@@ -98,7 +98,3 @@ def _joined(sums: Loops, reader: Node, graph: Graph) -> Loops | None:
     needed = len(graph.readers[tensor]) > 1
     kept = (dataclasses.replace(store, index=own.index, value=value(own)),) if needed else ()
     return joined.replace(stores=joined.stores + kept)
-
-
-def _offset(node: Node) -> Index:
-    return flatten(node.axes, [axis.extent for axis in node.axes])
