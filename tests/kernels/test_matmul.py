@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from pumice.kernels import matmul
 from pumice.kernels.matmul_costs import ranked, space
-from pumice.kernels.matmul_tiling import Footprint, Problem, Tiling, fragment
+from pumice.kernels.matmul_tiling import Footprint, Problem, Tiling
 from pumice.plan.dtypes import DType
 from pumice.plan.steps import steps
 from pumice.plan.target import Feature, MatrixShape, Target
@@ -75,7 +75,7 @@ def test_portable_tilings(monkeypatch, name, precision, tiling):
 @pytest.mark.matrix
 @pytest.mark.parametrize(("name", "numbers"), MATRIX)
 def test_matrix_tilings(monkeypatch, name, numbers):
-    shape = fragment(open_device().target)
+    shape = open_device().target.fragment(DType.F16)
     if not shape and not os.environ.get("PUMICE_TEST_MATRIX"):
         pytest.skip("this device has no cooperative matrices")
     assert shape

@@ -13,7 +13,7 @@ from pumice.ir.scalar import Placeholder, Scalar, loads
 from pumice.kernels.builder import KernelBuilder, at_each, stores_at_each
 from pumice.kernels.launch import Launch
 from pumice.kernels.matmul_costs import ranked
-from pumice.kernels.matmul_tiling import UNIT, Footprint, Problem, Tiling, as_floats, fragment
+from pumice.kernels.matmul_tiling import UNIT, Footprint, Problem, Tiling, as_floats
 from pumice.plan.dtypes import DType
 from pumice.plan.target import Target
 
@@ -119,7 +119,7 @@ def _generate(node: MatMul, target: Target, tiling: Tiling) -> Launch:
 
     kernel.define(f"#define BYTES {node.precision is DType.I8:d}")
     _define_scales(kernel, node, tiling.depth * packing)
-    shape = fragment(tiled) if tiling.form == "matrix" else None
+    shape = tiled.fragment(DType.F16) if tiling.form == "matrix" else None
     kernel.define(f"#define MATRIX_UNITS {int(shape is not None)}")
     if shape:
         kernel.constants(FRAGMENT_M=shape.m, FRAGMENT_N=shape.n, FRAGMENT_K=shape.k)

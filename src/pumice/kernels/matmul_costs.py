@@ -15,7 +15,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from pumice.kernels.matmul_tiling import UNIT, Footprint, Form, Problem, Tiling, fragment
+from pumice.kernels.matmul_tiling import UNIT, Footprint, Form, Problem, Tiling
+from pumice.plan.dtypes import DType
 from pumice.plan.target import SOFTWARE_LOOP_LIMIT, Target
 
 _CANDIDATES = 6
@@ -114,7 +115,7 @@ def ranked(problem: Problem, target: Target) -> tuple[Tiling, ...]:
 def _for_software(problem: Problem, target: Target) -> Tiling:
     """A software driver takes long to build a kernel and gains nothing from hiding latency, so its code is short."""
     deep = 4 if problem.depth > 4 * SOFTWARE_LOOP_LIMIT else 1
-    if problem.half and (shape := fragment(target)):
+    if problem.half and (shape := target.fragment(DType.F16)):
         return Tiling("matrix", 4 * shape.m, 4 * shape.n, 2 * shape.k * deep, 4, 2)
     return Tiling("scalar", 32, 32, 8 * deep, 8, 8)
 
@@ -167,7 +168,7 @@ def space(target: Target, half: bool, matrix: bool = True) -> tuple[tuple[Tiling
 
 
 def _tilings(target: Target, half: bool, matrix: bool) -> Iterator[Tiling]:
-    shape = fragment(target) if half and matrix else None
+    shape = target.fragment(DType.F16) if half and matrix else None
     form: Form
     if shape:
         form, width, grain, most_threads = "matrix", target.subgroup_size or 1, shape.k, 512

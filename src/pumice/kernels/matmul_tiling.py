@@ -40,10 +40,6 @@ class Problem:
     loads: tuple[int, int] = (1, 1)  # That a vector of each operand takes: more where it is gathered or computed.
 
 
-def fragment(target: Target) -> MatrixShape | None:
-    return target.fragment(DType.F16)
-
-
 def as_floats(target: Target, *, grouped: bool) -> tuple[Target, int, bool]:
     """How a product of bytes is tiled: as on this target, with so many bytes to an element, and as halves or not.
 
@@ -85,7 +81,7 @@ class Footprint:
     @cached_property
     def passes(self) -> int:
         """How many times shared memory is filled with results."""
-        t, shape = self.tiling, fragment(self.target)
+        t, shape = self.tiling, self.target.fragment(DType.F16)
         bands = t.rows // t.down // (shape.m if shape and t.form == "matrix" else 1)
         for passes in range(1, bands):
             few = t.rows * t.columns <= 16 * passes * self.invocations  # Or the epilogue's code would be long.
