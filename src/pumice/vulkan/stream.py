@@ -87,15 +87,19 @@ class Stream(Resource):
             self.drain()
             raise
 
+    def _submit(self, submission: object | None, fence: object) -> int:
+        device = self.device
+        with device.queue_lock:
+            if device.failure:
+                device.ensure_usable()
+            result: int = device.api.vkQueueSubmit(device.queue, submission is not None, submission, fence)
+        return result
+
     def _poll_for_signal(self, batch: CommandBuffer) -> int:
         device, (signal, spare) = self.device, self._signals
         api, handle = device.api, device.handle
         signal.batches[0] = batch.handle
-        with device.queue_lock:
-            if device.failure:
-                device.ensure_usable()
-            result: int = api.vkQueueSubmit(device.queue, 1, signal.submission, 0)
-        if result != vk.SUCCESS:
+        if (result := self._submit(signal.submission, 0)) != vk.SUCCESS:
             return result
         api.vkResetEvent(handle, spare.event)
         self._signals = spare, signal
@@ -106,11 +110,7 @@ class Stream(Resource):
         """With no batch, for what has been polled for long enough."""
         device, fence, spare = self.device, self._fence, self._spare
         api, handle = device.api, device.handle
-        with device.queue_lock:
-            if device.failure:
-                device.ensure_usable()
-            result: int = api.vkQueueSubmit(device.queue, batch is not None, batch and batch.submission, fence)
-        if result != vk.SUCCESS:
+        if (result := self._submit(batch and batch.submission, fence)) != vk.SUCCESS:
             return result
         api.vkResetFences(handle, 1, ctypes.byref(spare))
         self._fence, self._spare = spare, fence
