@@ -1,0 +1,41 @@
+"""On a release of PyTorch that drops a private name, the case of that name fails."""
+
+import inspect
+
+import pytest
+import torch
+
+import pumice
+from pumice.frontend import private
+
+aten = torch.ops.aten
+
+# What shows that each of the module's functions works.
+PROBES = {
+    "schema": lambda: private.schema(aten.add_.Tensor).is_mutable,
+    "forget_dispatch": lambda: private.forget_dispatch(aten.lstm.input) is None,
+    "version": lambda: private.version(torch.zeros(1).add_(1)) == 1,
+    "base": lambda: private.base((x := torch.zeros(2))[1:]) is x,
+}
+FUNCTIONS = [
+    name
+    for name, found in vars(private).items()
+    if inspect.isfunction(found) and found.__module__ == private.__name__ and not name.startswith("_")
+]
+
+
+@pytest.mark.parametrize("name", private.NAMES)
+def test_name(name):
+    assert getattr(private, name) is not None
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_attribute(name):
+    assert PROBES[name]()
+
+
+@pytest.mark.parametrize("place", ["torch._C:gone", "torch._gone:name"])
+def test_a_name_that_is_gone_is_said(place, monkeypatch):
+    monkeypatch.setitem(private.NAMES, "gone", place)
+    with pytest.raises(pumice.LoweringError, match=f"needs {place.replace(':', '.')}, which PyTorch"):
+        private.gone  # noqa: B018
