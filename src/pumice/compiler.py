@@ -2,17 +2,19 @@
 
 import contextlib
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch._ops import OpOverload
-from torch.export import ExportedProgram
 
 from pumice import progress, tuning
 from pumice.assembly.plans import OptimisedMethod, PlanBuilder
 from pumice.debug import Dump
 from pumice.errors import FileFormatError, LoweringError, PumiceWarning
+from pumice.frontend import prequantized
 from pumice.frontend.capture import Captured, capture
 from pumice.frontend.export import exported_programs
 from pumice.frontend.folding import share_repeats
@@ -35,15 +37,37 @@ from pumice.vulkan.targets import find_target
 
 
 def build(source: object, example_inputs: Any, options: Options) -> Bundle:
-    targets = [_target(choice, options) for choice in options.targets]
+    targets = _targets(options)
     # Once exported, a source carries its own shapes.
     programs = exported_programs(
         source, example_inputs, None if isinstance(source, Mapping) else options.dynamic_shapes
     )
-    compilation = _Compilation(programs, options)
-    plans = tuple(map(compilation.plan, targets))
+    table = decompositions(options)
+    methods = [capture(name, program, table, options.dynamic_shapes) for name, program in programs.items()]
+    return build_captured(methods, replace(options, targets=targets))
+
+
+def build_captured(methods: Sequence[Captured], options: Options) -> Bundle:
+    """Compiles functional graphs that were traced with `decompositions(options)`. It changes them."""
+    compilation = _Compilation(methods, options)
+    plans = tuple(map(compilation.plan, _targets(options)))
     _warn_of_host_calls(plans, options)
     return Bundle(plans, compilation.blobs)
+
+
+def decompositions(options: Options) -> dict[OpOverload, Callable[..., Any]]:
+    """How to say, in terms of others, each operator that is neither lowered nor named in `host_ops`."""
+
+    def whole(op: OpOverload) -> bool:
+        lowered = op in LOWERINGS or (op in COMPLEX_LOWERINGS and op not in DECOMPOSITIONS)
+        return lowered or any(names_operator(choice, str(op)) for choice in options.host_ops)
+
+    table = dict(torch.export.default_decompositions().materialize()) | DECOMPOSITIONS | prequantized.decompositions()
+    return {op: rule for op, rule in table.items() if not whole(op)}
+
+
+def _targets(options: Options) -> tuple[Target, ...]:
+    return tuple(_target(choice, options) for choice in options.targets)
 
 
 def _target(choice: object, options: Options) -> Target:
@@ -57,10 +81,13 @@ def _target(choice: object, options: Options) -> Target:
 class _Compilation:
     """What a program's targets have in common: its ATen graphs, constants and state."""
 
-    def __init__(self, programs: Mapping[str, ExportedProgram], options: Options) -> None:
+    def __init__(self, methods: Sequence[Captured], options: Options) -> None:
         self.blobs: dict[str, Blob] = {}
         self._options, self._dump = options, Dump()
-        self._methods = [self._capture(name, program) for name, program in programs.items()]
+        self._methods = methods
+        for method in methods:
+            share_repeats(method.module.graph)
+            self._dump(f"{method.name}-aten.txt", method.module.graph.__str__)
         self._states = find_states(self._methods)
         self._constants = {method.name: find_constants(method, self._states, options) for method in self._methods}
         self._notes: list[str] = []
@@ -69,17 +96,6 @@ class _Compilation:
                 [*self._constants.values()], int(options.quantize.removeprefix("int"))
             )
             self._constants = {name: known | packed for name, known in self._constants.items()}
-
-    def _capture(self, name: str, program: ExportedProgram) -> Captured:
-        def whole(op: OpOverload) -> bool:
-            lowered = op in LOWERINGS or (op in COMPLEX_LOWERINGS and op not in DECOMPOSITIONS)
-            return lowered or any(names_operator(choice, str(op)) for choice in self._options.host_ops)
-
-        shapes = self._options.dynamic_shapes
-        method = capture(name, program, whole=whole, decompositions=DECOMPOSITIONS, dynamic_shapes=shapes)
-        share_repeats(method.module.graph)
-        self._dump(f"{name}-aten.txt", method.module.graph.__str__)
-        return method
 
     def plan(self, target: Target) -> Plan:
         own_states: dict[str, Tensor] = {}  # Those that lowerings add, such as the random counter.
@@ -130,4 +146,4 @@ def _warn_of_host_calls(plans: Sequence[Plan], options: Options) -> None:
         first = unasked[0]
         others = f" So do {len(unasked) - 1} more; program.report() lists them." if len(unasked) > 1 else ""
         message = f"{first.origin.op} at {first.origin.source} {first.reason}, so it runs on the host.{others}"
-        warnings.warn(message, PumiceWarning, stacklevel=4)
+        warnings.warn(message, PumiceWarning, stacklevel=5)

@@ -13,7 +13,6 @@ from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from pumice.errors import LoweringError
-from pumice.frontend import prequantized
 from pumice.frontend.effects import drop_effect_tokens
 from pumice.frontend.predictions import corrected_predictions
 from pumice.frontend.recurrent import layers_kept_whole
@@ -47,14 +46,11 @@ class Captured:
 def capture(
     name: str,
     program: ExportedProgram,
-    *,
-    whole: Callable[[OpOverload], bool],
     decompositions: Mapping[OpOverload, Callable[..., Any]],
     dynamic_shapes: Any = None,
 ) -> Captured:
-    """Decomposes every operator that PyTorch or `decompositions` can, but those that `whole` keeps."""
     guards = _guards(program)
-    program = _decomposed(name, program, whole, decompositions)
+    program = _decomposed(name, program, decompositions)
     graph, signature = program.graph, program.graph_signature
     nodes = {node.name: node for node in graph.find_nodes(op="placeholder")}
 
@@ -101,22 +97,11 @@ def capture(
     )
 
 
-def _decomposed(
-    name: str,
-    program: ExportedProgram,
-    whole: Callable[[OpOverload], bool],
-    decompositions: Mapping[OpOverload, Callable[..., Any]],
-) -> ExportedProgram:
-    table: dict[Any, Callable[..., Any]] = dict(torch.export.default_decompositions().materialize()) | dict(
-        decompositions
-    )
-    table |= prequantized.decompositions()
+def _decomposed(name: str, program: ExportedProgram, table: Mapping[OpOverload, Callable[..., Any]]) -> ExportedProgram:
     try:
         with warnings.catch_warnings(), layers_kept_whole(), corrected_predictions():
             warnings.simplefilter("ignore", FutureWarning)  # PyTorch's, about its own internals.
-            decomposed: ExportedProgram = program.run_decompositions(
-                {op: rule for op, rule in table.items() if not whole(op)}
-            )
+            decomposed: ExportedProgram = program.run_decompositions(dict(table))
             return decomposed
     except Exception as error:
         raise LoweringError(f"PyTorch could not decompose {name}. {type(error).__name__}: {error}") from error
