@@ -75,6 +75,10 @@ void pumice_free(pumice_program *program);
 pumice_status pumice_run(pumice_program *program, const char *method, const pumice_tensor *inputs, size_t input_count,
                          const pumice_tensor **outputs, size_t *output_count, pumice_error *error);
 
+/* Why the last successful run's outputs may be wrong (a value was too large for float16), or NULL. The text lasts as
+ * long as those outputs. */
+const char *pumice_warning(const pumice_program *program);
+
 /* Puts the state back as it was when the program was compiled. */
 pumice_status pumice_reset(pumice_program *program, pumice_error *error);
 

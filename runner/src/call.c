@@ -9,6 +9,7 @@ typedef struct {
     pool memory;
     pumice_tensor *tensors; /* One for each value. Its data is NULL until it exists. */
     int64_t *symbols;
+    const origin *overflow; /* The first that happened. */
     pumice_error *error;
 } call;
 
@@ -180,6 +181,8 @@ static bool run_segment(call *c, const segment *stage)
     memcpy(status, p->status.mapped, sizeof status);
     if (status[0] && stage->checks.count)
         return failed_check(c, stage, status);
+    if (!c->overflow && UINT32_MAX - status[3] < stage->overflows.count)
+        c->overflow = &stage->overflows.at[UINT32_MAX - status[3]];
     for (size_t i = 0; i < stage->outputs.count; i++) {
         const pumice_tensor *tensor = &c->tensors[stage->outputs.at[i]];
         memcpy(tensor->data, p->outputs.at[i].host.mapped, bytes_in(tensor));
@@ -271,6 +274,16 @@ static bool run(call *c, const pumice_tensor *inputs, size_t input_count, pumice
     return done;
 }
 
+static void note_overflow(pumice_program *p, const origin *site)
+{
+    *p->warning = '\0';
+    if (site)
+        pm_append(p->warning, sizeof p->warning,
+                  "%s%s%s made a value that is too large for float16, so the results may be wrong. Compile with "
+                  "keep_fp32=['%s'], or with precision='fp32'.",
+                  site->op, *site->source ? " at " : "", site->source, *site->module ? site->module : site->op);
+}
+
 pumice_status pumice_run(pumice_program *p, const char *name, const pumice_tensor *inputs, size_t input_count,
                          const pumice_tensor **outputs, size_t *output_count, pumice_error *given)
 {
@@ -282,6 +295,7 @@ pumice_status pumice_run(pumice_program *p, const char *name, const pumice_tenso
     } else if ((c.owner = pm_find_method(p, name, c.error)) && run(&c, inputs, input_count, &results)) {
         pm_release(&p->results);
         p->results = c.memory;
+        note_overflow(p, c.overflow);
         *outputs = results;
         *output_count = c.owner->outputs.count;
     } else {
@@ -289,3 +303,5 @@ pumice_status pumice_run(pumice_program *p, const char *name, const pumice_tenso
     }
     return c.error->status;
 }
+
+const char *pumice_warning(const pumice_program *p) { return p && *p->warning ? p->warning : NULL; }

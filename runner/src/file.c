@@ -8,7 +8,7 @@ static const char OPENING[] = "{\"__metadata__\":{\"format\":\"pumice\",\"checks
 static const char BEFORE_VERSION[] = "\",\"version\":\"";
 
 enum {
-    FORMAT_VERSION = 1,
+    FORMAT_VERSION = 2, /* It only adds fields to version 1, with defaults, so one reader serves both. */
     MAX_HEADER_BYTES = 100000000,
     CHECKSUM_AT = 8 + sizeof OPENING - 1,
     CHECKSUM_END = CHECKSUM_AT + 8,
@@ -35,7 +35,7 @@ static bool check_identity(const uint8_t *data, size_t size, pumice_error *error
     snprintf(digits, sizeof digits, "%08" PRIx32, crc);
     if (memcmp(digits, data + CHECKSUM_AT, 8))
         return DAMAGED(error, "its checksum does not match, so it was truncated or changed. Copy it again.");
-    return version == FORMAT_VERSION || DAMAGED(error, "its format version is unknown.");
+    return version >= 1 || DAMAGED(error, "its format version is unknown.");
 }
 
 static int by_name(const void *a, const void *b) { return strcmp(((const blob *)a)->name, ((const blob *)b)->name); }

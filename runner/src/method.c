@@ -93,16 +93,25 @@ static void read_check(reader *r, const json *source, check *out, scope in)
     read_size_or(r, source, in.segment ? "bound" : "holds", 0, &out->size, in);
 }
 
+static void read_origin(reader *r, const json *source, origin *out, const char *keys)
+{
+    pm_only(r, source, keys);
+    out->op = pm_required(r, source, "op", JSON_STRING)->text;
+    out->source = pm_optional(r, source, "source", JSON_STRING)->text;
+    out->module = pm_optional(r, source, "module", JSON_STRING)->text;
+}
+
 static void read_segment(reader *r, const json *source, segment *out, scope in)
 {
     in.segment = out;
-    pm_only(r, source, " inputs outputs arenas dispatches checks late_checks images ");
+    pm_only(r, source, " inputs outputs arenas dispatches checks late_checks images overflows ");
     READ_LIST(r, out->inputs, pm_required(r, source, "inputs", JSON_ARRAY), read_index, in);
     READ_LIST(r, out->outputs, pm_required(r, source, "outputs", JSON_ARRAY), read_index, in);
     READ_LIST(r, out->arenas, pm_required(r, source, "arenas", JSON_ARRAY), pm_read_size, in);
     READ_LIST(r, out->images, pm_optional(r, source, "images", JSON_ARRAY), pm_read_image, in);
     READ_LIST(r, out->dispatches, pm_required(r, source, "dispatches", JSON_ARRAY), read_dispatch, in);
     READ_LIST(r, out->checks, pm_optional(r, source, "checks", JSON_ARRAY), read_check, in);
+    READ_LIST(r, out->overflows, pm_optional(r, source, "overflows", JSON_ARRAY), read_origin, " op source module ");
     out->late_checks = pm_optional(r, source, "late_checks", JSON_BOOL)->integer;
 }
 

@@ -107,11 +107,16 @@ typedef struct {
 } check;
 
 typedef struct {
+    const char *op, *source, *module;
+} origin;
+
+typedef struct {
     LIST(size_t) inputs, outputs;
     LIST(expression) arenas;
     LIST(image_form) images;
     LIST(dispatch) dispatches;
     LIST(check) checks;
+    LIST(origin) overflows;
     bool late_checks;
 } segment;
 

@@ -40,6 +40,7 @@ struct pumice_program {
 
     recording recordings[RECORDINGS]; /* The most recently used comes first. */
     pool results;
+    char warning[1024]; /* From the last successful run. */
 };
 
 /* `tensors` holds each of the method's values, with shapes for the segment's inputs and outputs. */

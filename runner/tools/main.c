@@ -188,8 +188,12 @@ static int make_calls(pumice_program *program, const request *r, const pumice_te
     size_t count = 0;
     if (r->reset)
         pumice_reset(program, &error);
-    for (long i = 0; (i == 0 || i < r->repeats) && !error.status; i++)
+    bool warned = false;
+    for (long i = 0; (i == 0 || i < r->repeats) && !error.status; i++) {
         pumice_run(program, r->method, inputs, r->input_count, &outputs, &count, &error);
+        if (!error.status && !warned && (warned = pumice_warning(program)))
+            complain(0, "warning: %s", pumice_warning(program));
+    }
     if (error.status)
         return complain((int)error.status, "%s", error.message);
     print_outputs(outputs, count);

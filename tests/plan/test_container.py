@@ -132,13 +132,14 @@ def test_a_path_that_is_no_file(tmp_path):
 @pytest.mark.parametrize(
     ("place", "value", "message"),
     [
-        (("__metadata__", "version"), "2", "format version 2.*Upgrade"),
+        (("__metadata__", "version"), "3", "format version 3.*Upgrade"),
+        (("__metadata__", "version"), "0", "version is unknown"),
         (("__metadata__", "plans"), "2", "a plan is missing"),
         (("__metadata__", "plan.0"), "[" * 100_000, "nests more than 96"),
         (("__metadata__", "plan.0"), "9" * 5000, "JSON is invalid"),
         (("extra",), {"dtype": "U8", "shape": [8], "data_offsets": [0, 8]}, "the blob 'extra'"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_bad_header_is_refused(path, place, value, message):
     rewrite(path, lambda header: assign(header, place, value))

@@ -162,6 +162,18 @@ def test_methods_share_state_which_a_failed_call_leaves_alone(run_both_ways, seg
     np.testing.assert_array_equal(run.outputs("a") + run.outputs("b"), [plans.TABLE + 3, plans.TABLE])
 
 
+def test_an_overflow_is_a_warning_for_that_call_alone(run):
+    write_bundle(plans.bundle(plans.overflowing()), run.model)
+    loud = np.array([1, 1, 1e6, 1e6], np.float32)
+    run(loud, "--repeat", "2", "-o", "o", "--then", ONES, "--then", loud[::-1].copy())
+    warnings = [line for line in run.printed.splitlines() if "warning" in line]
+    assert len(warnings) == 2
+    assert "warning: aten.mm.default at model.py:3 made" in warnings[0]
+    assert "keep_fp32=['layers.2']" in warnings[0]
+    assert "keep_fp32=['aten.exp.default']" in warnings[1]
+    np.testing.assert_array_equal(run.outputs("o")[0], loud)
+
+
 @pytest.mark.parametrize("n", [0, 3])
 def test_the_plan_is_chosen_calls_are_timed_and_pipelines_cached(run, n):
     original = plans.bundle(plans.twice_plus())
@@ -184,8 +196,8 @@ def test_what_cannot_run_says_why(run):
     assert "--time is not an option, or lacks" in run("--time", "soon", status=USAGE_ERROR).printed
     run.environment["PUMICE_VULKAN_LOADER"] = "missing"
     assert "no Vulkan loader" in run(status=DEVICE_ERROR).printed
-    rewrite(run.model, lambda header: assign(header, ("__metadata__", "version"), "2"))
-    assert "format version 2" in run(status=FILE_ERROR).printed
+    rewrite(run.model, lambda header: assign(header, ("__metadata__", "version"), "3"))
+    assert "format version 3" in run(status=FILE_ERROR).printed
 
 
 def test_a_window_that_leaves_its_buffer_is_refused(run):

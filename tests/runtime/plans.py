@@ -48,8 +48,12 @@ _KERNELS = {
             found[i] = table[clamp(at, 0, 7)];
         }""",
     ),
+    "narrow": (
+        ["float a", "RW float b", "RW uint status"],
+        "if ((b[i] = a[i]) > 65504) InterlockedMax(status[3], 0xFFFFFFFF - i);",
+    ),
 }
-ADD, ACCUMULATE, LOOK_UP = range(3)
+ADD, ACCUMULATE, LOOK_UP, NARROW = range(4)
 BYTES = SizeOp("mul", ("n", 4))
 
 
@@ -140,6 +144,13 @@ def accumulate_then_look_up(*, segments):
     else:
         stages = [Segment((0,), (), (), (update,)), Segment((1,), (2,), (), (_look_up(8, 32),), _RANGE)]
     return method("both", [DType.F32, DType.I32, DType.F32], *stages, shape=(8,))
+
+
+def overflowing():
+    """x, through two segments, in which each of four elements is a site of its own."""
+    sites = (Origin("aten.exp.default"), *(Origin("aten.mm.default", "model.py:3", f"layers.{n}") for n in (1, 2, 3)))
+    copy = dispatch(NARROW, read(Space.INPUT), write(Space.OUTPUT), write(Space.STATUS, size=STATUS_BYTES))
+    return method("forward", [DType.F32] * 3, *(Segment((n,), (n + 1,), (), (copy,), overflows=sites) for n in (0, 1)))
 
 
 def on_host(op, result=DType.F32):

@@ -20,7 +20,7 @@ from pumice.plan.operators import is_allowed
 from pumice.plan.tree import Kind, Tree
 from pumice.plan.validation import validate
 
-VERSION = 1
+VERSION = 2  # It only adds fields to version 1, with defaults, so one reader serves both.
 MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit.
 
 # Every file starts alike, so the checksum and the version are at fixed places and are checked before any parsing.
@@ -190,7 +190,7 @@ def _extents(table: dict[str, Any], start: int, file_size: int) -> dict[str, tup
 
 
 def _plan_texts(metadata: Any) -> list[str]:
-    if not isinstance(metadata, dict) or metadata.get("version") != str(VERSION):
+    if not isinstance(metadata, dict) or metadata.get("version") not in map(str, range(1, VERSION + 1)):
         raise FileFormatError("its format version is unknown")
     count = sum(key.startswith("plan.") for key in metadata)
     texts = [text for number in range(count) if isinstance(text := metadata.get(f"plan.{number}"), str)]

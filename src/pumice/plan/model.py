@@ -21,7 +21,10 @@ PADDING = 16
 """Every tensor's memory is rounded up to this many bytes, and is never empty, so the widest load stays inside."""
 
 STATUS_BYTES = 16
-"""The status buffer's words: 1 + the failed check's number (0 if none), then the low and high word of its value."""
+"""The status buffer's words: 1 + the failed check's number (0 if none), the low and high word of its value, and the
+greatest `FIRST_OVERFLOW - number` among those of `Segment.overflows` that happened (0 if none)."""
+
+FIRST_OVERFLOW = 0xFFFFFFFF
 
 IMAGE_WIDTH = 4096
 """Texels in each row of an image that holds a tensor. Every device allows this many."""
@@ -38,7 +41,7 @@ class Space(Enum):
     ARENA = "arena"  # Segment.arenas
     INPUT = "input"  # Segment.inputs; only read
     OUTPUT = "output"  # Segment.outputs; only written
-    STATUS = "status"  # One buffer, zeroed before each segment that has checks
+    STATUS = "status"  # One buffer, zeroed before each segment
     WEIGHT_IMAGE = "weight_image"  # Plan.images
     IMAGE = "image"  # Segment.images
 
@@ -144,6 +147,7 @@ class Segment:
     checks: tuple[Check, ...] = ()
     late_checks: bool = False  # A check can fail after state was written, so the runtime keeps a copy to go back to.
     images: tuple[Image, ...] = ()  # Scratch, like the arenas.
+    overflows: tuple[Origin, ...] = ()  # Where a value may be too large to store as a half, the earliest first.
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import numpy as np
 
 from pumice.errors import InputError
 from pumice.plan.hazards import find_hazards
-from pumice.plan.model import HostValue, Segment, Space
+from pumice.plan.model import FIRST_OVERFLOW, STATUS_BYTES, HostValue, Origin, Segment, Space
 from pumice.plan.sizes import evaluate
 from pumice.plan.steps import Span, Step, bytes_of, shape_of, steps, written_state
 from pumice.runtime.arrays import STORAGE, Array
@@ -25,6 +25,7 @@ from pumice.vulkan.images import Image
 from pumice.vulkan.memory import Memory, Range
 
 _PIECE_DISPATCHES = 2048
+_ALL_CLEAR = bytes(STATUS_BYTES)
 _BUILT_IN = frozenset([np.ndarray, int, float, bool])  # What NumPy can assign from. The rest are torch tensors.
 
 
@@ -59,6 +60,7 @@ class Recording:
         self._segment, self.sizes = segment, sizes
         self._stream, self._workspace, self._status = engine.stream, engine.workspace, engine.status_words
         self._pools = engine.pools
+        self._has_status = bool(segment.checks or segment.overflows)
         self._interruptible = not written_state(segment)
 
         layout = Layout(engine.device.target.limits.allocation)
@@ -91,8 +93,9 @@ class Recording:
     def close(self) -> None:
         self._pool.close()
 
-    def replay(self, values: list[Any]) -> None:
-        """Run on the segment's inputs among `values`, and store its outputs there."""
+    def replay(self, values: list[Any]) -> Origin | None:
+        """Run on the segment's inputs among `values`, and store its outputs there. Returns what overflowed first."""
+        overflow = None
         for index, view, address, size in self._writes:
             value = values[index]
             if type(value) in _BUILT_IN:
@@ -104,8 +107,9 @@ class Recording:
                 self._stream.run(self._pieces[0])
             else:
                 self._run_in_parts(values)
-            if self._segment.checks and self._status[0]:
-                raise self._failed_check()
+            # One read, since each may cross the bus.
+            if self._has_status and self._status.tobytes() != _ALL_CLEAR:
+                overflow = self._take_status()
         except BaseException:
             self._stream.drain()
             if not self._stream.device.failure:
@@ -113,6 +117,7 @@ class Recording:
             raise
         for index, view, number in self._reads:
             values[index] = view.item() if number else view.copy()
+        return overflow
 
     def _run_in_parts(self, values: list[Any]) -> None:
         stream = self._stream
@@ -140,6 +145,13 @@ class Recording:
             return DeviceTensor(lease, route.shape, route.spec.dtype)
         array = lease.buffer.view(0, route.size, lease).view(STORAGE[route.spec.dtype]).reshape(route.shape)
         return array.copy() if self._pools[memory].overdrawn else array
+
+    def _take_status(self) -> Origin | None:
+        if self._status[0] and self._segment.checks:
+            raise self._failed_check()
+        sites, number = self._segment.overflows, FIRST_OVERFLOW - int(self._status[3])
+        self._status[:] = 0
+        return sites[number] if number < len(sites) else None
 
     def _failed_check(self) -> InputError:
         number, value = int(self._status[0]) - 1, int(self._status[1:3].copy().view(np.int64)[0])
