@@ -1,8 +1,10 @@
 """PyTorch's tree specifications as plain data, so that a program can be called without PyTorch."""
 
+import contextlib
 import dataclasses
+import inspect
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch.fx.immutable_collections import immutable_dict, immutable_list
@@ -28,6 +30,18 @@ def tree_of(spec: pytree.TreeSpec, literals: Mapping[int, object]) -> Tree:
 def argument_tree(spec: pytree.TreeSpec, literals: Mapping[int, object], names: Sequence[str] = ()) -> Tree:
     """The tree of an (args, kwargs) pair. `names` are the parameters that can be given by position, in order."""
     return Tree(Kind.CALL, tree_of(spec, literals).children, tuple(map(_literal, names)))
+
+
+def with_signature(call: Tree, forward: Callable[..., Any]) -> Tree:
+    """Export records only the call that it traced. The model's signature says which others mean the same."""
+    parameters = inspect.signature(forward).parameters.values()
+    names = tuple(_literal(x.name) for x in parameters if x.kind <= x.POSITIONAL_OR_KEYWORD)
+    defaults = {}
+    for parameter in parameters:
+        with contextlib.suppress(LoweringError):  # It has no default, or one that is no constant.
+            defaults[_literal(parameter.name)] = _constant(parameter.default)
+    keys = names if len(names) >= len(call.children[0].children) else call.keys  # Or else *args took the rest.
+    return dataclasses.replace(call, keys=keys, defaults=Tree(Kind.DICT, tuple(defaults.values()), tuple(defaults)))
 
 
 def _convert(spec: pytree.TreeSpec, literals: Mapping[int, object], numbers: Iterator[int]) -> Tree:

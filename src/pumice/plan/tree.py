@@ -104,6 +104,7 @@ class Tree:
     keys: tuple[Literal, ...] = ()
     literal: Literal | None = None
     class_name: str = ""  # "module:qualified.name"
+    defaults: "Tree | None" = None  # Of a call: a dict of the parameters' default values, where they are constants.
     codec: Codec | None = field(default=None, compare=False, repr=False)  # Not saved.
 
     @property

@@ -2,12 +2,13 @@
 
 import dataclasses
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from pumice.errors import InputError
+from pumice.errors import InputError, PumiceWarning
 from pumice.plan.tree import Kind, Literal, LiteralKind, Tree
 
 
@@ -49,8 +50,11 @@ class Parameters:
         compiled = [names[i] if i < len(names) else f"args[{i}]" for i in range(count)]
         self._method = method
         self._by_position = compiled + names[count:]
-        self._trees = dict(zip(compiled, positional.children, strict=True))
-        self._trees |= {key.text: child for key, child in zip(keywords.keys, keywords.children, strict=True)}
+        self._trees = dict(zip(compiled, positional.children, strict=True)) | _by_key(keywords)
+        # What the example left at its default is a constant of the program like any other.
+        defaults = _by_key(tree.defaults) if tree.defaults else {}
+        self._unused = {name: default for name, default in defaults.items() if name not in self._trees}
+        self._overridden = {name for name, default in defaults.items() if self._trees.get(name, default) != default}
         # The usual call needs no matching: only tensors, and all by position.
         flat = all(child.kind is Kind.LEAF for child in self._trees.values())
         self._flat = len(self._trees) if flat and list(self._trees) == self._by_position[: len(self._trees)] else -1
@@ -58,23 +62,35 @@ class Parameters:
     def leaves(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Sequence[Any]:
         if len(args) == self._flat and not kwargs:
             return args
-        given = dict(zip(self._by_position, args, strict=False))
-        if len(args) > len(given):
-            raise self._mismatch(f"was given {len(args)} positional arguments")
-        for name, value in kwargs.items():
-            if name in given:
-                raise self._mismatch(f"was given {name!r} twice")
-            given[name] = value
-        for name in given:
-            if name not in self._trees:
-                raise self._mismatch(f"was given {name!r}, which it was not compiled with")
+        given = self._named(args, kwargs)
         leaves: list[Any] = []
+        for name, value in given.items():
+            if name in self._unused:
+                _flatten(self._unused[name], value, name, leaves)
+            elif name not in self._trees:
+                raise self._mismatch(f"was given {name!r}, which it was not compiled with")
         for name, tree in self._trees.items():
             if name in given:
                 _flatten(tree, given[name], name, leaves)
             elif tree.leaves:  # Constants are part of the program, so they need not be repeated.
                 raise self._mismatch(f"was not given {name!r}")
+            elif name in self._overridden:
+                self._overridden.discard(name)
+                message = f"{name!r} was left out, so it is as in the example inputs, and not at the model's default."
+                warnings.warn(f"{message} Pass it, or compile without it.", PumiceWarning, stacklevel=3)
         return leaves
+
+    def _named(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        given = dict(zip(self._by_position, args, strict=False))
+        if len(args) > len(given):
+            by_name = ", ".join(name for name in self._trees if name not in self._by_position)
+            detail = f", though it takes {by_name} only by name" if by_name else ""
+            raise self._mismatch(f"was given {len(args)} positional arguments{detail}")
+        for name, value in kwargs.items():
+            if name in given:
+                raise self._mismatch(f"was given {name!r} twice")
+            given[name] = value
+        return given
 
     def _mismatch(self, problem: str) -> InputError:
         count = len(self._trees)
@@ -82,14 +98,20 @@ class Parameters:
         return InputError(f"{self._method} takes {takes}, but {problem}.")
 
 
+def _by_key(tree: Tree) -> dict[str, Tree]:
+    return {key.text: child for key, child in zip(tree.keys, tree.children, strict=True)}
+
+
 def _flatten(tree: Tree, value: Any, path: str, leaves: list[Any]) -> None:
     if tree.kind is Kind.LEAF:
         leaves.append(value)
     elif tree.literal:
         if not _is_same(tree.literal, value):
+            constant = Literal.of(value)
             raise InputError(
                 f"Input {path!r} was fixed at {tree.literal} when the program was compiled, but is "
-                f"{Literal.of(value) or type(value).__name__}. Compile it again, or have the model take a tensor there."
+                f"{constant or f'a {type(value).__name__}'}. Compile it again with that among the example inputs"
+                f"{', or have the model take a tensor there' if constant else ''}."
             )
     else:
         labels = [str(key) for key in tree.keys] or range(len(tree.children))
