@@ -127,6 +127,8 @@ def test_inputs_as_people_have_them(command, files, write):
         ("run SAVED IDS cut.npy", "cut.npy is damaged"),
         ("run SAVED IDS objects.npy", "something other than numbers"),
         ("run SAVED other_names.npz", "give 0 inputs"),
+        ("run SAVED IDS offset=far.npy", "offset=far.npy names no input. They are: ids, shift."),
+        ("run SAVED ids=far.npy ids=far.npy", "give 'ids' 2 times"),
         ("run SAVED halves.npy SHIFT", "cannot hold its value 0.5"),
         ("run SAVED IDS huge.npy", "cannot hold its value 1e+300"),
         ("run SAVED far.npy SHIFT", "77"),

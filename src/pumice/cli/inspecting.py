@@ -11,11 +11,12 @@ from typer import Option
 from pumice.cli import page
 from pumice.cli import parameters as p
 from pumice.cli.dataflow import dataflow
-from pumice.cli.models import bundle_of, check_output, kind_of, require_torch, sizes_for, write
+from pumice.cli.models import bundle_of, check_output, require_torch, sizes_for, write
 from pumice.cli.summary import PlanSummary, render, summarize
 from pumice.cli.text import counted, plain, show
 from pumice.cli.trace import TracedTimes, read_trace
 from pumice.errors import InputError
+from pumice.plan.foreign import FileKind, kind_of
 from pumice.plan.model import Bundle, Plan
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ def inspect(
         raise InputError("--profile colours the page that --html writes. Give both.")
     check_output(html, [model, *filter(None, [profile])])
     traced = read_trace(profile) if profile else None
-    original = _describe_pte(model) if kind_of(model) == "pte" else None
+    original = _describe_pte(model) if kind_of(model) is FileKind.PTE else None
     if original and not (as_json or kernel):
         show(*_render_pte(original), "")  # First, since it helps most when the file does not compile.
     bundle = bundle_of(model, device, p.given(precision=precision, quantize=quantize, storage=storage, targets=target))

@@ -10,24 +10,10 @@ from pumice import progress
 from pumice.errors import InputError, LoweringError, PumiceError
 from pumice.plan.container import read_bundle
 from pumice.plan.files import write_atomically
+from pumice.plan.foreign import FileKind, require_kind
 from pumice.plan.model import Bundle, Method, Plan
 
 _TYPICAL_SIZE = 64
-
-
-def kind_of(path: Path) -> str:
-    """By content: "pt2", "pte", or else "pumice", whose reader has a message for whatever else a file may be."""
-    try:
-        with path.open("rb") as file:
-            head = file.read(64)
-    except OSError:
-        return "pumice"
-    if head.startswith(b"PK\x03\x04"):
-        return "pt2"
-    if head[4:6] == b"ET":
-        return "pte"
-    damaged_source = path.suffix in (".pt2", ".pte") and b"pumice" not in head
-    return path.suffix[1:] if damaged_source else "pumice"
 
 
 def require_torch(task: str) -> None:
@@ -37,7 +23,7 @@ def require_torch(task: str) -> None:
 
 def bundle_of(path: Path, device: str | None, options: Mapping[str, Any]) -> Bundle:
     """`options` are those of `pumice.compile` that the user gave."""
-    if kind_of(path) == "pumice":
+    if require_kind(path, FileKind.PUMICE, FileKind.PT2, FileKind.PTE) is FileKind.PUMICE:
         bundle = read_bundle(path)
         if options:
             raise InputError(

@@ -11,14 +11,16 @@ import numpy as np
 from typer import Exit, Option
 
 from pumice.cli import parameters as p
-from pumice.cli.arrays import made_up_inputs, npz_bytes, read_inputs, type_text
-from pumice.cli.models import bundle_of, check_output, kind_of, method_of, require_torch, sizes_for, write
+from pumice.cli.arrays import npz_bytes, output_names, type_text
+from pumice.cli.inputs import made_up_inputs, read_inputs
+from pumice.cli.models import bundle_of, check_output, method_of, require_torch, sizes_for, write
 from pumice.cli.profile import render
 from pumice.cli.text import byte_size, notice, show
 from pumice.cli.timing import time_calls
 from pumice.cli.trace import trace_text
 from pumice.errors import InputError
 from pumice.plan.container import read_bundle, write_bundle
+from pumice.plan.foreign import FileKind, kind_of, require_kind
 from pumice.plan.model import Method
 from pumice.runtime import Program, Report, profiling
 from pumice.runtime.nesting import builder
@@ -55,9 +57,7 @@ def compile_model(
     keep_fp32: p.KeepFp32 = None,
 ) -> None:
     """Compile a model into a .pumice file, which runs without PyTorch."""
-    if kind_of(source) == "pumice":
-        read_bundle(source)  # It raises for whatever else the file is.
-        raise InputError(f"{source} is already compiled. Give the .pt2 or .pte file that it came from.")
+    require_kind(source, FileKind.PT2, FileKind.PTE)
     output = output or source.with_suffix(".pumice")
     check_output(output, [source])
     options = p.given(precision=precision, quantize=quantize, tune=tune, targets=target, storage=storage)
@@ -69,7 +69,7 @@ def compile_model(
 def run(
     model: p.Model,
     inputs: p.Inputs = None,
-    output: Annotated[Path | None, Option("--output", "-o", help="Write out0, out1, ... to this .npz file.")] = None,
+    output: Annotated[Path | None, Option("--output", "-o", help="Write the results to this .npz file.")] = None,
     method: p.MethodName = None,
     device: p.Device = None,
     precision: p.Precision = None,
@@ -82,13 +82,14 @@ def run(
     chosen = method_of(program.plan, method)
     results = program.method(chosen.name).runner.run(read_inputs(chosen, inputs or ()))
     arrays = {f"out{number}": _as_array(result) for number, result in enumerate(results)}
+    own = dict(zip(arrays, output_names(chosen), strict=True))
     if output:
-        write(output, npz_bytes(arrays))
+        write(output, npz_bytes(arrays | {own[name]: array for name, array in arrays.items() if own[name]}))
     for (name, array), index in zip(arrays.items(), chosen.outputs, strict=True):
         kind = type_text(dataclasses.replace(chosen.values[index], shape=array.shape))
         values = " ".join(f"{x:.5g}" if isinstance(x, float) else str(x) for x in array.flat[:_SHOWN_VALUES].tolist())
         (notice if output and not output.is_file() else show)(
-            f"{name}: {kind}  {values}{' ...' * (array.size > _SHOWN_VALUES)}"
+            f"{name}{f' ({own[name]})' * bool(own[name])}: {kind}  {values}{' ...' * (array.size > _SHOWN_VALUES)}"
         )
 
 
@@ -168,8 +169,7 @@ def verify(
     keep_fp32: p.KeepFp32 = None,
 ) -> None:
     """Compare with PyTorch, and name the first operator that goes wrong. The exit status is 1 if one does."""
-    if kind_of(source) == "pumice":
-        read_bundle(source)  # It raises for whatever else the file is.
+    if kind_of(source) is FileKind.PUMICE:
         raise InputError(
             f"{source} holds no PyTorch model to compare with. Run `pumice verify MODEL.pt2 --program {source}`."
         )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from rich.console import RenderableType
 
-from pumice.cli.arrays import type_text
+from pumice.cli.arrays import output_names, type_text
 from pumice.cli.text import byte_size, counted, operators, table
 from pumice.plan.model import HostCall, Method, Origin, Plan, Segment
 from pumice.plan.needs import needed_features
@@ -36,6 +36,7 @@ class MethodSummary:
     name: str
     inputs: list[Value]
     outputs: list[Value]
+    output_names: list[str]  # The model's own, or empty.
     sizes: list[DynamicSize]
     segments: int
     dispatches: int
@@ -96,6 +97,7 @@ def _method(method: Method, sizes: Mapping[str, int]) -> MethodSummary:
         name=method.name,
         inputs=[value(index) for index in method.inputs],
         outputs=[value(index, f"out{number}") for number, index in enumerate(method.outputs)],
+        output_names=output_names(method),
         sizes=[DynamicSize(symbol.name, symbol.low, symbol.high, sizes[symbol.name]) for symbol in method.symbols],
         segments=len(segments),
         dispatches=sum(1 for segment in segments for _ in steps(segment.dispatches, sizes)),
@@ -167,7 +169,8 @@ def _render_method(method: MethodSummary) -> Iterator[RenderableType]:
         f"{f' at {shown_at}' if shown_at else ''}"
     )
     yield from (f"  input   {value.name}: {value.type}" for value in method.inputs)
-    yield from (f"  output  {value.name}: {value.type}" for value in method.outputs)
+    for value, own in zip(method.outputs, method.output_names, strict=True):
+        yield f"  output  {value.name}{f' ({own})' * bool(own)}: {value.type}"
     for size in method.sizes:
         yield f"  size    {size.name}: {size.low} {'or more' if size.high is None else f'to {size.high}'}"
     yield from (f"  host    {op.op}{f' at {op.source}' if op.source else ''}: {op.reason}" for op in method.host_ops)
