@@ -68,11 +68,13 @@ struct Layout
 static const int SCRATCH_STRIDE = FLOATS + 1;
 groupshared uint4 scratch[SUBGROUPS * M * SCRATCH_STRIDE];
 
+// Each element holds its own row * N + column. As a member of Layout, it would crash Mesa's compiler for Intel.
+static Tile positions;
+
 struct Layout
 {
     int base;  // Of this subgroup's scratch.
     int lane;
-    Tile positions;  // Each element holds its own row * N + column.
 
     __init(int thread)
     {

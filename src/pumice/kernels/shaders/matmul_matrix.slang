@@ -26,10 +26,12 @@ uint subgroup_index()
     return spirv_asm { OpCapability GroupNonUniform; result:$$uint = OpLoad builtin(SubgroupId:uint) };
 }
 
+// Mesa's compiler for Intel crashes on a matrix that shares a structure with other members.
+static Sum sums[ROWS * COLUMNS];
+
 struct Worker
 {
     int down, across, slice;
-    Sum sums[ROWS * COLUMNS];
 
     __init(uint thread)
     {
@@ -40,7 +42,7 @@ struct Worker
         [ForceUnroll] for (int i = 0; i < ROWS * COLUMNS; i++) sums[i] = Sum(Number(0));
     }
 
-    [ForceInline] [mutating] void multiply(int buffer, int batch, int left, int step)
+    [ForceInline] void multiply(int buffer, int batch, int left, int step)
     {
         int start = buffer + slice * (FRAGMENT_K / 8);
         int a_start = start + a_slot(down * FRAGMENT_M), b_start = start + b_slot(across * FRAGMENT_N);
