@@ -51,6 +51,20 @@ class Limits:
     invocations: int = 128  # Threads in a workgroup, which is always one-dimensional.
     shared_bytes: int = 1 << 14
     image_extent: int = 4096  # Texels along each side of a 2-d image.
+    subgroups: int = 1024  # In a workgroup whose width is pinned. Only a device that can pin one limits them.
+
+
+@dataclass(frozen=True)
+class Core:
+    """One compute unit, as the cost models see it. The defaults are an H100's, on which the models were fitted."""
+
+    registers: int = 65536  # Words of 32 bits, for all its threads.
+    shared_bytes: int = 228 << 10  # For all its workgroups.
+    threads: int = 512  # About what it takes to hide the latency of memory.
+    products: int = 128  # Multiply-adds of floats in a cycle.
+    matrix_products: int = 2048  # And of halves, on the matrix units.
+    bandwidth: int = 128  # Bytes in a cycle, from shared memory or the nearest cache.
+    dispatch_work: int = 150_000  # Operations that it does, or bytes that it reads, in the time of one more dispatch.
 
 
 @dataclass(frozen=True)
@@ -65,6 +79,19 @@ class Target:
     vendor_id: int = 0
     driver: str = ""  # Name and version, which key stored timings.
     software: bool = False
+    family: str = ""  # The row of `families.py` that the next two come from. All three are hints, as `cores` is.
+    registers: int = 255  # Words that a thread can hold without spilling, at `subgroup_size`.
+    core: Core = Core()
+
+    @property
+    def most_threads(self) -> int:
+        """In a workgroup that counts on `subgroup_size`."""
+        return min(self.limits.invocations, self.limits.subgroups * (self.subgroup_size or self.limits.invocations))
+
+    @property
+    def busy_threads(self) -> int:
+        """As many as keep the whole device at work."""
+        return self.cores * self.core.threads
 
     def has(self, *features: Feature) -> bool:
         return self.features.issuperset(features)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from pumice.plan.families import family_of, known_cores
 from pumice.plan.target import Feature, Limits, MatrixShape, Target
 from pumice.vulkan import bindings as vk
 from pumice.vulkan import quirks
@@ -44,28 +45,30 @@ class Description:
     def describe(self, allowed: frozenset[Feature]) -> Target:
         features = usable((self._features() - quirks.unreliable_features(self._identity())) & allowed)
         widths = self.subgroup_sizes(features)
-        return Target(
+        family = family_of(
+            self.read("vendorID"), self.name, self.read("minSubgroupSize"), software=self.kind == "software"
+        )
+        target = Target(
             name=self.name,
             vulkan=self.version,
             features=features,
             limits=self._limits(),
-            # Kernels are tuned at 32, which nearly every GPU can run.
-            subgroup_size=min(widths, key=lambda width: abs(width - 32), default=None),
+            subgroup_size=min(widths, key=lambda width: abs(width - family.subgroup_size), default=None),
             matrix_shapes=self.matrix_shapes() if Feature.MATRIX in features else (),
             cores=self._cores(),
             vendor_id=self.read("vendorID"),
             driver=self._driver(),
             software=self.kind == "software",
         )
+        return family.budgeted(target)
 
     def subgroup_sizes(self, features: frozenset[Feature]) -> tuple[int, ...]:
         """The widths that a kernel can count on: those that can be pinned, or else the only one."""
         low, high = self.read("minSubgroupSize"), self.read("maxSubgroupSize")
         if Feature.SUBGROUP_PINNING in features or 0 < low == high:
             return tuple(1 << shift for shift in range(8) if low <= 1 << shift <= high)
-        if low or not self.read("subgroupSize") or quirks.subgroup_size_varies(self._identity()):
-            return ()
-        return (self.read("subgroupSize"),)
+        stated = self.read("subgroupSize")
+        return (stated,) if stated and not quirks.subgroup_size_varies(self._identity()) else ()
 
     def matrix_shapes(self) -> tuple[MatrixShape, ...]:
         """Only a live device lists them."""
@@ -104,13 +107,14 @@ class Description:
             invocations=min(facts["maxComputeWorkGroupInvocations"], facts["maxComputeWorkGroupSize"][0]),
             shared_bytes=facts["maxComputeSharedMemorySize"],
             image_extent=facts["maxImageDimension2D"],
+            subgroups=min(self.read("maxComputeWorkgroupSubgroups") or Limits.subgroups, Limits.subgroups),
         )
 
     def _cores(self) -> int:
         if self.kind == "software":
             return os.cpu_count() or 1
         stated: int = max(map(self.read, ("shaderSMCount", "activeComputeUnitCount", "shaderCoreCount")))
-        return stated or (32 if self.kind == "discrete" else Target.cores)
+        return stated or known_cores(self.name) or (32 if self.kind == "discrete" else Target.cores)
 
     def _driver(self) -> str:
         if not self.read("driverName"):

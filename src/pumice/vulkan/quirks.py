@@ -3,10 +3,9 @@ projects' reports."""
 
 from dataclasses import dataclass
 
+from pumice.plan.families import AMD, APPLE, INTEL, NVIDIA, QUALCOMM
 from pumice.plan.target import Feature
 from pumice.vulkan import bindings as vk
-
-AMD, APPLE, INTEL, NVIDIA, QUALCOMM = 0x1002, 0x106B, 0x8086, 0x10DE, 0x5143
 
 
 @dataclass(frozen=True)
@@ -33,8 +32,10 @@ def unreliable_features(device: Identity) -> set[Feature]:
 
 
 def subgroup_size_varies(device: Identity) -> bool:
-    """For a driver that gives no range: whether kernels may yet run at another width than the one it states."""
-    return device.vendor in (INTEL, QUALCOMM) or (device.driver == vk.DRIVER_ID_MOLTENVK and device.vendor != APPLE)
+    """For a driver that can pin no width: whether kernels may run at another one than it states."""
+    if device.driver == vk.DRIVER_ID_MOLTENVK:
+        return device.vendor != APPLE  # It gives a range of 4 to 32, but Apple's own GPUs always compute at 32.
+    return device.narrowest_subgroup > 0 or device.vendor in (INTEL, QUALCOMM)
 
 
 def fences_interrupt(vendor: int) -> bool:

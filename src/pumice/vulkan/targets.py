@@ -9,6 +9,7 @@ from typing import Any
 
 from pumice.errors import FileFormatError, LoweringError
 from pumice.plan.codec import from_json, parse_json
+from pumice.plan.families import INTEL, family_of
 from pumice.plan.presets import PRESETS
 from pumice.plan.target import Feature, Limits, Target
 from pumice.vulkan import bindings as vk
@@ -37,7 +38,8 @@ def find_target(choice: object) -> Target:
 def _read(data: bytes) -> Target:
     document = parse_json(data)
     if isinstance(document, dict) and "name" in document:
-        return from_json(Target, data)
+        target = from_json(Target, data)
+        return target if "registers" in document else _with_budget(target)
     facts: dict[str, Any] = {}
     try:
         _gather(document, facts)
@@ -46,6 +48,12 @@ def _read(data: bytes) -> Target:
         raise FileFormatError(f"it has no {error}") from None
     except (TypeError, ValueError, IndexError, OverflowError) as error:
         raise FileFormatError(f"a property has the wrong type ({error})") from None
+
+
+def _with_budget(target: Target) -> Target:
+    """For a description that gives none. Among Intel's GPUs, it lists matrix units only from Xe2 on."""
+    narrowest = 16 if target.vendor_id == INTEL and target.matrix_shapes else 0
+    return family_of(target.vendor_id, target.name, narrowest, software=target.software).budgeted(target)
 
 
 def _gather(node: Any, facts: dict[str, Any]) -> None:
@@ -77,7 +85,10 @@ def _checked(target: Target) -> Target:
         raise FileFormatError("it is older than Vulkan 1.1")
     if not isinstance(target.name, str) or not all(type(limit) is int for limit in astuple(limits)):
         raise FileFormatError("its name or a limit has the wrong type")
-    if min(*astuple(limits), target.cores) < 1 or limits.bindings < Limits.bindings:
+    if (
+        min(*astuple(limits), *astuple(target.core), target.cores, target.registers) < 1
+        or limits.bindings < Limits.bindings
+    ):
         raise FileFormatError(f"it has fewer than {Limits.bindings} bindings, or a limit that is not positive")
     if limits.offset_alignment.bit_count() != 1 or width.bit_count() != 1 or not 0 < width <= 128:
         raise FileFormatError("its offset alignment or subgroup size is not a power of two that Vulkan allows")
