@@ -16,10 +16,12 @@ OUTPUT = PACKAGE / "bindings.py"
 SCALARS = {
     "char": "c_char",
     "float": "c_float",
+    "double": "c_double",
     "size_t": "c_size_t",
     "uint8_t": "c_uint8",
     "int32_t": "c_int32",
     "uint32_t": "c_uint32",
+    "int64_t": "c_int64",
     "uint64_t": "c_uint64",
     "VkBool32": "c_uint32",
     "VkDeviceSize": "c_uint64",

@@ -4,10 +4,13 @@
 # fmt: off
 from ctypes import (
     POINTER,
+    Union,
     c_char,
     c_char_p,
+    c_double,
     c_float,
     c_int32,
+    c_int64,
     c_size_t,
     c_uint32,
     c_uint64,
@@ -76,6 +79,9 @@ PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU = 1
 PHYSICAL_DEVICE_TYPE_OTHER = 0
 PHYSICAL_DEVICE_TYPE_VIRTUAL_GPU = 3
 PIPELINE_BIND_POINT_COMPUTE = 1
+PIPELINE_CREATE_CAPTURE_STATISTICS_BIT_KHR = 64
+PIPELINE_EXECUTABLE_STATISTIC_FORMAT_INT64_KHR = 1
+PIPELINE_EXECUTABLE_STATISTIC_FORMAT_UINT64_KHR = 2
 PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT = 2
 PIPELINE_STAGE_ALL_COMMANDS_BIT = 65536
 PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT = 8192
@@ -916,6 +922,16 @@ class PhysicalDeviceMemoryProperties(Struct):
     )
 
 
+class PhysicalDevicePipelineExecutablePropertiesFeaturesKHR(Struct):
+    __slots__ = ()
+    TYPE = 1000269000
+    _fields_ = (
+        ("sType", c_int32),
+        ("pNext", c_void_p),
+        ("pipelineExecutableInfo", c_uint32),
+    )
+
+
 class PhysicalDeviceLimits(Struct):
     __slots__ = ()
     _fields_ = (
@@ -1229,6 +1245,40 @@ class PipelineCacheCreateInfo(Struct):
     )
 
 
+class PipelineExecutableInfoKHR(Struct):
+    __slots__ = ()
+    TYPE = 1000269003
+    _fields_ = (
+        ("sType", c_int32),
+        ("pNext", c_void_p),
+        ("pipeline", c_uint64),
+        ("executableIndex", c_uint32),
+    )
+
+
+class PipelineExecutableStatisticValueKHR(Union):
+    __slots__ = ()
+    _fields_ = (
+        ("b32", c_uint32),
+        ("i64", c_int64),
+        ("u64", c_uint64),
+        ("f64", c_double),
+    )
+
+
+class PipelineExecutableStatisticKHR(Struct):
+    __slots__ = ()
+    TYPE = 1000269004
+    _fields_ = (
+        ("sType", c_int32),
+        ("pNext", c_void_p),
+        ("name", c_char * 256),
+        ("description", c_char * 256),
+        ("format", c_int32),
+        ("value", PipelineExecutableStatisticValueKHR),
+    )
+
+
 class PushConstantRange(Struct):
     __slots__ = ()
     _fields_ = (
@@ -1397,6 +1447,7 @@ class Api(Commands):
     vkGetPhysicalDeviceProperties2 = Command(None, c_void_p, c_void_p)
     vkGetPhysicalDeviceQueueFamilyProperties = Command(None, c_void_p, c_void_p, c_void_p)
     vkGetPipelineCacheData = Command(c_int32, c_void_p, c_uint64, c_void_p, c_void_p)
+    vkGetPipelineExecutableStatisticsKHR = Command(c_int32, c_void_p, c_void_p, c_void_p, c_void_p)
     vkGetQueryPoolResults = Command(c_int32, c_void_p, c_uint64, c_uint32, c_uint32, c_size_t, c_void_p, c_uint64, c_uint32)
     vkMapMemory = Command(c_int32, c_void_p, c_uint64, c_uint64, c_uint64, c_uint32, c_void_p)
     vkQueueSubmit = Command(c_int32, c_void_p, c_uint32, c_void_p, c_uint64)

@@ -59,6 +59,9 @@ _MATRIX2_PARTS = (
     "BlockLoads",
 )
 _ADDRESSES = Provider(vk.PhysicalDeviceBufferDeviceAddressFeatures, core=(1, 2))
+_STATISTICS = Provider(
+    vk.PhysicalDevicePipelineExecutablePropertiesFeaturesKHR, "VK_KHR_pipeline_executable_properties"
+)
 FLOAT_CONTROLS = Provider(vk.PhysicalDeviceFloatControlsProperties, "VK_KHR_shader_float_controls", (1, 2))
 
 FLAGS = {
@@ -84,6 +87,7 @@ ALWAYS = (
     Flags(_ADDRESSES, welcome=("bufferDeviceAddress",)),
     # SPIR-V 1.6 may give a workgroup's size by constant.
     Flags(Provider(vk.PhysicalDeviceMaintenance4Features, core=(1, 3)), welcome=("maintenance4",)),
+    Flags(_STATISTICS, welcome=("pipelineExecutableInfo",)),
 )
 
 _PREREQUISITES = {

@@ -15,10 +15,12 @@ from pumice.vulkan import bindings as vk
 from pumice.vulkan.device import Device, Resource
 from pumice.vulkan.ffi import array, chain
 from pumice.vulkan.pipeline_cache import PipelineCache
+from pumice.vulkan.statistics import Statistics, interpreted, offers_statistics, reported_counts
 
 
 class Pipeline(Resource):
-    def __init__(self, device: Device, kernel: Kernel, spirv: Blob, cache: int) -> None:
+    def __init__(self, device: Device, kernel: Kernel, spirv: Blob, cache: int, *, counted: bool = False) -> None:
+        """With `counted`, it keeps what the driver's compiler says of it, which takes a driver that offers that."""
         super().__init__(device)
         self._create_layouts(kernel)
         api = device.api
@@ -37,12 +39,19 @@ class Pipeline(Resource):
             if kernel.invocations % kernel.subgroup_size == 0:
                 stage.flags = vk.PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
         info = vk.ComputePipelineCreateInfo(stage=stage, layout=self.layout)
+        if counted:
+            info.flags |= vk.PIPELINE_CREATE_CAPTURE_STATISTICS_BIT_KHR
         handle = ctypes.c_uint64()
         result = api.vkCreateComputePipelines(device.handle, cache, 1, chain(info), None, ctypes.byref(handle))
         scaffold.close()
         device.check(result, f"build the kernel {kernel.name}")
         self.handle = handle.value
         device.adopt(self, "pipeline", api.vkDestroyPipeline, self.handle)
+        self.counts = reported_counts(device, self.handle) if counted else {}
+
+    @property
+    def statistics(self) -> Statistics | None:
+        return interpreted(self.counts)
 
     def _create_layouts(self, kernel: Kernel) -> None:
         device, api = self.device, self.device.api
@@ -76,15 +85,21 @@ _built: weakref.WeakValueDictionary[tuple[Device, Kernel, bytes], Pipeline] = we
 
 
 def build_pipelines(
-    device: Device, kernels: Sequence[Kernel], blobs: Mapping[str, Blob], *, save: bool = True
+    device: Device, kernels: Sequence[Kernel], blobs: Mapping[str, Blob], *, save: bool = True, counted: bool = False
 ) -> list[Pipeline]:
-    """A pipeline for each kernel. With `save`, the driver's work is kept on disk for this set of kernels."""
+    """A pipeline for each kernel. With `save`, the driver's work is kept on disk for this set of kernels.
+
+    With `counted` they have `statistics`, if the driver gives any.
+    """
+    counted = counted and offers_statistics(device)
     keys = [(device, kernel, blobs[kernel.spirv].tobytes()) for kernel in kernels]
-    pipelines = {key: pipeline for key in keys if (pipeline := _built.get(key))}
+    pipelines = {key: pipeline for key in keys if (pipeline := _built.get(key)) and (pipeline.counts or not counted)}
     if missing := [key for key in dict.fromkeys(keys) if key not in pipelines]:
         cache = PipelineCache(device, [kernel.spirv for _, kernel, _ in missing] if save else None)
         with ThreadPoolExecutor(min(len(missing), os.cpu_count() or 1, 16), "pumice-pipelines") as threads:
-            built = threads.map(lambda key: Pipeline(device, key[1], blobs[key[1].spirv], cache.handle), missing)
+            built = threads.map(
+                lambda key: Pipeline(device, key[1], blobs[key[1].spirv], cache.handle, counted=counted), missing
+            )
             pipelines.update(zip(missing, built, strict=True))
         cache.save()
         cache.close()
