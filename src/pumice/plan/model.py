@@ -126,6 +126,8 @@ class Dispatch:
     indirect: Window | None = None  # Three words on the device that replace `groups`.
     origins: tuple[Origin, ...] = ()
     flops: Size = 0
+    work: Size | None = None  # The flops of a product that would take as long. Without it, a runtime guesses.
+    steps_at_once: int = 0  # If set, the first two constants are a range, to be run in order in parts no longer.
 
 
 @dataclass(frozen=True)
@@ -172,6 +174,7 @@ class HostValue:
     number: bool = False  # A Python number, not a tensor. A segment sees it as a tensor of no dimensions.
     size: Size | None = None  # For an integer or Boolean number: what it equals.
     blob: str | None = None  # For a constant that a host call reads: its bytes.
+    strides: tuple[Size, ...] | None = None  # For an argument whose layout changes the result: what it must be.
 
 
 @dataclass(frozen=True)
@@ -215,6 +218,7 @@ class Method:
     symbols: tuple[Symbol, ...] = ()
     conditions: tuple[Condition, ...] = ()
     write_backs: tuple[WriteBack, ...] = ()
+    variants: tuple["Method", ...] = ()  # Arguments that this method refuses go to the first of these that takes them.
 
 
 @dataclass(frozen=True)
@@ -229,6 +233,11 @@ class Plan:
     methods: tuple[Method, ...]
     notes: tuple[str, ...] = ()  # What the compiler wants the user to know, for the report.
     images: tuple[Image, ...] = ()  # Weights.
+
+    @property
+    def all_methods(self) -> tuple[Method, ...]:
+        """With their variants."""
+        return tuple(each for method in self.methods for each in (method, *method.variants))
 
 
 @dataclass(frozen=True)

@@ -221,7 +221,9 @@ class _MethodChecker:
         wanted = {(number, number in kernel.storage_images) for number in kernel.sampled_images + kernel.storage_images}
         fits = set(images) == wanted and not (dispatch.indirect and dispatch.indirect.space.is_image)
         _require(fits, f"the kernel {kernel.name!r} is given an image for a buffer, or a buffer for an image")
-        self._sizes([*dispatch.constants, *dispatch.groups, dispatch.guard, dispatch.flops])
+        self._sizes([*dispatch.constants, *dispatch.groups, dispatch.guard, dispatch.flops, dispatch.work or 0])
+        has_range = dispatch.steps_at_once > 0 and kernel.constants >= 2 and not dispatch.indirect
+        _require(has_range or not dispatch.steps_at_once, f"the kernel {kernel.name!r} has no range of steps")
         for window in (*dispatch.windows, dispatch.indirect):
             if window:
                 self._sizes([window.offset, window.size])

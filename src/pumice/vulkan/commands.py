@@ -44,6 +44,9 @@ class Launch(NamedTuple):
     constants: bytes
     groups: Sequence[int] | Range  # A range holds the three counts on the device.
     barrier: bool
+    work: int = 0
+    steps_at_once: int = 0
+    base: Sequence[int] = ()  # The first workgroup, if this is a part of a larger grid.
 
 
 def kernel_access(launches: Sequence[Launch]) -> Access:
@@ -196,7 +199,7 @@ class CommandBuffer:
             return
         api, handle, bound = self._api, self.handle, None
         for index, (launch, descriptors) in enumerate(zip(launches, self._pool.descriptor_sets(launches), strict=True)):
-            pipeline, _, constants, groups, barrier = launch
+            pipeline, _, constants, groups, barrier, _, _, base = launch
             if barrier:
                 self.barrier(access, access)
             if pipeline is not bound:
@@ -210,6 +213,8 @@ class CommandBuffer:
                 )
             if isinstance(groups, Range):
                 api.vkCmdDispatchIndirect(handle, groups.buffer.handle, groups.offset)
+            elif any(base):
+                api.vkCmdDispatchBase(handle, *base, *groups)
             else:
                 api.vkCmdDispatch(handle, *groups)
             if timestamps:

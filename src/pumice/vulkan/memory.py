@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import weakref
+from collections.abc import Callable
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -16,7 +17,8 @@ from pumice.vulkan.ffi import chain
 from pumice.vulkan.results import MEMORY_ADVICE
 
 _LOCAL = vk.MEMORY_PROPERTY_DEVICE_LOCAL_BIT
-_MAPPED = vk.MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.MEMORY_PROPERTY_HOST_COHERENT_BIT
+_VISIBLE = vk.MEMORY_PROPERTY_HOST_VISIBLE_BIT
+_MAPPED = _VISIBLE | vk.MEMORY_PROPERTY_HOST_COHERENT_BIT
 _CACHED = vk.MEMORY_PROPERTY_HOST_CACHED_BIT
 _USAGE = (
     vk.BUFFER_USAGE_STORAGE_BUFFER_BIT
@@ -28,11 +30,13 @@ _serials = itertools.count()
 
 
 class Memory(Enum):
-    """Where a buffer lives: the property flags to look for, best first. Mapped memory is always coherent."""
+    """Where a buffer lives: the property flags to look for, best first."""
 
     DEVICE = (_LOCAL,)
     SHARED = (_LOCAL | _MAPPED, _MAPPED)  # On the device if the host can reach it there; slow for the host to read.
     HOST = (_MAPPED | _CACHED, _MAPPED)
+    # For the host to read, which is many times as fast through its cache. Only this kind may not be coherent.
+    READBACK = (_MAPPED | _CACHED, _VISIBLE | _CACHED, _MAPPED)
 
 
 def shared_bytes(device: Device) -> int:
@@ -71,7 +75,9 @@ class Buffer(Resource):
         api.vkGetBufferMemoryRequirements(device.handle, self.handle, ctypes.byref(needs))
         allocation, flags = allocate(self, needs, memory)
         device.check(api.vkBindBufferMemory(device.handle, self.handle, allocation, 0), "bind memory")
-        if flags & _MAPPED == _MAPPED and (device.unified or memory is not Memory.DEVICE):
+        self.cached, self.coherent = bool(flags & _CACHED), flags & _MAPPED == _MAPPED
+        self._allocation = allocation
+        if memory is not Memory.DEVICE or (device.unified and self.coherent):
             address = ctypes.c_void_p()
             result = api.vkMapMemory(device.handle, allocation, 0, vk.WHOLE_SIZE, 0, ctypes.byref(address))
             device.check(result, "map memory")
@@ -82,6 +88,20 @@ class Buffer(Resource):
         assert self.address and offset + size <= self.size
         self._views.add(foreign := Foreign(owner or self, self.address + offset, (size,), "|u1"))
         return np.asarray(foreign)
+
+    def invalidate(self) -> None:
+        """Drop what the host's cache holds of it, so as to see what the device has written."""
+        if not self.coherent:
+            self._synchronise(self.device.api.vkInvalidateMappedMemoryRanges)
+
+    def flush(self) -> None:
+        """Write out what the host has changed, which could otherwise land on top of the device's next writes."""
+        if not self.coherent:
+            self._synchronise(self.device.api.vkFlushMappedMemoryRanges)
+
+    def _synchronise(self, function: Callable[..., int]) -> None:
+        whole = vk.MappedMemoryRange(memory=self._allocation, size=vk.WHOLE_SIZE)
+        self.device.check(function(self.device.handle, 1, chain(whole)), "synchronise mapped memory")
 
     def close(self) -> None:
         """While an array looks into it, such as one in a traceback, this leaves the buffer to be collected."""
