@@ -1,0 +1,61 @@
+"""How long the code of an expression is. A driver's time to build a kernel grows faster than that, so it is bounded."""
+
+from pumice.ir.scalar import Apply, Const, Placeholder, Scalar, walk
+from pumice.plan.dtypes import DType
+
+LONGEST = 2000
+"""Of a kernel at one position. Fusion stops here, though a single operator may be longer."""
+
+LONGEST_UNROLLED = 4000
+"""Of all the copies of an expression that one thread writes out for its several positions."""
+
+LONGEST_IN_TEMPLATE = 250
+"""Of an operand or the stores of a product or an attention, which has a copy for each element of a thread's tile."""
+
+FUNCTIONS = {
+    "min": (4, 4),
+    "max": (4, 4),
+    "copysign": (6, 7),
+    "floor": (1, 25),
+    "ceil": (1, 25),
+    "trunc": (1, 20),
+    "round": (1, 25),
+    "div": (12, 1),
+    "sqrt": (14, 1),
+    "fmod": (50, 50),
+    "exp": (12, 70),
+    "fast_exp": (2, 70),
+    "expm1": (35, 90),
+    "log": (45, 120),
+    "log1p": (55, 130),
+    "log2": (70, 120),
+    "log10": (70, 120),
+    "pow": (130, 300),
+    "tanh": (20, 100),
+    "erf": (25, 25),
+    "normal_cdf": (12, 12),
+    "sin": (90, 200),
+    "cos": (90, 200),
+    "atan2": (50, 80),
+    "philox": (100, 100),
+}
+"""The instructions of the functions in `kernels/shaders/math.slang`, for 32 bits and for 64. The others have a few."""
+
+_LONG_DIVISION = 100  # Of int64, which few GPUs have an instruction for.
+_ROUNDING = {DType.F16: 20, DType.BF16: 10}
+
+
+def length(*roots: Scalar) -> int:
+    """About how many instructions these take together, with the body of each loop counted once."""
+    return sum(map(own_length, walk(*roots)))
+
+
+def own_length(step: Scalar) -> int:
+    """Without its operands."""
+    if not isinstance(step, Apply):
+        return 0 if isinstance(step, Const | Placeholder) else 1
+    if step.op == "cast":
+        return _ROUNDING.get(step.dtype, 1)
+    if not step.dtype.is_float and step.op != "philox":
+        return _LONG_DIVISION if (step.op, step.dtype) == ("div", DType.I64) else 1
+    return FUNCTIONS.get(step.op, (1, 1))[step.dtype is DType.F64]
