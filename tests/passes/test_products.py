@@ -124,6 +124,7 @@ def rotated(y, half=8):
 
 ROTATIONS = {
     "queries, keys and values": (lambda x, q, k, v: (rotated(q(x)), rotated(k(x)), v(x)), (64, 32, 32), 2),
+    "stored transposed": (lambda x, q: rotated(q(x)).flatten(1).T, (32,), 2),
     "halves that are no whole vector": (lambda x, q: rotated(q(x), 3), (24,), 2),
     "read by another too": (lambda x, q: (rotated(y := q(x)), y.sum(0)), (32,), 3),
     "rolled along a whole row": (lambda x, q: (y := q(x)) + y.roll(8, -1), (32,), 2),
@@ -137,3 +138,9 @@ def test_a_rotary_embedding_is_an_epilogue(name, precision):
     function, widths, dispatches = ROTATIONS[name]
     model = Layers(function, *((32, width) for width in widths))
     assert len(kernels(check(model, torch.randn(19, 32), precision=precision))) == dispatches
+
+
+def test_a_convolution_whose_halves_change_places():
+    convolution = nn.Conv2d(4, 8, 3).requires_grad_(False)
+    program = check(lambda x: torch.cat(convolution(x).chunk(2, 1)[::-1], 1), torch.randn(1, 4, 8, 8))
+    assert kernels(program) == ["matmul"]

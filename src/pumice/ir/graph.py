@@ -24,7 +24,7 @@ RESULT = Placeholder("result", DType.F32)
 """In a template's stores: what the template computed for this position."""
 
 NEXT_RESULT = Placeholder("next_result", DType.F32)
-"""In a product's stores, which must then be guarded to even columns: what it computed for the next column."""
+"""In a paired product's stores: what it computed for the next column."""
 
 SCORE = Placeholder("score", DType.F32)
 """In `Attention.score`: the plain dot product of a query and a key."""
@@ -192,6 +192,9 @@ class MatMul(Node):
     `precision` as they are loaded, and the sum is float32. Or else they and the precision are int8, and the sum is
     exact until it is given as a float. Such terms may also have a `scale`, of n and k, that changes only where k is a
     multiple of 16.
+
+    A `paired` product stores only at even columns, where NEXT_RESULT is known too. So its rows and columns cannot
+    change places, and its columns can be neither cut nor moved by an odd number.
     """
 
     k: Var
@@ -200,6 +203,7 @@ class MatMul(Node):
     precision: DType = DType.F32
     exact: bool = False  # Stays float32 in an fp16 program.
     scale: Scalar = UNSCALED
+    paired: bool = False
 
     OPERANDS = ("a", "b")
     EXPRESSIONS = ("scale",)

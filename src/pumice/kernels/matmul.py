@@ -34,7 +34,6 @@ def _tiled_as(node: MatMul, target: Target) -> tuple[Target, int, bool]:
 
 
 def problem(node: MatMul, target: Target) -> Problem:
-    node = oriented(node)
     batch, rows, columns, depth = (max(typical(axis.extent), 1) for axis in (*node.axes, node.k))
     a, b = (_loads_in_a_vector(node, operand, target) for operand in node.operands)
     _, packing, half = _tiled_as(node, target)
@@ -49,19 +48,8 @@ def _loads_in_a_vector(node: MatMul, operand: Scalar, target: Target) -> int:
     return max(len(body.units), 1)
 
 
-def oriented(node: MatMul) -> MatMul:
-    """The product, transposed if that makes the results of a row neighbours in memory."""
-    batch, m, n = node.axes
-    (offset,) = node.stores[0].index
-    by_columns = m in node.stores[0].tensor[(offset,)].free and step(offset, m) == 1 and step(offset, n) != 1
-    if by_columns and node.scale is UNSCALED:
-        return node.replace(axes=(batch, n, m), a=node.b, b=node.a)
-    return node
-
-
 def generate_matmul(node: MatMul, target: Target, tiling: Tiling) -> Launch:
     """Where sizes can grow far past those that the tiling is for, a second kernel with larger tiles takes over."""
-    node = oriented(node)
     launch, room, grown = _generate(node, target, tiling), _GROWTH, []
     for axis in (*node.axes[1:], node.axes[0]):
         size = max(typical(axis.extent), 1)

@@ -13,6 +13,7 @@ from pumice.passes.key_bounds import bound_keys
 from pumice.passes.layout import lay_out
 from pumice.passes.limits import split_large_tensors, stage_inputs
 from pumice.passes.operands import write_out_gathered_operands
+from pumice.passes.orientation import orient_products
 from pumice.passes.partition import partition
 from pumice.passes.precision import choose_half_products, store_halves, store_state_as_half
 from pumice.passes.prune import prune
@@ -66,6 +67,7 @@ def segment_passes(target: Target, options: Options) -> Iterator[Pass]:
         yield partial(write_out_gathered_operands, target=target)
         yield partial(split_deep_products, target=target)
         yield partial(merge_side_by_side, target=target)
+    yield orient_products
 
 
 def optimise(

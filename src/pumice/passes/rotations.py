@@ -63,6 +63,7 @@ def _joined(node: MatMul, reader: Loops) -> MatMul | None:
             axes=(batch, m, column),
             b=Rewriter({n: halved.index(low) + column % 2 * apart})(node.b),
             stores=tuple(store.rewritten(halved).guarded(even) for store in both),
+            paired=True,
         )
     else:
         return None

@@ -62,6 +62,7 @@ def _paired(gate: Node, value: Node, target: Target) -> MatMul | None:
         b=Rewriter({joined_column: column % 2 * n.extent + column // 2})(weights),
         stores=tuple(x.rewritten(joined).rewritten(halved).guarded(even) for x in value.stores),
         origins=tuple(dict.fromkeys(gate.origins + value.origins)),
+        paired=True,
     )
 
 
@@ -73,7 +74,7 @@ def merge_sibling_products(graph: Graph, target: Target) -> Graph:
         families: dict[Hashable, list[MatMul]] = defaultdict(list)
         for node in wave:
             if isinstance(node, MatMul) and _is_mergeable(node):
-                families[_left_operand(node, common), _is_paired(node)].append(node)
+                families[_left_operand(node, common), node.paired].append(node)
             else:
                 nodes.append(node)
         for family in families.values():
@@ -144,11 +145,7 @@ def _end_to_end(pieces: Sequence[Tensor], target: Target) -> Tensor | None:
 def _is_mergeable(node: Node) -> bool:
     if not isinstance(node, MatMul) or not known_multiple(node.axes[2].extent, _RUN) or node.scale is not UNSCALED:
         return False
-    return _is_paired(node) or all(step(store.index[0], node.axes[2]) == 1 for store in node.stores)
-
-
-def _is_paired(node: Node) -> bool:
-    return any(NEXT_RESULT in store.value.free for store in node.stores)
+    return node.paired or all(step(store.index[0], node.axes[2]) == 1 for store in node.stores)
 
 
 def _on_axes(node: MatMul, other: MatMul, column: Index) -> MatMul:

@@ -12,7 +12,7 @@ import operator
 from pumice.ir import ops
 from pumice.ir.algebra import flatten, unflatten
 from pumice.ir.bindings import fits_bindings
-from pumice.ir.graph import NEXT_RESULT, RESULT, Graph, Loops, MatMul, Node, Role, Store, Tensor
+from pumice.ir.graph import RESULT, Graph, Loops, MatMul, Node, Role, Store, Tensor
 from pumice.ir.index import Var, product
 from pumice.ir.rewrite import Rewriter
 from pumice.ir.scalar import Load, Scalar
@@ -47,7 +47,7 @@ def _parts(node: MatMul, target: Target, overhead: int) -> int:
     batch, m, n, k = (axis.extent for axis in (*node.axes, node.k))
     if not (isinstance(batch, int) and isinstance(m, int) and isinstance(n, int) and isinstance(k, int)):
         return 1  # What helps a few rows would hurt many.
-    if any(NEXT_RESULT in store.value.free for store in node.stores):
+    if node.paired:
         return 1
 
     def cost(parts: int) -> float:

@@ -1,0 +1,19 @@
+"""Transposes each product whose results lie column by column, since a kernel stores runs of a row."""
+
+from pumice.ir.graph import UNSCALED, Graph, MatMul, Node
+from pumice.ir.index import free
+from pumice.ir.ranges import step
+
+
+def orient_products(graph: Graph) -> Graph:
+    return graph.with_nodes(map(_oriented, graph.nodes))
+
+
+def _oriented(node: Node) -> Node:
+    # Pairs and scales belong to columns.
+    if not isinstance(node, MatMul) or node.paired or node.scale is not UNSCALED:
+        return node
+    batch, m, n = node.axes
+    (offset,) = node.stores[0].index
+    by_columns = m in free(offset) and step(offset, m) == 1 and step(offset, n) != 1
+    return node.replace(axes=(batch, n, m), a=node.b, b=node.a) if by_columns else node
