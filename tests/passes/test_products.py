@@ -10,6 +10,7 @@ from torch.nn import functional as F
 import pumice
 from pumice.vulkan import open_device
 from tests.support import assert_matches, check
+from tests.targets import shrunken
 
 
 class Layers(nn.Module):
@@ -91,6 +92,12 @@ def test_a_deep_product_is_split_for_a_large_device(name):
     assert segment.dispatches[0].windows[-1].size > 20 * 32 * 4
 
 
+def test_a_deep_product_that_was_cut_by_rows():
+    target = dataclasses.replace(shrunken(buffer_range=1 << 18)[0], software=False, cores=100)
+    model = Layers(lambda x, layer: F.layer_norm(layer(x), (16,)), (2048, 16))
+    check(model, torch.randn(40, 2048), targets=[target], atol=1e-4)
+
+
 def test_split_sums_that_look_each_other_up():
     def model(x, layer):
         y = layer(x)
@@ -124,7 +131,7 @@ def rotated(y, half=8):
 
 ROTATIONS = {
     "queries, keys and values": (lambda x, q, k, v: (rotated(q(x)), rotated(k(x)), v(x)), (64, 32, 32), 2),
-    "stored transposed": (lambda x, q: rotated(q(x)).flatten(1).T, (32,), 2),
+    "stored transposed": (lambda x, q: rotated(q(x)).flatten(1).T, (32,), 1),
     "halves that are no whole vector": (lambda x, q: rotated(q(x), 3), (24,), 2),
     "read by another too": (lambda x, q: (rotated(y := q(x)), y.sum(0)), (32,), 3),
     "rolled along a whole row": (lambda x, q: (y := q(x)) + y.roll(8, -1), (32,), 2),

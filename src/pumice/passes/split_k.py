@@ -83,6 +83,8 @@ def _joined(sums: Loops, reader: Node, graph: Graph) -> Loops | None:
     plain = not others and not store.base and store.guard is ops.TRUE and store.index == (sums.position,)
     if not plain or not isinstance(reader, Loops) or tensor.role is not Role.TEMPORARY:
         return None
+    if product(extents) != tensor.whole.numel:  # It was cut, and other nodes write the rest.
+        return None
     own = Load(tensor, (reader.position,))
     if own not in reader.loads or product(axis.extent for axis in reader.axes) != tensor.whole.numel:
         return None
