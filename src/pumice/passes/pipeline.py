@@ -6,9 +6,14 @@ from functools import partial
 from pumice.ir.graph import Graph, HostCall, Node, Signature
 from pumice.options import Options
 from pumice.passes.attention import expand_softmax, recognise_attention
-from pumice.passes.epilogues import merge_epilogues
+from pumice.passes.fusion.epilogues import merge_epilogues
+from pumice.passes.fusion.inlining import inline_producers
+from pumice.passes.fusion.rotations import merge_rotations
+from pumice.passes.fusion.siblings import merge_gated_products, merge_sibling_products
+from pumice.passes.fusion.side_by_side import merge_side_by_side
+from pumice.passes.fusion.split_k import split_deep_products
+from pumice.passes.fusion.vectors import fold_norms
 from pumice.passes.in_place import checks_first, commit_state, protect_bases
-from pumice.passes.inlining import inline_producers
 from pumice.passes.key_bounds import bound_keys
 from pumice.passes.layout import lay_out
 from pumice.passes.limits import split_large_tensors, stage_inputs
@@ -19,12 +24,7 @@ from pumice.passes.precision import choose_half_products, store_halves, store_st
 from pumice.passes.prune import prune
 from pumice.passes.reductions import reduce_thin_products, split_long_reductions
 from pumice.passes.repeats import share_definitions
-from pumice.passes.rotations import merge_rotations
-from pumice.passes.siblings import merge_gated_products, merge_sibling_products
-from pumice.passes.side_by_side import merge_side_by_side
-from pumice.passes.split_k import split_deep_products
 from pumice.passes.split_keys import split_long_keys
-from pumice.passes.vectors import fold_norms
 from pumice.plan.target import Target
 
 Pass = Callable[[Graph], Graph]

@@ -12,7 +12,7 @@ from pumice.ir.graph import NEXT_RESULT, RESULT, UNSCALED, Graph, Loops, MatMul,
 from pumice.ir.index import Var, constant_term, product
 from pumice.ir.rewrite import Rewriter
 from pumice.ir.scalar import Fold, Load, Reduce, walk
-from pumice.passes.epilogues import invert
+from pumice.passes.fusion.epilogues import invert
 from pumice.plan.target import Target
 
 _MOST_STEPS = 60
