@@ -90,10 +90,14 @@ def in_integers(program):
     return any(b"#define BYTES 1" in source for source in sources)
 
 
-def require(found, what):
-    """Skips a test whose tool is missing, except under scripts/test, which installs them all and so must fail."""
+def require(found, what, *, needs_root=False):
+    """Skips a test whose tool is missing, except under the script that installs it, where it must fail.
+
+    That is scripts/test, or .ci/run for the system's own packages.
+    """
     if not found:
-        (pytest.fail if os.environ.get("PUMICE_TEST_STRICT") else pytest.skip)(f"{what} is missing")
+        installed = os.environ.get("PUMICE_TEST_SYSTEM" if needs_root else "PUMICE_TEST_STRICT")
+        (pytest.fail if installed else pytest.skip)(f"{what} is missing")
 
 
 def run_python(code, *arguments, **environment):
