@@ -69,7 +69,7 @@ def chosen_jobs(parser, arguments):
 def main():
     parser, arguments = parse_arguments()
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Importing OpInfo would start CUDA, which does not survive a fork.
-    from conformance import pool
+    from conformance import trial
 
     others = [list(results.read(path).values()) for path in arguments.beside]
     if not all(others):
@@ -80,7 +80,7 @@ def main():
     waiting = [job for job in jobs if (job.entry, job.dtype) not in done]
     options = {"targets": [arguments.target]} if arguments.target else {}
     limits = {name: getattr(arguments, name) for name in ("workers", "seconds", "gigabytes", "stop_after")}
-    for count, result in enumerate(pool.results_of(waiting, options, **limits), 1):
+    for count, result in enumerate(trial.results_of(waiting, options, **limits), 1):
         results.append(arguments.results, result)
         known[result.key] = result
         if arguments.verbose or result.verdict is not Verdict.GPU:

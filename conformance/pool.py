@@ -1,10 +1,9 @@
-"""Worker processes. One that dies, hangs or eats memory costs only the entry that it was on.
+"""Worker processes. One that dies, hangs or eats memory costs only the job that it was on.
 
-They are forked from a parent that has imported OpInfo and never opens a device, so a new one is cheap.
+They are forked from a parent that has imported PyTorch and never opens a device, so a new one is cheap.
 """
 
 import collections
-import dataclasses
 import functools
 import gc
 import importlib
@@ -19,29 +18,23 @@ from pathlib import Path
 import torch
 import torch._export.utils
 
-from conformance import trial
-from conformance.results import Result, Verdict
 
-
-def _serve(connection, options):
-    from pumice.vulkan import open_device
-
+def _serve(connection, run):
     torch.set_num_threads(1)
-    machine = f"{open_device(options.get('device')).target.name}, PyTorch {torch.__version__.partition('+')[0]}"
     while True:
-        result = trial.run(connection.recv(), options, connection.send)
-        connection.send(dataclasses.replace(result, machine=machine))
+        connection.send(run(connection.recv(), connection.send))
 
 
 class _Worker:
-    def __init__(self, options):
+    def __init__(self, run, crashed):
+        self._crashed = crashed
         self.connection, theirs = multiprocessing.Pipe()
-        self.process = multiprocessing.get_context("fork").Process(target=_serve, args=(theirs, options), daemon=True)
+        self.process = multiprocessing.get_context("fork").Process(target=_serve, args=(theirs, run), daemon=True)
         self.process.start()
         theirs.close()
 
     def start(self, job):
-        self.job, self.step, self.heard = job, "drawing samples", time.monotonic()
+        self.job, self.step, self.heard = job, "starting", time.monotonic()
         self.connection.send(job)
 
     @property
@@ -56,7 +49,7 @@ class _Worker:
         """The job's result, once there is one."""
         try:
             while self.connection.poll():
-                if isinstance(message := self.connection.recv(), Result):
+                if not isinstance(message := self.connection.recv(), str):
                     return message
                 self.step, self.heard = message, time.monotonic()
         except (EOFError, OSError):
@@ -68,7 +61,7 @@ class _Worker:
 
     def _failed(self, reason):
         self.stop()
-        return Result(self.job, Verdict.CRASHED, f"{self.step}: {reason}")
+        return self._crashed(self.job, f"{self.step}: {reason}")
 
     def stop(self):
         self.process.kill()
@@ -87,21 +80,25 @@ def _warm_up():
     gc.freeze()
 
 
-def results_of(jobs, options, *, workers, seconds, gigabytes, stop_after=float("inf")):
-    """Each job's result as it comes. After `stop_after` seconds, what has not finished is dropped."""
+def results_of(jobs, run, crashed, *, workers, seconds, gigabytes, stop_after=float("inf")):
+    """Each job's result as it comes. After `stop_after` seconds, what has not finished is dropped.
+
+    `run(job, report)` gives a result, and may `report` each step that it begins. `crashed(job, reason)` gives the
+    result of a job whose worker was lost.
+    """
     deadline = time.monotonic() + stop_after
     _warm_up()
     waiting, busy, idle = collections.deque(jobs), [], []
     try:
         while (waiting or busy) and time.monotonic() < deadline:
             while waiting and len(busy) < workers:
-                busy.append(idle.pop() if idle else _Worker(options))
+                busy.append(idle.pop() if idle else _Worker(run, crashed))
                 busy[-1].start(waiting.popleft())
             wait([worker.connection for worker in busy], timeout=0.5)
             for worker in list(busy):
                 if result := worker.poll(seconds, gigabytes):
                     busy.remove(worker)
-                    # A lost device or a grown heap must not be charged to the next entry.
+                    # A lost device or a grown heap must not be charged to the next job.
                     if (
                         worker.process.is_alive()
                         and "DeviceError" not in result.detail

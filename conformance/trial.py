@@ -1,6 +1,7 @@
 """One entry in one dtype: export, compile, run, compare."""
 
 import contextlib
+import dataclasses
 import io
 import time
 import traceback
@@ -10,8 +11,9 @@ from pathlib import Path
 import torch
 
 import pumice
-from conformance import judging, samples
+from conformance import judging, pool, samples
 from conformance.results import Result, Verdict
+from pumice.vulkan import open_device
 
 _BATCH = 24
 
@@ -87,3 +89,13 @@ def _blame(sample, exported, error):
     place = [frame for frame in frames if "pumice" in Path(frame.filename).parts][-2:]
     where = ", ".join(f"{Path(frame.filename).name}:{frame.lineno}" for frame in place)
     return Verdict.CRASHED, f"{sample}: {type(error).__name__} at {where}: {message}"
+
+
+def results_of(jobs, options, **limits):
+    """Each job's result, from the pool's workers."""
+
+    def on_this_machine(job, report):
+        machine = f"{open_device(options.get('device')).target.name}, PyTorch {torch.__version__.partition('+')[0]}"
+        return dataclasses.replace(run(job, options, report), machine=machine)
+
+    return pool.results_of(jobs, on_this_machine, lambda job, reason: Result(job, Verdict.CRASHED, reason), **limits)
