@@ -17,6 +17,7 @@ from pumice.ir.ranges import interval, known_le
 from pumice.kernels.generate import generate
 from pumice.kernels.launch import Launch
 from pumice.kernels.loops import generate_check
+from pumice.kernels.work import work_of
 from pumice.passes.images import choose_images
 from pumice.passes.memory import padded_bytes, plan_memory
 from pumice.passes.ordering import waves
@@ -158,6 +159,8 @@ class PlanBuilder:
             barrier=True,
             origins=node.origins,
             flops=plan_size(launch.flops),
+            work=plan_size(work_of(node, launch)),
+            steps_at_once=launch.steps_at_once,
         )
 
     def _generate(self, node: Node, check: int, texels: Mapping[Tensor, int]) -> Launch:

@@ -151,6 +151,7 @@ class KernelBuilder:
         own, self._definitions = self._definitions, []
         self.constants(INVOCATIONS=invocations, GROUPS=groups)
         self.define(f"int group_index(uint3 id) {{ return int({' + '.join(terms) or 0}); }}")
+        self.define("[ForceInline] void report_overflows() {}")
         fields = "".join(f" int s{i};" for i in range(len(self._constants)))
         parts = [
             "import math;",

@@ -29,3 +29,4 @@ class Launch:
     conditions: tuple[Condition, ...] = ()
     narrowest_stores: tuple[tuple[Tensor, int], ...] = ()  # In bytes, for each tensor that it writes.
     larger: "tuple[Index, Launch] | None" = None  # What runs instead where this size is positive.
+    steps_at_once: int = 0  # If set, the first two constants are a range, which a runtime runs in parts no longer.
