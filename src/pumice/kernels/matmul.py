@@ -19,7 +19,7 @@ from pumice.plan.target import Target
 
 _GROWTH = 16
 _UNROLLED_STEPS = 8
-_UNROLLED_REGISTERS = 144
+_UNROLLED_SHARE = 144 / 255  # Of a thread's registers.
 
 
 def tilings(node: MatMul, target: Target) -> Iterator[Tiling]:
@@ -133,7 +133,9 @@ def _unrolls(node: MatMul, target: Target, footprint: Footprint, steps: Index) -
     if t.form != "matrix" or target.software or not isinstance(steps, int) or steps > _UNROLLED_STEPS:
         return False
     words = t.rows * t.columns * t.slices + t.stages * (t.rows + t.columns) * t.depth // 2
-    return words <= _UNROLLED_REGISTERS * footprint.invocations and problem(node, target).loads == (1, 1)
+    return words <= round(_UNROLLED_SHARE * target.registers) * footprint.invocations and problem(
+        node, target
+    ).loads == (1, 1)
 
 
 def _vector(node: MatMul) -> int:

@@ -19,7 +19,7 @@ from pumice.plan.target import Target
 
 _VECTOR_BYTES = 16
 _TILE = 64
-_SPARE_GATHERS_PER_CORE = 25_000  # They take as long as a dispatch that writes the operand out.
+_GATHER = 6  # Operations.
 
 
 def write_out_gathered_operands(graph: Graph, target: Target) -> Graph:
@@ -36,9 +36,8 @@ def _with_plain_operands(node: MatMul, target: Target) -> Iterator[Node]:
         operand: Scalar = getattr(node, field)
         repeats = typical(other.extent) // _TILE - 1
         gathers = repeats * typical(batch.extent * row.extent * node.k.extent)
-        if gathers <= _SPARE_GATHERS_PER_CORE * target.cores or not any(
-            _is_gathered(x, node.k) for x in loads(operand)
-        ):
+        costly = gathers * _GATHER > target.core.dispatch_work * target.cores
+        if not costly or not any(_is_gathered(x, node.k) for x in loads(operand)):
             continue
         writer, plain = _written_out(node, operand, row)
         changed = node.replace(**{field: plain})

@@ -17,7 +17,6 @@ from pumice.ir.scalar import Apply, Fold, Load, Reduce, Scalar, loads, walk
 from pumice.plan.model import Origin
 from pumice.plan.target import Target
 
-_SPARE_WORK_PER_CORE = 150_000  # Operations that a core does in the time that one more dispatch would take.
 _LONG_REDUCTION = 16  # From here on threads share a reduction, so it cannot be done just anywhere.
 _LONGEST_ROW = 16384  # Elements that one workgroup writes, when there are too few rows to fill the device.
 _MOST_STEPS = 1500  # In one kernel. Compile time and registers grow with it.
@@ -172,7 +171,7 @@ def _worth_inlining(definition: _Definition, uses: list[_Use], target: Target) -
         return True
     if not definition.variable_loads and not looping and node.reads:  # A packed weight, which is meant to stay packed.
         return True
-    size, spare = _planned(tensor.numel), _SPARE_WORK_PER_CORE * target.cores
+    size, spare = _planned(tensor.numel), target.core.dispatch_work * target.cores
     if all(use.in_lone_query for use in uses) and not looping and len(uses) <= _MOST_USES:
         return True  # A step's rotary embedding, which would otherwise need a dispatch, or its products thrice over.
     if any(use.operand for use in uses):
@@ -213,7 +212,7 @@ def _fits_as_row(definition: _Definition, uses: list[_Use], target: Target) -> b
     if inner > max(2 * definition.reduction, 64) or (inner > _LONGEST_ROW and rows < 2 * target.cores):
         return False
     repeated = (rows * len(uses) - size) * definition.reduction + (rows - _count(kernel.rows)) * kernel.row_work
-    return repeated <= _SPARE_WORK_PER_CORE * target.cores // 4
+    return repeated <= target.core.dispatch_work * target.cores // 4
 
 
 def _planned(size: Index) -> int:

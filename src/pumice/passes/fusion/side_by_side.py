@@ -10,7 +10,6 @@ from pumice.ir.scalar import Fold, Reduce, walk
 from pumice.passes.ordering import waves
 from pumice.plan.target import Target
 
-_POSITIONS_PER_CORE = 512  # A larger node fills the device alone, and is better off with a schedule of its own.
 _MOST_STEPS = 300
 
 
@@ -20,7 +19,8 @@ def merge_side_by_side(graph: Graph, target: Target) -> Graph:
         open_: dict[Index, int] = {}  # Where the latest node of each size is.
         for node in wave:
             size = product(axis.extent for axis in node.axes)
-            if _is_pointwise(node) and longest(size) <= _POSITIONS_PER_CORE * target.cores:
+            # A larger node fills the device alone, and is better off with a schedule of its own.
+            if _is_pointwise(node) and longest(size) <= target.busy_threads:
                 if size in open_ and (both := _together(nodes[open_[size]], node, target)):
                     nodes[open_[size]] = both
                     continue

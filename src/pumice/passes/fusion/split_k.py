@@ -19,9 +19,7 @@ from pumice.ir.scalar import Load, Scalar
 from pumice.plan.dtypes import DType
 from pumice.plan.target import Target
 
-# Costs are the bytes that one core could read in the same time.
-_DISPATCH = 150_000
-_LONGER_NORM = 24_000
+_LONGER_NORM = 0.16  # What adding the parts costs a norm, in dispatches.
 _TILE_SIDES = 16, 96
 _GRAIN = 64  # A part is a whole number of a kernel's steps.
 
@@ -38,12 +36,12 @@ def split_deep_products(graph: Graph, target: Target) -> Graph:
         joined = reader and reader not in replaced and _joined(sums, reader, graph)
         if reader and joined and fits_bindings(joined, target):
             replaced |= {node: (partial,), reader: (joined,)}
-        elif (parts := _parts(node, target, _DISPATCH)) > 1 and fits_bindings(sums, target):
+        elif (parts := _parts(node, target, 1)) > 1 and fits_bindings(sums, target):
             replaced[node] = _split(node, parts)
     return graph.with_nodes(x for node in graph.nodes for x in replaced.get(node, (node,)))
 
 
-def _parts(node: MatMul, target: Target, overhead: int) -> int:
+def _parts(node: MatMul, target: Target, dispatches: float) -> int:
     batch, m, n, k = (axis.extent for axis in (*node.axes, node.k))
     if not (isinstance(batch, int) and isinstance(m, int) and isinstance(n, int) and isinstance(k, int)):
         return 1  # What helps a few rows would hurt many.
@@ -51,12 +49,13 @@ def _parts(node: MatMul, target: Target, overhead: int) -> int:
         return 1
 
     def cost(parts: int) -> float:
+        """The bytes that one core could read in the same time."""
         area = parts * batch * m * n / target.cores
         low, high = _TILE_SIDES
         short = max(min(math.sqrt(area), m, n, high), low)
         long = max(area / short, low)
         read = (short + min(long, high)) * max(long / high, 1) * k / parts * node.precision.itemsize
-        return read if parts == 1 else read + 2 * area * DType.F32.itemsize + overhead
+        return read if parts == 1 else read + 2 * area * DType.F32.itemsize + dispatches * target.core.dispatch_work
 
     choices = (parts for parts in (2, 3, 4, 6, 8, 12) if k % (parts * _GRAIN) == 0)
     return min((1, *(x for x in choices if 4 * x * batch * m * n <= target.limits.buffer_range)), key=cost)
