@@ -66,6 +66,7 @@ class Tensor:
     part_of: Tensor | None = None  # The tensor whose memory this is a run of, if not its own.
     start: Index = 0  # Where that run begins, in elements.
     pieces: tuple[Tensor, ...] = ()  # A constant may have no data of its own, and be these laid end to end.
+    origin: Origin | None = None  # The operator that a temporary is the result of.
 
     @property
     def whole(self) -> Tensor:
@@ -120,6 +121,8 @@ class Node:
     stores: tuple[Store, ...]
     origins: tuple[Origin, ...] = ()
     images: tuple[tuple[Tensor, int], ...] = dataclasses.field(default=(), kw_only=True)  # With their texels' bytes.
+    exact: bool = False  # Stays float32 in an fp16 program.
+    reports: bool = False  # It reads the status beside kernels that report overflows there, so it binds it as they do.
 
     OPERANDS: ClassVar[tuple[str, ...]] = ()  # The fields that a template multiplies.
     EXPRESSIONS: ClassVar[tuple[str, ...]] = ()  # The other fields that are scalars.
@@ -201,7 +204,6 @@ class MatMul(Node):
     a: Scalar
     b: Scalar
     precision: DType = DType.F32
-    exact: bool = False  # Stays float32 in an fp16 program.
     scale: Scalar = UNSCALED
     paired: bool = False
 

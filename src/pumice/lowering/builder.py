@@ -69,10 +69,10 @@ class Builder:
             _CURRENT.reset(token)
 
     def temporary(self, shape: Sequence[Index], dtype: DType) -> Tensor:
-        return Tensor(f"t{len(self.nodes)}", tuple(shape), dtype)
+        return Tensor(f"t{len(self.nodes)}", tuple(shape), dtype, origin=self.origin)
 
-    def add(self, kind: type[Node], **fields: Any) -> None:
-        self.nodes.append(kind(origins=(self.origin,), **fields))
+    def add(self, kind: type[Node], *, exact: bool = False, **fields: Any) -> None:
+        self.nodes.append(kind(origins=(self.origin,), exact=exact or self.keep_fp32, **fields))
 
 
 def current() -> Builder:
@@ -154,7 +154,7 @@ def contract(
         return settle(Value((b.extent, m.extent, n.extent), first.dtype, element)).reshape(shape)
     builder = current()
     tensor = builder.temporary((b.extent, m.extent, n.extent), DType.F32)
-    factor, exact = ops.scalar(factor, DType.F32), exact or builder.keep_fp32
+    factor = ops.scalar(factor, DType.F32)
     inside, outside = (factor, UNSCALED) if k in factor.free else (UNSCALED, factor)
     stores = (Store(tensor, (b, m, n), RESULT * outside),)
     builder.add(

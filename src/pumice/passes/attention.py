@@ -16,7 +16,7 @@ def recognise_attention(graph: Graph, has_template: Callable[[Node], bool]) -> G
     """Replaces the second product. The nodes before it are then dead, unless the model also returns the weights."""
 
     def fused(node: Node) -> Node:
-        found = _match(node, graph) if isinstance(node, MatMul) and not node.exact else None
+        found = _match(node, graph) if isinstance(node, MatMul) else None
         return found if found and has_template(found) else node
 
     return graph.with_nodes(map(fused, graph.nodes))
@@ -41,7 +41,7 @@ def _match(second: MatMul, graph: Graph) -> Attention | None:
     query, key = substitute(first.a, position), substitute(first.b, position)
     if j in query.free:
         query, key = key, query
-    plain = first.stores[0].value is RESULT and first.precision is DType.F32 and not first.exact
+    plain = first.stores[0].value is RESULT and first.precision is DType.F32
     if not (plain and query.free <= {batch, i, d} and key.free <= {batch, j, d}):
         return None
     return Attention(
@@ -53,6 +53,7 @@ def _match(second: MatMul, graph: Graph) -> Attention | None:
         value=second.b,
         score=substitute(logit, {product: SCORE}),
         safe=softmax.safe,
+        exact=first.exact or second.exact,
         stores=second.stores,
         origins=tuple(dict.fromkeys(first.origins + softmax.origins + second.origins)),
     )
