@@ -121,7 +121,7 @@ class Trial:
         )
         constants = (typical_size(size) for size in launch.constants if not isinstance(size, Tensor))
         x, y, z = map(typical_size, launch.groups)
-        return Dispatch(number, windows, tuple(constants), (x, y, z), barrier=True)
+        return Dispatch(number, windows, tuple(constants), (x, y, z), barrier=True, flops=typical_size(launch.flops))
 
     def __enter__(self) -> Self:
         return self

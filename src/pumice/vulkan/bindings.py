@@ -80,6 +80,7 @@ PHYSICAL_DEVICE_TYPE_OTHER = 0
 PHYSICAL_DEVICE_TYPE_VIRTUAL_GPU = 3
 PIPELINE_BIND_POINT_COMPUTE = 1
 PIPELINE_CREATE_CAPTURE_STATISTICS_BIT_KHR = 64
+PIPELINE_CREATE_DISPATCH_BASE_BIT = 16
 PIPELINE_EXECUTABLE_STATISTIC_FORMAT_INT64_KHR = 1
 PIPELINE_EXECUTABLE_STATISTIC_FORMAT_UINT64_KHR = 2
 PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT = 2
@@ -697,6 +698,18 @@ class LayerSettingsCreateInfoEXT(Struct):
         ("pNext", c_void_p),
         ("settingCount", c_uint32),
         ("pSettings", POINTER(LayerSettingEXT)),
+    )
+
+
+class MappedMemoryRange(Struct):
+    __slots__ = ()
+    TYPE = 6
+    _fields_ = (
+        ("sType", c_int32),
+        ("pNext", c_void_p),
+        ("memory", c_uint64),
+        ("offset", c_uint64),
+        ("size", c_uint64),
     )
 
 
@@ -1392,6 +1405,7 @@ class Api(Commands):
     vkCmdCopyBuffer = Command(None, c_void_p, c_uint64, c_uint64, c_uint32, c_void_p)
     vkCmdCopyBufferToImage = Command(None, c_void_p, c_uint64, c_uint64, c_int32, c_uint32, c_void_p)
     vkCmdDispatch = Command(None, c_void_p, c_uint32, c_uint32, c_uint32)
+    vkCmdDispatchBase = Command(None, c_void_p, c_uint32, c_uint32, c_uint32, c_uint32, c_uint32, c_uint32)
     vkCmdDispatchIndirect = Command(None, c_void_p, c_uint64, c_uint64)
     vkCmdFillBuffer = Command(None, c_void_p, c_uint64, c_uint64, c_uint64, c_uint32)
     vkCmdPipelineBarrier = Command(None, c_void_p, c_uint32, c_uint32, c_uint32, c_uint32, c_void_p, c_uint32, c_void_p, c_uint32, c_void_p)
@@ -1433,6 +1447,7 @@ class Api(Commands):
     vkEnumerateDeviceExtensionProperties = Command(c_int32, c_void_p, c_void_p, c_void_p, c_void_p)
     vkEnumerateInstanceExtensionProperties = Command(c_int32, c_void_p, c_void_p, c_void_p)
     vkEnumeratePhysicalDevices = Command(c_int32, c_void_p, c_void_p, c_void_p)
+    vkFlushMappedMemoryRanges = Command(c_int32, c_void_p, c_uint32, c_void_p)
     vkFreeMemory = Command(None, c_void_p, c_uint64, c_void_p)
     vkGetBufferMemoryRequirements = Command(None, c_void_p, c_uint64, c_void_p)
     vkGetDeviceProcAddr = Command(c_void_p, c_void_p, c_void_p)
@@ -1449,6 +1464,7 @@ class Api(Commands):
     vkGetPipelineCacheData = Command(c_int32, c_void_p, c_uint64, c_void_p, c_void_p)
     vkGetPipelineExecutableStatisticsKHR = Command(c_int32, c_void_p, c_void_p, c_void_p, c_void_p)
     vkGetQueryPoolResults = Command(c_int32, c_void_p, c_uint64, c_uint32, c_uint32, c_size_t, c_void_p, c_uint64, c_uint32)
+    vkInvalidateMappedMemoryRanges = Command(c_int32, c_void_p, c_uint32, c_void_p)
     vkMapMemory = Command(c_int32, c_void_p, c_uint64, c_uint64, c_uint64, c_uint32, c_void_p)
     vkQueueSubmit = Command(c_int32, c_void_p, c_uint32, c_void_p, c_uint64)
     vkQueueWaitIdle = Command(c_int32, c_void_p)

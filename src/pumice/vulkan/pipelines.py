@@ -38,7 +38,7 @@ class Pipeline(Resource):
             chain(stage, width)
             if kernel.invocations % kernel.subgroup_size == 0:
                 stage.flags = vk.PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
-        info = vk.ComputePipelineCreateInfo(stage=stage, layout=self.layout)
+        info = vk.ComputePipelineCreateInfo(flags=vk.PIPELINE_CREATE_DISPATCH_BASE_BIT, stage=stage, layout=self.layout)
         if counted:
             info.flags |= vk.PIPELINE_CREATE_CAPTURE_STATISTICS_BIT_KHR
         handle = ctypes.c_uint64()

@@ -227,4 +227,5 @@ void main(uint3 id: SV_GroupID, uint3 local: SV_GroupThreadID)
         GroupMemoryBarrierWithGroupSync();
         merge_parts(place, thread, first * LANES);
     }
+    report_overflows();
 }

@@ -308,4 +308,5 @@ void main(uint3 id: SV_GroupID, uint3 local: SV_GroupThreadID)
         GroupMemoryBarrierWithGroupSync();
         merge_parts(place, thread, first * FLOATS);
     }
+    report_overflows();
 }

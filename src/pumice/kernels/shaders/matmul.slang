@@ -202,4 +202,5 @@ void main(uint3 id: SV_GroupID, uint3 local: SV_GroupThreadID)
         GroupMemoryBarrierWithGroupSync();
         epilogue.store(tile, pass, thread);
     }
+    report_overflows();
 }
