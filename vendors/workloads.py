@@ -1,0 +1,123 @@
+"""What is compiled: the self-test, the zoo, and shapes that strain a thread's registers."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn, randn
+
+from pumice.diagnostics.cases import CASES, Case
+
+
+def _in_both_precisions(makers: dict[str, Callable[[], tuple[Any, ...]]]) -> Iterator[tuple[str, Case]]:
+    for name, make in makers.items():
+        yield name, Case(make)
+        yield f"{name}, fp16", Case(make, {"precision": "fp16"})
+
+
+class _Block(nn.Module):
+    """A gated layer between a norm and a residual."""
+
+    def __init__(self, width: int, hidden: int) -> None:
+        super().__init__()
+        self.norm = nn.RMSNorm(width)
+        self.gate, self.up = nn.Linear(width, hidden, bias=False), nn.Linear(width, hidden, bias=False)
+        self.down = nn.Linear(hidden, width, bias=False)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        y = self.norm(x)
+        result: torch.Tensor = x + self.down(F.silu(self.gate(y)) * self.up(y))
+        return result
+
+
+def _mlp() -> tuple[Any, ...]:
+    return nn.Sequential(nn.Linear(768, 3072), nn.GELU(), nn.Linear(3072, 768)), randn(512, 768)
+
+
+def _block(rows: int) -> tuple[Any, ...]:
+    return _Block(1024, 2816), randn(rows, 1024)
+
+
+def _long_epilogue(x: torch.Tensor, w: torch.Tensor, a: torch.Tensor, b: torch.Tensor, c: torch.Tensor) -> Any:
+    y = F.gelu(x @ w.T + a[0]) * b.sigmoid() + c
+    return y, (y * a).tanh()
+
+
+def _convolution(channels: tuple[int, int], side: int, *window: int, **options: Any) -> tuple[Any, ...]:
+    return nn.Sequential(nn.Conv2d(*channels, *window, **options), nn.SiLU()), randn(1, channels[0], side, side)
+
+
+def _attention(heads: int, queries: int, keys: int, size: int, mask: str = "") -> tuple[Any, ...]:
+    masks = {"masked": [randn(queries, keys) < 1], "biased": [randn(heads, queries, keys)]}.get(mask, [])
+    attend = partial(F.scaled_dot_product_attention, is_causal=mask == "causal")
+    return attend, randn(1, heads, queries, size), *randn(2, 1, heads, keys, size), *masks
+
+
+_ATTENTIONS = (
+    (12, 1500, 1500, 64),
+    (8, 4096, 4096, 40),
+    (8, 1024, 77, 80),
+    (16, 197, 197, 96, "biased"),
+    (32, 512, 512, 128, "causal"),
+    (12, 128, 128, 32, "masked"),
+    (4, 5, 333, 128, "masked"),
+    (3, 7, 9, 17),
+    (32, 1, 4096, 128, "masked"),
+    (9, 1, 512, 64, "masked"),
+    (6, 1, 1500, 80),
+)
+_SHAPES: dict[str, Callable[[], tuple[Any, ...]]] = {
+    "MLP": _mlp,
+    "gated block": partial(_block, 128),
+    "gated block for one token": partial(_block, 1),
+    "large product": lambda: (torch.mm, randn(2048, 2048), randn(2048, 2048)),
+    "odd product": lambda: (F.linear, randn(1001, 777), randn(1003, 777), randn(1003)),
+    "tiny product": lambda: (F.linear, randn(9, 5), randn(17, 5)),
+    "transposed batches": lambda: (lambda a, b: a.mT @ b, randn(24, 200, 196), randn(24, 200, 64)),
+    "long epilogue": lambda: (_long_epilogue, randn(1024, 256), randn(1024, 256), *randn(3, 1024, 1024)),
+    "3 x 3 convolution": partial(_convolution, (128, 128), 56, 3, 1, 1),
+    "7 x 7 convolution": partial(_convolution, (3, 64), 224, 7, 2, 3),
+    "odd convolution": partial(_convolution, (37, 51), 45, 5, 1, 2, dilation=2),
+    "7 x 7 depthwise convolution": partial(_convolution, (96, 96), 56, 7, 1, 3, groups=96),
+    "transposed convolution": lambda: (nn.ConvTranspose2d(128, 64, 4, 2, 1), randn(1, 128, 32, 32)),
+    "wide norm": lambda: (nn.LayerNorm(4096), randn(512, 4096)),
+    "group norm": lambda: (nn.GroupNorm(32, 320), randn(1, 320, 64, 64)),
+    "long softmax": lambda: (nn.Softmax(-1), randn(64, 50257)),
+    "column statistics": lambda: (partial(torch.var_mean, dim=0), randn(4096, 1000)),
+    **{f"attention {' '.join(map(str, sizes))}": partial(_attention, *sizes) for sizes in _ATTENTIONS},
+}
+
+
+def shapes() -> dict[str, Case]:
+    quantized = {
+        f"{name}, {bits}": Case(_SHAPES[name], {"precision": "fp16", "quantize": bits})
+        for name in ("MLP", "gated block", "gated block for one token")
+        for bits in ("int8", "int4")
+    }
+    return dict(_in_both_precisions(_SHAPES)) | quantized
+
+
+def zoo() -> dict[str, Case]:
+    from benchmarks import zoo
+
+    def make(name: str) -> tuple[Any, ...]:
+        model, inputs = zoo.build(name)
+        return model, *inputs
+
+    return dict(_in_both_precisions({name: partial(make, name) for name in zoo.MODELS | zoo.HELD_OUT}))
+
+
+def short() -> dict[str, Case]:
+    """The largest tiles of each template, which are the first to spill."""
+    names = ("MLP", "MLP, fp16", "3 x 3 convolution, fp16", "attention 32 512 512 128 causal")
+    return {name: shapes()[name] for name in (*names, f"{names[-1]}, fp16")}
+
+
+SUITES: dict[str, Callable[[], dict[str, Case]]] = {
+    "short": short,
+    "selftest": CASES.copy,
+    "shapes": shapes,
+    "zoo": zoo,
+}
