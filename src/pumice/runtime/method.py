@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from pumice.plan.dtypes import DType
-from pumice.plan.model import Blob, HostCall, HostValue, Method, Segment
+from pumice.plan.model import Blob, HostCall, HostValue, Method, Origin, Segment
 from pumice.plan.sizes import evaluate
 from pumice.plan.steps import shape_of, written_state
 from pumice.runtime.arguments import Argument
@@ -16,6 +16,7 @@ from pumice.runtime.binding import Binder
 from pumice.runtime.engine import Engine
 from pumice.runtime.host import HostStage
 from pumice.runtime.nesting import Parameters, builder
+from pumice.runtime.overflow import warn_of_overflow
 from pumice.runtime.recording import Recording
 from pumice.runtime.tensors import DeviceTensor, on_device, on_host
 
@@ -93,6 +94,7 @@ class Runner:
             self._check_writable(leaves)
         types = set(map(type, leaves))
         resident = DeviceTensor in types
+        overflows: list[Origin] = []
 
         with engine.lock:
             if engine.closed:
@@ -100,22 +102,29 @@ class Runner:
             if self._at_risk and not observer:
                 engine.undo.save(self._at_risk)
                 try:
-                    sizes = self._run_stages(values, sizes, resident, observer)
+                    sizes = self._run_stages(values, sizes, resident, observer, overflows)
                 except BaseException:
                     engine.undo.restore(self._at_risk)
                     raise
             else:
-                sizes = self._run_stages(values, sizes, resident, observer)
+                sizes = self._run_stages(values, sizes, resident, observer, overflows)
 
         for index in self._derived_results:
             values[index] = _derive(method.values[index], sizes)
         results = self._present(values, resident, types)
         if method.write_backs and not observer:
             self._write_back(leaves, values)
+        if overflows:
+            warn_of_overflow(overflows[0])
         return results
 
     def _run_stages(
-        self, values: list[Any], sizes: dict[str, int], resident: bool, observer: Observer | None
+        self,
+        values: list[Any],
+        sizes: dict[str, int],
+        resident: bool,
+        observer: Observer | None,
+        overflows: list[Origin],
     ) -> dict[str, int]:
         recordings = self.engine.recordings
         for number, (plan, host, derived, binder) in enumerate(self._stages):
@@ -132,8 +141,8 @@ class Runner:
                     recording = self._record(key, plan, sizes, there)
                 if observer:
                     observer(recording, values)
-                else:
-                    recording.replay(values)
+                elif overflow := recording.replay(values):
+                    overflows.append(overflow)
             if binder:
                 sizes = binder.bind(values, sizes)
         return sizes
