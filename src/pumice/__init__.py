@@ -3,7 +3,7 @@
 import importlib
 import os
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 from pumice.errors import DeviceError, FileFormatError, InputError, LoweringError, PumiceError, PumiceWarning
 
@@ -64,11 +64,12 @@ def compile(
         device: An index or part of a name. By default PUMICE_DEVICE, or else the best one.
     """
     try:
-        from pumice.compiler import build
+        from pumice.compiler import build, build_captured
     except ModuleNotFoundError as error:
         raise LoweringError(f"compiling needs the package {error.name}: install it with pip.") from error
     from pumice import progress
     from pumice.diagnostics.verify import Verifier
+    from pumice.frontend.capture import Captured
     from pumice.frontend.export import exported_programs
     from pumice.frontend.origins import check_choices
     from pumice.options import Options
@@ -87,6 +88,9 @@ def compile(
         device=device,
     )
     with progress.task("Compiling"):
+        if isinstance(source, Captured):  # From the torch.compile backend.
+            check_choices([cast(Any, source.module)], options)
+            return Program(build_captured([source], options), device)
         methods = exported_programs(source, example_inputs, dynamic_shapes)
         check_choices(methods.values(), options)
         bundle = build(methods, None, options)

@@ -83,7 +83,10 @@ class Runner:
         signature = []
         for index, argument, leaf in zip(method.inputs, self._arguments, leaves, strict=True):
             value = values[index] = argument.accept(leaf)
-            signature.append(value if argument.spec.number else value.shape)
+            if not argument.spec.number:
+                signature.append(value.shape)
+            elif argument.spec.size is not None:
+                signature.append(value)
         sizes = self._known_shapes.get(key := tuple(signature))
         if sizes is None:
             sizes = self._binder.bind(values, {})
