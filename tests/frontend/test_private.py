@@ -16,6 +16,7 @@ PROBES = {
     "forget_dispatch": lambda: private.forget_dispatch(aten.lstm.input) is None,
     "version": lambda: private.version(torch.zeros(1).add_(1)) == 1,
     "base": lambda: private.base((x := torch.zeros(2))[1:]) is x,
+    "guards_code": lambda: private.guards_code(torch.export.export(torch.nn.ReLU(), (torch.ones(1),))) == [],
 }
 FUNCTIONS = [
     name

@@ -12,14 +12,18 @@ from pumice.errors import LoweringError
 
 NAMES = {
     "DispatchKey": "torch._C:DispatchKey",
+    "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
     "HigherOrderOperator": "torch._ops:HigherOrderOperator",
     "OpOverload": "torch._ops:OpOverload",
     "OpOverloadPacket": "torch._ops:OpOverloadPacket",
+    "PythonReferenceAnalysis": "torch.utils._sympy.reference:PythonReferenceAnalysis",
+    "ValueRanges": "torch.utils._sympy.value_ranges:ValueRanges",
     "decomposition_table": "torch._decomp:decomposition_table",
     "fake_implementations": "torch._subclasses.fake_impls:op_implementations_dict",
     "get_decompositions": "torch._decomp:get_decompositions",
     "has_kernel": "torch._C:_dispatch_has_kernel",
     "is_fake": "torch._subclasses.fake_tensor:is_fake",
+    "sympy_interp": "torch.utils._sympy.interp:sympy_interp",
 }
 
 
@@ -53,3 +57,8 @@ def version(tensor: torch.Tensor) -> int:
 def base(tensor: torch.Tensor) -> torch.Tensor | None:
     """The tensor that this one is a view of."""
     return tensor._base
+
+
+def guards_code(program: torch.export.ExportedProgram) -> list[str]:
+    """What export assumed of the inputs, as Python expressions. Unlike its symbolic guards, these are saved."""
+    return program._guards_code

@@ -1,7 +1,6 @@
 """Walks an ATen graph, lowering each operator or leaving it to the host."""
 
 import functools
-import inspect
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -192,16 +191,16 @@ def _constant_if_possible(data: torch.Tensor) -> Any:
 
 def _dispatch(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any], *, complex_: bool) -> Any:
     if complex_ and target in COMPLEX_LOWERINGS:
-        return _invoke(COMPLEX_LOWERINGS[target].function, target, args, kwargs)
+        return COMPLEX_LOWERINGS[target](target, args, kwargs)
     lowering = LOWERINGS.get(target) or LOWERINGS.get(str(target))
     if lowering is None:
         known = getattr(target, "namespace", "aten") in ("aten", "prims")
         raise Declined("has no GPU lowering" if known else "is a custom operator")
     if not complex_:
-        return _invoke(lowering.function, target, args, kwargs)
+        return lowering(target, args, kwargs)
     if not lowering.linear:
         raise Declined("has no GPU lowering for complex tensors")
-    return _by_parts(lambda *given: _invoke(lowering.function, target, *given), args, kwargs)
+    return _by_parts(functools.partial(lowering, target), args, kwargs)
 
 
 def _by_parts(lower: Callable[[Any, Any], Any], args: Any, kwargs: Any) -> Any:
@@ -221,22 +220,3 @@ def _by_parts(lower: Callable[[Any, Any], Any], args: Any, kwargs: Any) -> Any:
     )
     builder.results = specs
     return Complex(real, imag) if isinstance(real, Value) else list(map(Complex, real, imag))
-
-
-def _invoke(function: Callable[..., Any], target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """Calls a lowering with every positional argument of the schema, and the keyword-only ones that it names."""
-    positional, named = list(args), {}
-    accepted = _keywords(function)
-    for argument in target._schema.arguments[len(args) :]:
-        value = kwargs.get(argument.name, argument.default_value)
-        if not argument.kwarg_only:
-            positional.append(value)
-        elif accepted is None or argument.name in accepted:
-            named[argument.name] = value
-    return function(*positional, **named)
-
-
-@functools.cache
-def _keywords(function: Callable[..., Any]) -> frozenset[str] | None:
-    parameters = inspect.signature(function).parameters
-    return None if any(p.kind is p.VAR_KEYWORD for p in parameters.values()) else frozenset(parameters)
