@@ -8,6 +8,8 @@ from collections.abc import Callable, Collection, Hashable
 
 from pumice.ir.graph import STATUS, Check, Node, Role, Tensor
 from pumice.ir.ranges import typical
+from pumice.ir.scalar import Apply
+from pumice.plan.dtypes import DType
 from pumice.plan.target import Limits, Target
 
 _PLENTY = 16  # With this many bindings, fusion simply stops when they run out.
@@ -43,8 +45,7 @@ def group_tensors(node: Node, tensors: Collection[Tensor], limits: Limits) -> li
     replaced = {store.tensor for store in node.stores if store.base}
     own = [x for x in tensors if x not in replaced and x is not STATUS]
     written = {store.base or store.tensor for store in node.stores}
-    # Writes to state test the status, if the method has checks.
-    status = [[STATUS]] if isinstance(node, Check) or any(x.role is Role.STATE for x in node.writes) else []
+    status = [[STATUS]] if _uses_status(node) else []
 
     def small(tensor: Tensor, *roles: Role) -> bool:
         return tensor.role in roles and is_small(tensor, limits)
@@ -62,6 +63,13 @@ def group_tensors(node: Node, tensors: Collection[Tensor], limits: Limits) -> li
                 by_key.setdefault(rule(tensor), []).append(tensor)
             groups = list(by_key.values())
     return groups + status
+
+
+def _uses_status(node: Node) -> bool:
+    """Checks and halves that overflow report there, and writes to state test it if the method has checks."""
+    narrows = any(isinstance(x.value, Apply) and x.value.op == "narrow" for x in node.stores)
+    halves = narrows or getattr(node, "precision", None) is DType.F16
+    return halves or isinstance(node, Check) or any(x.role is Role.STATE for x in node.writes)
 
 
 def bindings_needed(node: Node, tensors: Collection[Tensor], target: Target) -> int:

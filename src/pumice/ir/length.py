@@ -1,12 +1,12 @@
 """How long the code of an expression is. A driver's time to build a kernel grows faster than that, so it is bounded."""
 
-from pumice.ir.scalar import Apply, Const, Placeholder, Scalar, walk
+from pumice.ir.scalar import Apply, Scalar, walk
 from pumice.plan.dtypes import DType
 
 LONGEST = 2000
 """Of a kernel at one position. Fusion stops here, though a single operator may be longer."""
 
-LONGEST_UNROLLED = 4000
+LONGEST_UNROLLED = 5000
 """Of all the copies of an expression that one thread writes out for its several positions."""
 
 LONGEST_IN_TEMPLATE = 250
@@ -15,28 +15,28 @@ LONGEST_IN_TEMPLATE = 250
 FUNCTIONS = {
     "min": (4, 4),
     "max": (4, 4),
-    "copysign": (6, 7),
+    "copysign": (3, 3),
     "floor": (1, 25),
     "ceil": (1, 25),
-    "trunc": (1, 20),
-    "round": (1, 25),
-    "div": (12, 1),
+    "trunc": (1, 30),
+    "round": (4, 8),
+    "div": (14, 1),
     "sqrt": (14, 1),
-    "fmod": (50, 50),
+    "fmod": (50, 45),
     "exp": (12, 70),
     "fast_exp": (2, 70),
     "expm1": (35, 90),
-    "log": (45, 120),
-    "log1p": (55, 130),
-    "log2": (70, 120),
-    "log10": (70, 120),
-    "pow": (130, 300),
+    "log": (35, 90),
+    "log1p": (45, 100),
+    "log2": (55, 90),
+    "log10": (55, 90),
+    "pow": (120, 220),
     "tanh": (20, 100),
     "erf": (25, 25),
     "normal_cdf": (12, 12),
-    "sin": (90, 200),
-    "cos": (90, 200),
-    "atan2": (50, 80),
+    "sin": (90, 370),
+    "cos": (90, 370),
+    "atan2": (50, 100),
     "philox": (100, 100),
 }
 """The instructions of the functions in `kernels/shaders/math.slang`, for 32 bits and for 64. The others have a few."""
@@ -53,7 +53,7 @@ def length(*roots: Scalar) -> int:
 def own_length(step: Scalar) -> int:
     """Without its operands."""
     if not isinstance(step, Apply):
-        return 0 if isinstance(step, Const | Placeholder) else 1
+        return 1
     if step.op == "cast":
         return _ROUNDING.get(step.dtype, 1)
     if not step.dtype.is_float and step.op != "philox":

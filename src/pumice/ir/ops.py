@@ -5,6 +5,7 @@ type is done in 32 bits and converted back, so it wraps or rounds as in PyTorch.
 
     add sub mul neg abs min max   min and max give NaN if either operand is; on bool, add and max are "or"
     div                           floats: correctly rounded; integers: truncated, and unspecified for a zero divisor
+    accumulate                    an add that a driver may regroup with the adds around it
     and or xor not shl shr        logical on bool; shifts count from 0 to the width - 1, and shr keeps the sign
     eq lt le isnan                give bool
     select cast bitcast
@@ -129,7 +130,7 @@ def _holds(wide: DType, narrow: DType) -> bool:
 
 
 def narrow(value: Scalar) -> Scalar:
-    """A float on its way to half-precision memory, where the device may round it by any rule."""
+    """A float on its way to half-precision memory: rounded to nearest even there, and reported if it is too large."""
     return Apply("narrow", (value,), DType.F16)
 
 

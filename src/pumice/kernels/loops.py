@@ -6,13 +6,14 @@ from pumice.ir import ops
 from pumice.ir.algebra import ceil_div, known_multiple, unflatten
 from pumice.ir.graph import STATUS, Check, Loops, Store
 from pumice.ir.index import Atom, Index, Var, product
+from pumice.ir.length import LONGEST_UNROLLED
 from pumice.ir.rewrite import Rewriter
 from pumice.ir.scalar import Scalar
 from pumice.kernels.builder import KernelBuilder, stores_at_each
 from pumice.kernels.emitter import Emitter
 from pumice.kernels.launch import Launch
 from pumice.kernels.reductions import Team, has_shuffles
-from pumice.kernels.schedules import Schedule, nest_of, stacked
+from pumice.kernels.schedules import Schedule, held_elements, length_along, nest_of, stacked
 from pumice.plan.dtypes import DType
 from pumice.plan.target import Target
 
@@ -20,7 +21,7 @@ from pumice.plan.target import Target
 def generate_loops(node: Loops, target: Target, schedule: Schedule) -> Launch:
     node = stacked(node, schedule.stack)
     kernel, nest = KernelBuilder(node, target), nest_of(node)
-    invocations = min(schedule.invocations, target.limits.invocations)
+    invocations = min(schedule.invocations, target.most_threads)
     # Substituting one flat variable first lets contiguous axes merge, whatever their extents.
     row, inner = Var(nest.row_count), Var(nest.inner_count)
     stores = stores_at_each(node.stores, [{**_spread(row, nest.rows), **_spread(inner, nest.inner)}])
@@ -39,7 +40,9 @@ def generate_loops(node: Loops, target: Target, schedule: Schedule) -> Launch:
         body.names[item] = body.let("int", f"min({body.index(number)}, {kernel.size(item.extent - 1)})")
         if not known_multiple(item.extent, invocations // schedule.team):
             stores = [store.guarded(ops.less(number, item.extent)) for store in stores]
-    team = Team(lane, schedule.team, schedule.width, unrolls=schedule.stack == 1)
+    along_row = length_along([x for store in stores for x in store.expressions], [item, number])
+    unrolled = min(held_elements(target), LONGEST_UNROLLED // max(along_row, 1)) if schedule.stack == 1 else 0
+    team = Team(lane, schedule.team, schedule.width, unrolled)
     if nest.reductions:
         body.team = team
     _store_row(body, stores, inner, team)
@@ -97,5 +100,5 @@ def _define_main(kernel: KernelBuilder, body: Emitter) -> None:
         '[shader("compute")] [numthreads(INVOCATIONS, 1, 1)]\n'
         "void main(uint3 id: SV_GroupID, uint3 local: SV_GroupThreadID)\n{\n"
         "    int group = group_index(id), thread = int(local.x);\n"
-        f"    if (group >= GROUPS) return;\n{body.text}\n}}"
+        f"    if (group >= GROUPS) return;\n{body.text}\n    report_overflows();\n}}"
     )

@@ -20,9 +20,6 @@ from pumice.plan.target import Feature, Target
 if TYPE_CHECKING:
     from pumice.kernels.emitter import Emitter
 
-UNROLLED_ELEMENTS = 48
-"""A thread's share of a row is written out up to this many elements, which then stay in registers between passes."""
-
 _SHUFFLED = (DType.F32, DType.I32, DType.U32, DType.BOOL)  # Shuffling wider types is a further feature.
 
 
@@ -33,7 +30,7 @@ class Team:
     lane: Var
     size: int
     width: int
-    unrolls: bool = True
+    most_unrolled: int  # A thread's share of a row is written out up to this many elements.
 
     def width_for(self, extent: Index) -> int:
         width = self.width
@@ -45,7 +42,7 @@ class Team:
         """This thread's positions along a short row, each with whether it exists."""
         width = self.width_for(extent)
         rounds = ceil_div(extent, self.size * width)
-        if not isinstance(rounds, int) or rounds * width > (UNROLLED_ELEMENTS if self.unrolls else width):
+        if not isinstance(rounds, int) or rounds * width > max(self.most_unrolled, width):
             return None
         starts = [(i * self.size + self.lane) * width for i in range(rounds)]
         return [(start + part, ops.less(start, extent)) for start in starts for part in range(width)]
@@ -134,8 +131,13 @@ def _packed_product(term: Scalar) -> _PackedProduct | None:
 
 
 def _step(node: Reduce, total: Scalar, term: Scalar) -> Scalar:
-    if node.kind == "add" and node.dtype is DType.F32 and isinstance(term, Apply) and term.op == "mul":
-        return ops.apply("mad", *term.arguments, total)
+    match node.kind, node.dtype, term:
+        case "add", DType.F32, Apply("mul", factors):
+            return ops.apply("mad", *factors, total)
+        case "add", DType.F32, Apply("add" | "sub"):  # A small difference must be taken before it joins the total.
+            return total + term
+        case "add", DType.F32, _:
+            return ops.apply("accumulate", total, term)
     return ops.apply(node.kind, total, term)
 
 

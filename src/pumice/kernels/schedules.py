@@ -12,17 +12,17 @@ from pumice.ir import ops
 from pumice.ir.algebra import ceil_div, known_multiple
 from pumice.ir.graph import Loops, Node, Role
 from pumice.ir.index import Index, Var, product
+from pumice.ir.length import own_length
 from pumice.ir.ranges import longest, step, typical
-from pumice.ir.scalar import Fold, Load, Reduce, loads, walk
+from pumice.ir.scalar import Fold, Load, Reduce, Scalar, loads, walk
 from pumice.kernels.builder import stores_at_each
-from pumice.kernels.reductions import UNROLLED_ELEMENTS, has_shuffles
+from pumice.kernels.reductions import has_shuffles
 from pumice.plan.dtypes import DType
 from pumice.plan.target import SOFTWARE_LOOP_LIMIT, Target
 
-_THREADS_PER_CORE = 512  # About what it takes to hide the latency of memory.
 _SHARED_FROM = 16  # A shorter reduction is not worth sharing among threads.
 _WINDOW_LOADS = 12
-_UNROLLED_STEPS = 2400  # Longer code costs more to compile and to fetch than wide loads save.
+_LONGEST_VECTOR = 2400  # Longer code costs more to compile and to fetch than wide loads save.
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,16 @@ def nest_of(node: Node) -> Nest:
     return Nest(tuple(x for x in node.axes if x in rows), tuple(x for x in node.axes if x not in rows), tuple(shared))
 
 
+def held_elements(target: Target) -> int:
+    """How many elements of a row a thread can keep in registers between its passes over them."""
+    return min(48, target.registers // 4)
+
+
+def length_along(values: Sequence[Scalar], rows: Sequence[Var]) -> int:
+    """The length of the code that is repeated for each element of a row."""
+    return sum(own_length(step) for step in walk(*values) if not step.free.issubset(rows))
+
+
 def stacked(node: Loops, count: int) -> Loops:
     """The same node, with this many neighbours along the axis before the last at each position."""
     if count == 1:
@@ -78,7 +88,7 @@ def default_schedule(node: Loops, target: Target) -> Schedule:
         return schedule
     # A team large enough for the longest rows that may come, unless nothing bounds them.
     rounds = longest(nest.inner_count) + sum(longest(x.var.extent) for x in nest.reductions)
-    team = min(_power_of_two(4 * rounds // SOFTWARE_LOOP_LIMIT), 256, target.limits.invocations)
+    team = min(_power_of_two(4 * rounds // SOFTWARE_LOOP_LIMIT), 256, target.most_threads)
     if schedule.team < team and rounds <= target.limits.buffer_range:
         return replace(schedule, team=team, invocations=max(team, schedule.invocations))
     return schedule
@@ -86,8 +96,8 @@ def default_schedule(node: Loops, target: Target) -> Schedule:
 
 def _fastest(node: Loops, nest: Nest, target: Target) -> Schedule:
     accesses = [*node.loads, *(store.tensor[store.index] for store in node.stores)]
-    steps = sum(1 for _ in walk(*node.expressions))
-    rows, wanted = typical(nest.row_count), target.cores * _THREADS_PER_CORE
+    steps, along_row = sum(map(own_length, walk(*node.expressions))), length_along(node.expressions, nest.rows)
+    rows, wanted = typical(nest.row_count), target.busy_threads
     length = max((typical(nest.inner_count), *(typical(x.var.extent) for x in nest.reductions)))
     along = max((_width(loads(x.body), x.var) for x in nest.reductions), default=1)
     across = _width(accesses, nest.rows[-1]) if nest.rows else 1
@@ -96,7 +106,7 @@ def _fastest(node: Loops, nest: Nest, target: Target) -> Schedule:
         along, across = 1, 1
     if across > 1 and length < _SHARED_FROM and not nest.inner and (schedule := _sliding(node, nest, target)):
         return schedule
-    most = min(256, target.limits.invocations)
+    most = min(256, target.most_threads)
     if along == 1 or (length < _SHARED_FROM and not nest.inner):
         # Neighbouring rows are neighbours in memory. Share a row only to fill the device.
         while across > 4 and rows // across < wanted:
@@ -107,11 +117,12 @@ def _fastest(node: Loops, nest: Nest, target: Target) -> Schedule:
         team = team if length >= _SHARED_FROM else 1
         return Schedule(team, 1, across, max(team, 128 if rows * team // across >= wanted // 4 else 64))
     if not nest.inner and (schedule := _matrix_vector(nest, along, target)):
-        return schedule
-    along = _fitting(along, 0, steps * 4)
+        width = _fitting(schedule.width, 0, along_row)
+        return replace(schedule, width=width, rows=_fitting(schedule.rows, 0, steps))
+    along = _fitting(along, 0, along_row * 4)
     vectors = -(-length // along)
     subgroup = target.subgroup_size if target.subgroup_size and has_shuffles(target) else 32
-    team = max(_power_of_two(wanted // max(rows, 1)), 8, _power_of_two(2 * length // UNROLLED_ELEMENTS))
+    team = max(_power_of_two(wanted // max(rows, 1)), 8, _power_of_two(2 * length // held_elements(target)))
     # Once the device is busy, a few more loads for each thread cost less than a trip through shared memory.
     if vectors <= 4 * subgroup and 4 * rows * subgroup >= wanted:
         team = min(team, subgroup)
@@ -129,7 +140,7 @@ def _sliding(node: Loops, nest: Nest, target: Target) -> Schedule | None:
         return None
     if 2 * len(stacked(node, 2).loads) > 3 * len(node.loads) or any(x.dtype.itemsize == 1 for x in node.writes):
         return None
-    each = typical(nest.row_count) / (target.cores * _THREADS_PER_CORE)
+    each = typical(nest.row_count) / target.busy_threads
     if each >= 16:
         return Schedule(rows=2, stack=4)
     if each >= 4:
@@ -155,13 +166,13 @@ def _matrix_vector(nest: Nest, width: int, target: Target) -> Schedule | None:
     if any(x.dtype is DType.U32 for x in weights):  # Packed, with a scale to read for each run.
         width = 16 if together > 1 else 8
         if together > 1 and share < 1 << 19:  # Unpacking takes registers, so a thread has few loads under way.
-            team = min(_power_of_two(length // width), 128, target.limits.invocations)
+            team = min(_power_of_two(length // width), 128, target.most_threads)
             return Schedule(team, width, 2)
     vectors = -(-length // width)
-    team = _power_of_two(2 * _THREADS_PER_CORE * target.cores * together // (rows * len(products)))
+    team = _power_of_two(2 * target.busy_threads * together // (rows * len(products)))
     # More than 32 threads cost a trip through shared memory, and fewer waste lines of the cache on a long row.
     team = min(max(team, 8), 32) if vectors <= 96 else max(team, 32)
-    team = min(team, _power_of_two(2 * vectors - 1), 256, target.limits.invocations)
+    team = min(team, _power_of_two(2 * vectors - 1), 256, target.most_threads)
     return Schedule(team, width, together, max(team, 128 if rows * team // together >= 128 * target.cores else 64))
 
 
@@ -177,7 +188,7 @@ def schedules(node: Loops, target: Target) -> Iterator[Schedule]:
         *(replace(usual, invocations=count) for count in (256, 128, 64) if count != usual.invocations),
     ]
     for other in others:
-        fits = other.team <= other.invocations <= min(target.limits.invocations, 512)
+        fits = other.team <= other.invocations <= min(target.most_threads, 512)
         if fits and known_multiple(nest_of(stacked(node, other.stack)).row_count, other.rows):
             yield other
 
@@ -191,7 +202,7 @@ def _width(accesses: Sequence[Load], var: Var) -> int:
 
 
 def _fitting(width: int, extent: Index, steps: int) -> int:
-    while width > 1 and (not known_multiple(extent, width) or width * steps > _UNROLLED_STEPS):
+    while width > 1 and (not known_multiple(extent, width) or width * steps > _LONGEST_VECTOR):
         width //= 2
     return width
 
