@@ -71,10 +71,17 @@ def test_shared_bytes(declarations, use, size):
     assert size <= spirv.shared_bytes(compiled(f"x[i] = {use};", declarations)) <= size + 8 * ("half" in declarations)
 
 
-def test_arithmetic_is_kept_as_written_and_marked_exact():
-    code = list(spirv.instructions(compiled("x[i] = ((x[i] + 1e9) - 1e9) * 0.0 / 3.0;")))
+@pytest.mark.parametrize(
+    "value",
+    [
+        "math::exact_mul(math::exact_sub(math::exact_add(x[i], 1e9), 1e9), 0.0)",
+        "float(((double(x[i]) + 1e9L) - 1e9L) * 0.0L)",
+    ],
+)
+def test_exact_arithmetic_is_kept_as_written_and_marked(value):
+    code = list(spirv.instructions(compiled(f"x[i] = {value};", "import math;")))
     arithmetic = [(op, operands[1]) for op, operands in code if op in (129, 131, 133, 136)]
-    assert [op for op, _ in arithmetic] == [129, 131, 133, 136]
+    assert [op for op, _ in arithmetic] == [129, 131, 133]
     assert all((spirv.Op.DECORATE, (result, 42)) in code for _, result in arithmetic)
 
 

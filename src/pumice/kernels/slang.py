@@ -1,7 +1,7 @@
 """Slang to SPIR-V, through the disk cache and on several threads.
 
-Arithmetic is precise: Slang and the driver may neither reorder nor contract it. A kernel that wants a fused
-multiply-add writes `mad(a, b, c)`. Slang does fold `x - x` to zero, so a kernel that means it writes `x + -x`.
+Slang keeps arithmetic as it is written, but a driver may fuse and regroup float32 unless it is `math::exact_add` or
+the like. A kernel that wants a fused multiply-add writes `mad(a, b, c)`.
 """
 
 import os

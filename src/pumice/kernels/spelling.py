@@ -2,12 +2,12 @@
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from pumice.ir import ops
-from pumice.ir.scalar import Apply, Const
+from pumice.ir.scalar import Apply, Const, Scalar
 from pumice.plan.dtypes import DType
-from pumice.plan.target import Target
+from pumice.plan.target import Feature, Target
 
 _TYPES = {
     DType.BOOL: "bool",
@@ -18,8 +18,23 @@ _TYPES = {
     DType.F64: "double",
 }
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^", "eq": "==", "lt": "<", "le": "<="}
+_INFIX["accumulate"] = "+"
+_ARITHMETIC = ("add", "sub", "mul", "mad")
+_FUSING_FAMILIES = ("nvidia", "apple", "xe", "xe2")  # Mesa splits a multiply-add on Adreno, and on AMD before RDNA 2.
 _WRAPS = {DType.U8: "({} & 255)", DType.I8: "({} << 24 >> 24)", DType.I16: "({} << 16 >> 16)"}
 _ROUNDS = {DType.F16: "math::round_to_half({})", DType.BF16: "math::round_to_bfloat16({})"}
+
+
+def preamble(target: Target) -> Iterator[str]:
+    """The modules that these spellings call, and what `math.slang` asks about the device."""
+    yield "import math;"
+    yield f"import int64_{'native' if target.has(Feature.INT64) else 'pairs'};"
+    known = {
+        "DIVIDES_EXACTLY": target.software,
+        "FUSES_MAD": target.family in _FUSING_FAMILIES,
+        "KEEPS_EDGES": target.family not in ("", "software", "desktop", "phone"),
+    }
+    yield from (f"export static const bool {name} = true;" for name, holds in known.items() if holds)
 
 
 def type_name(dtype: DType) -> str:
@@ -53,23 +68,25 @@ def primitive(node: Apply, operands: Sequence[str], target: Target) -> str:
             return widened(a, target)
         case "cast":
             return _conversion(a, dtype, node.dtype)
-        case "narrow":  # Rounded when it is stored, by whatever rule the device has.
+        case "narrow":  # Rounded when it is stored.
             return a
         case "signed_byte":
             return f"(int({a}) & 255) - 128"
         case "bitcast":
             return f"bit_cast<{type_name(node.dtype)}>({a})"
-        case "sub" if a == b and dtype.is_float:  # Slang folds x - x to zero, which is wrong for inf and NaN.
-            return f"{a} + -{a}"
-        case "mul" if target.software and ops.const(0, DType.F32) in node.arguments:
-            # lavapipe folds a product with a literal zero, and loses its NaN or its sign.
-            bits = f"asuint({b if node.arguments[0] is ops.const(0, DType.F32) else a})"
-            return f"asfloat(select(({bits} & 0x7f800000u) == 0x7f800000u, 0x7fc00000u, {bits} & 0x80000000u))"
-        case "mul" | "div" if target.software and dtype.is_float and ops.const(0, dtype) in node.arguments:
-            # lavapipe takes x * 0 and 0 / x for zero even where they are NaN, but not so for a negative zero.
-            zero = node.arguments.index(ops.const(0, dtype))
-            a, b = (literal(ops.const(-0.0, dtype)) if i == zero else x for i, x in enumerate(operands))
-            return f"-({a} {'*' if op == 'mul' else '/'} {b})"
+        case "sub" if a == b and dtype.is_float:  # Compilers fold these three to zero, even where they are NaN.
+            return f"abs(math::times_zero({a}))"
+        case "mul" if dtype.is_float and ops.const(0, dtype) in node.arguments:
+            return f"math::times_zero({b if isinstance(node.arguments[0], Const) else a})"
+        case "div" if dtype.is_float and node.arguments[0] is ops.const(0, dtype):
+            return f"select(abs({b}) > {a}, math::copysign({a}, {b}), {literal(ops.const(math.nan, dtype))})"
+        case "div" if dtype.is_float and node.arguments[1] is ops.const(0, dtype):  # lavapipe leaves it undefined.
+            return f"{a} * {literal(ops.const(math.inf, dtype))}"
+        case "add" if target.software and dtype.is_float and ops.const(0, dtype) in node.arguments:
+            zero, other = (a, b) if isinstance(node.arguments[0], Const) else (b, a)
+            return f"select({other} == {zero}, {zero}, {other})"  # lavapipe drops the sum, and -0.0 keeps its sign.
+        case "add" | "sub" | "mul" if dtype is DType.F32 and _could_be_merged(node):
+            return f"math::exact_{op}({a}, {b})"
         case "and" | "or" | "xor" if dtype is DType.BOOL:
             return f"{a} != {b}" if op == "xor" else f"{op}({a}, {b})"
         case "neg":
@@ -78,7 +95,7 @@ def primitive(node: Apply, operands: Sequence[str], target: Target) -> str:
             return f"!{a}" if dtype is DType.BOOL else f"~{a}"
         case "shl" | "shr":
             return f"{a} {'<<' if op == 'shl' else '>>'} {b}"
-        case "div" if target.software or not dtype.is_float:
+        case "div" if not dtype.is_float:
             return f"{a} / {b}"
         case "isnan" | "abs":
             return f"{op}({a})"
@@ -86,6 +103,38 @@ def primitive(node: Apply, operands: Sequence[str], target: Target) -> str:
         return f"{a} {_INFIX[op]} {b}"
     native = op in ("min", "max") and not dtype.is_float
     return f"{'' if native else 'math::'}{op}({', '.join(operands)})"
+
+
+def _could_be_merged(node: Apply) -> bool:
+    """Whether a driver could change a sum or a product by simplifying it together with an operand.
+
+    PyTorch rounds after each operator, and x * s - max(x * s) must be zero. So a sum is never fused with a product or
+    regrouped, constants are never combined, and a product with zero is never folded.
+    """
+    sources = [x for argument in node.arguments for x in _sources(argument)]
+    arithmetic = [x for x in sources if isinstance(x, Apply) and x.op in _ARITHMETIC]
+    if node.op != "mul":
+        return bool(arithmetic)
+    return any(map(_is_plainly_zero, sources)) or (_has_constant(node) and any(map(_has_constant, arithmetic)))
+
+
+def _sources(value: Scalar, depth: int = 3) -> Iterator[Scalar]:
+    """What a value is once a driver has seen through signs and choices."""
+    if depth and isinstance(value, Apply) and value.op in ("neg", "abs", "select"):
+        for argument in value.arguments[value.op == "select" :]:
+            yield from _sources(argument, depth - 1)
+    else:
+        yield value
+
+
+def _is_plainly_zero(value: Scalar) -> bool:
+    """Or is a mask, and so plainly zero in places."""
+    is_mask = isinstance(value, Apply) and value.op == "cast" and value.arguments[0].dtype is DType.BOOL
+    return is_mask or (isinstance(value, Const) and value.value == 0)
+
+
+def _has_constant(node: Apply) -> bool:
+    return any(isinstance(x, Const) for x in node.arguments)
 
 
 def widened(value: str, target: Target) -> str:

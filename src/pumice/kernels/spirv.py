@@ -13,7 +13,8 @@ _WORKGROUP_STORAGE = 4
 _PRESERVE_CAPABILITY = 4466
 _PRESERVE_MODE = 4461
 _NO_CONTRACTION = 42
-_FLOAT_ARITHMETIC = (129, 131, 133, 136, 142)  # OpFAdd, OpFSub, OpFMul, OpFDiv and OpVectorTimesScalar.
+_FLOAT_ARITHMETIC = (129, 131, 133, 136)  # OpFAdd, OpFSub, OpFMul and OpFDiv.
+_FLOAT64_CAPABILITY = 10
 _STORAGE_ONLY = {4434: 4433, 4449: 4448}  # UniformAndStorageBuffer{16,8}BitAccess to StorageBuffer{16,8}BitAccess.
 _MEMORY_MODEL_CAPABILITY = 5345
 _WORKGROUP_SCOPE = 2
@@ -57,7 +58,7 @@ _FEATURES: dict[int, Feature | None] = {
     50: None,  # ImageQuery
     61: None,  # GroupNonUniform
     9: Feature.FLOAT16,
-    10: Feature.FLOAT64,
+    _FLOAT64_CAPABILITY: Feature.FLOAT64,
     11: Feature.INT64,
     22: Feature.INT16,
     39: Feature.INT8,
@@ -107,9 +108,13 @@ def narrow_capabilities(spirv: bytes) -> bytes:
 
 
 def forbid_contraction(spirv: bytes) -> bytes:
-    """Marks float arithmetic exact. Without that a driver may simplify `x - (x - 1)`, and fuse or reorder at will."""
+    """Marks all float64 arithmetic exact. In float32, kernels ask for that themselves: see `math_exact.slang`."""
+    if _FLOAT64_CAPABILITY not in _capabilities(spirv):
+        return spirv
     code = list(instructions(spirv))
-    marks = [(int(Op.DECORATE), (operands[1], _NO_CONTRACTION)) for op, operands in code if op in _FLOAT_ARITHMETIC]
+    double = next((operands[0] for op, operands in code if op == Op.TYPE_FLOAT and operands[1] == 64), None)
+    exact = (operands[1] for op, operands in code if op in _FLOAT_ARITHMETIC and operands[0] == double)
+    marks = [(int(Op.DECORATE), (result, _NO_CONTRACTION)) for result in exact]
     at = next(at for at, (op, _) in enumerate(code) if op == Op.DECORATE or Op.TYPE_VOID <= op <= Op.TYPE_POINTER)
     return _assemble(spirv, code[:at] + marks + code[at:])
 

@@ -90,15 +90,15 @@ public i64 operator/(i64 a, i64 b)
 
 i64 truncated(float x)
 {
-    float high = floor(abs(x) * (1.0f / 4294967296.0f));
-    i64 size = i64(uint(abs(x) - high * 4294967296.0f), int(uint(high)));
+    uint high = uint(abs(x) * (1.0f / 4294967296.0f));
+    i64 size = i64(uint(abs(x) - float(high) * 4294967296.0f), int(high));
     return select(x < 0, -size, size);
 }
 
 i64 truncated(double x)
 {
-    double high = floor(abs(x) * (1.0l / 4294967296.0l));
-    i64 size = i64(uint(abs(x) - high * 4294967296.0l), int(uint(high)));
+    uint high = uint(abs(x) * (1.0l / 4294967296.0l));
+    i64 size = i64(uint(abs(x) - double(high) * 4294967296.0l), int(high));
     return select(x < 0, -size, size);
 }
 

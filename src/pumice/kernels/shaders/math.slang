@@ -3,9 +3,17 @@
 // Vulkan promises little of its own: log is not relatively accurate near 1, sin is good to 2^-11 in [-pi, pi] alone,
 // and pow and tanh are undefined or overflow for ordinary arguments. Only exp2 near 0, rsqrt and division are relied on
 // here. mad need not be fused, so a product that must be exact has factors of 12 bits.
+//
+// Drivers copy a function into each place that calls it, so none indexes an array, and `ir/length.py` has their lengths.
 
 __exported import math_double;
 __exported import math_bits;
+__exported import math_exact;
+
+// What is known of the device. `spelling.py` defines them for each kernel, and false is right on any.
+extern static const bool DIVIDES_EXACTLY = false;
+extern static const bool FUSES_MAD = false;
+extern static const bool KEEPS_EDGES = false;  // Its rounding keeps ties and the sign of zero, and its exp2 keeps NaN.
 
 namespace math
 {
@@ -20,6 +28,7 @@ static const float HALF_PI = 1.57079633;
 float infinity() { return asfloat(INFINITY_BITS); }
 float not_a_number() { return asfloat(0x7fc00000u); }
 bool is_finite(float x) { return (asuint(x) & INFINITY_BITS) != INFINITY_BITS; }
+bool is_nan(float x) { return (asuint(x) & ~SIGN) > INFINITY_BITS; }
 bool is_negative(float x) { return asint(x) < 0; }
 float copysign(float x, float sign) { return asfloat((asuint(x) & ~SIGN) | (asuint(sign) & SIGN)); }
 float power_of_two(int n) { return asfloat((n + 127) << 23); }
@@ -28,22 +37,53 @@ float leading_bits(float x) { return asfloat(asuint(x) & 0xfffff000); }
 float mad(float a, float b, float c) { return ::mad(a, b, c); }
 float min(float a, float b) { return select(or(a < b, isnan(a)), a, b); }
 float max(float a, float b) { return select(or(a > b, isnan(a)), a, b); }
-float floor(float x) { return ::floor(x); }
-float ceil(float x) { return ::ceil(x); }
-float trunc(float x) { return ::trunc(x); }
-float round(float x) { return spirv_asm { result:$$float = OpExtInst glsl450 RoundEven $x }; }
 float rsqrt(float x) { return ::rsqrt(x); }
 float fast_div(float a, float b) { return a / b; }
 
-// Correctly rounded where mad is fused, on GPUs that multiply by a reciprocal.
+// x * 0, which drivers take for zero even where it is NaN.
+float times_zero(float x) { return select(is_finite(x), copysign(0.0, x), not_a_number()); }
+
+// Where the processor has no instruction as wide as its vectors, Mesa's software driver rounds by way of an integer.
+float signed_like(float whole, float x) { return KEEPS_EDGES ? whole : copysign(whole, x); }
+float floor(float x) { return signed_like(::floor(x), x); }
+float ceil(float x) { return signed_like(::ceil(x), x); }
+float trunc(float x) { return signed_like(::trunc(x), x); }
+
+// A tie may go either way.
+float nearest_whole(float x) { return spirv_asm { result:$$float = OpExtInst glsl450 RoundEven $x }; }
+
+float round(float x)
+{
+    if (KEEPS_EDGES)
+        return nearest_whole(x);
+    let whole_from = 8388608.0;
+    return select(abs(x) < whole_from, copysign(exact_sub(exact_add(abs(x), whole_from), whole_from), x), x);
+}
+
+// c - a b without rounding the product, where that is close to c.
+float residual_of(float a, float b, float c)
+{
+    if (FUSES_MAD)
+        return mad(-a, b, c);
+    let a_high = leading_bits(a);
+    let a_low = exact_sub(a, a_high);
+    let b_high = leading_bits(b);
+    let b_low = exact_sub(b, b_high);
+    let residual = mad(-a_low, b_low, mad(-a_low, b_high, mad(-a_high, b_low, mad(-a_high, b_high, c))));
+    return select(abs(c) > 1e-30, residual, 0.0);  // Or some of its terms may have been flushed to zero.
+}
+
+// Correctly rounded, on GPUs that multiply by a reciprocal.
 float div(float a, float b)
 {
+    if (DIVIDES_EXACTLY)
+        return a / b;
     let scale = select(abs(b) > 8.5e37, 0.25, 1.0);  // The reciprocal of anything larger is subnormal.
     let numerator = a * scale;
     let divisor = b * scale;
     let reciprocal = 1.0 / divisor;
     let quotient = numerator * reciprocal;
-    let residual = mad(-quotient, divisor, numerator);
+    let residual = residual_of(quotient, divisor, numerator);
     let corrected = mad(residual, reciprocal, quotient);
     return select(and(residual != 0.0, is_finite(corrected)), corrected, quotient);
 }
@@ -53,7 +93,7 @@ float sqrt(float x)
 {
     let root = ::sqrt(x);
     let high = leading_bits(root);
-    let low = root - high;
+    let low = exact_sub(root, high);
     let residual = mad(-low, low, mad(-2.0 * high, low, mad(-high, high, x)));
     return select(and(x > 1e-30, x < 1e38), mad(residual, 0.5 / root, root), root);
 }
@@ -63,17 +103,14 @@ float fmod(float a, float b)
 {
     let x = asuint(a) & ~SIGN;
     let y = asuint(b) & ~SIGN;
-    if (or(x >= INFINITY_BITS, y - 1 >= INFINITY_BITS))
-        return not_a_number();
-    if (x < y)
-        return a;
     let top = ::max(x >> 23, 1);
     let bottom = ::max(y >> 23, 1);
-    let divisor = y - ((bottom - 1) << 23);
-    var rest = (x - ((top - 1) << 23)) % divisor;
-    for (int left = int(top - bottom); left > 0; left -= 8)
+    let divisor = ::max(y - ((bottom - 1) << 23), 1);
+    var rest = x - ((top - 1) << 23);
+    for (int left = int(top - bottom); left >= 0; left -= 8)
         rest = (rest << ::min(left, 8)) % divisor;
-    return copysign(float(rest) * power_of_two(-23) * asfloat(bottom << 23), a);
+    let size = exact_mul(float(rest) * power_of_two(-23), asfloat(bottom << 23));
+    return select(or(x >= INFINITY_BITS, y - 1 >= INFINITY_BITS), not_a_number(), select(x < y, a, copysign(size, a)));
 }
 
 float round_to_bfloat16(float x)
@@ -93,8 +130,10 @@ float round_to_half(float x)
 
 // Exponentials and logarithms
 
+float exp2(float x) { return KEEPS_EDGES ? ::exp2(x) : select(is_nan(x), x, ::exp2(x)); }
+
 // The n of x = n ln 2 + r. Where 2^n would leave the range of floats, r grows instead.
-float doublings(float x) { return clamp(round(x * LOG2_E), -126.0, 127.0); }
+float doublings(float x) { return clamp(nearest_whole(x * LOG2_E), -126.0, 127.0); }
 
 // For |r| <= 0.36.
 float expm1_near_zero(float r)
@@ -116,7 +155,7 @@ float expm1(float x)
 {
     let n = doublings(x);
     let scale = power_of_two(int(n));
-    let near = mad(scale, expm1_near_zero(mad(n, -LN2_LOW, mad(n, -LN2_HIGH, x))), scale - 1.0);
+    let near = mad(scale, expm1_near_zero(mad(n, -LN2_LOW, mad(n, -LN2_HIGH, x))), exact_sub(scale, 1.0));
     return select(abs(x) < 20.0, select(x == 0.0, x, near), exp(x) - 1.0);
 }
 
@@ -147,15 +186,15 @@ float with_log_limits(float x, float y)
 float log(float x)
 {
     float e;
-    let f = significand(x, e) - 1.0;
+    let f = exact_sub(significand(x, e), 1.0);
     let s = f / (2.0 + f);
-    return with_log_limits(x, mad(e, LN2_HIGH, f + mad(s, atanh_tail(s) - f, e * LN2_LOW)));
+    return with_log_limits(x, mad(e, LN2_HIGH, exact_add(f, mad(s, atanh_tail(s) - f, e * LN2_LOW))));
 }
 
 float log1p(float x)
 {
-    let sum = 1.0 + x;
-    let lost = x - (sum - 1.0);
+    let sum = exact_add(1.0, x);
+    let lost = exact_sub(x, exact_sub(sum, 1.0));
     return select(sum == 1.0, x, log(sum) + select(abs(x) < 1.0, lost / sum, 0.0));
 }
 
@@ -165,13 +204,14 @@ float split_log(float x, out float low)
     float e;
     let m = significand(x, e);
     let reciprocal = 1.0 / (m + 1.0);
-    let s = (m - 1.0) * reciprocal;
+    let f = exact_sub(m, 1.0);
+    let s = f * reciprocal;
     let s_high = leading_bits(s);
     let sum_high = leading_bits(m + 1.0);
-    let s_low = mad(-s_high, m - (sum_high - 1.0), mad(-s_high, sum_high, m - 1.0)) * reciprocal;
+    let s_low = mad(-s_high, exact_sub(m, sum_high - 1.0), mad(-s_high, sum_high, f)) * reciprocal;
     let tail = mad(s, atanh_tail(s), mad(e, LN2_LOW, 2.0 * s_low));
     let high = leading_bits(mad(e, LN2_HIGH, 2.0 * s_high) + tail);
-    low = mad(e, LN2_HIGH, -high) + 2.0 * s_high + tail;
+    low = exact_add(mad(2.0, s_high, mad(e, LN2_HIGH, -high)), tail);
     return high;
 }
 
@@ -193,26 +233,25 @@ float positive_pow(float x, float y)
     let log_high = split_log(x, log_low);
     let y_high = leading_bits(y);
     let high = y_high * log_high;
-    let low = mad(y - y_high, log_high, y * log_low);
-    let n = round((high + low) * LOG2_E);
+    let low = mad(exact_sub(y, y_high), log_high, y * log_low);
+    let n = nearest_whole((high + low) * LOG2_E);
     let first = int(n) >> 1;
-    let r = mad(n, -LN2_HIGH, high) + mad(n, -LN2_LOW, low);
-    let power = (1.0 + expm1_near_zero(r)) * power_of_two(first) * power_of_two(int(n) - first);
+    let r = exact_add(mad(n, -LN2_HIGH, high), mad(n, -LN2_LOW, low));
+    let power = exact_mul((1.0 + expm1_near_zero(r)) * power_of_two(first), power_of_two(int(n) - first));
     return select(abs(high) < 110.0, power, select(high > 0.0, infinity(), 0.0));
 }
 
 float pow(float x, float y)
 {
     let size = abs(x);
-    let whole = floor(y) == y;
+    let whole = ::floor(y) == y;
     let ordinary = asuint(size) - 1 < INFINITY_BITS - 1;
     let limit = select((size > 1.0) == (y > 0.0), infinity(), 0.0);
     var power = select(and(ordinary, is_finite(y)), positive_pow(size, y), select(size == 1.0, 1.0, limit));
-    if (and(whole, and(y > 0.0, floor(size) == size)))
-        power = round(power);
-    let even = floor(0.5 * y) == 0.5 * y;
-    if (is_negative(x))
-        power = select(whole, select(even, power, -power), select(ordinary, not_a_number(), power));
+    power = select(and(whole, and(y > 0.0, ::floor(size) == size)), nearest_whole(power), power);
+    let even = ::floor(0.5 * y) == 0.5 * y;
+    let mirrored = select(whole, select(even, power, -power), select(ordinary, not_a_number(), power));
+    power = select(is_negative(x), mirrored, power);
     return select(or(y == 0.0, x == 1.0), 1.0, select(or(isnan(x), isnan(y)), not_a_number(), power));
 }
 
@@ -246,28 +285,29 @@ float normal_cdf(float x)
 
 // Angles
 
-static const uint TWO_OVER_PI[8] = {
-    0, 0xa2f9836e, 0x4e441529, 0xfc2757d1, 0xf534ddc0, 0xdb629599, 0x3c439041, 0xfe5163ab,
-};
+// The 96 bits of 2 / pi from `start` on, counting from 32 before the point.
+uint3 bits_of_two_over_pi(uint start)
+{
+    let first = uint4(0, 0xa2f9836e, 0x4e441529, 0xfc2757d1);
+    let second = uint4(0xf534ddc0, 0xdb629599, 0x3c439041, 0xfe5163ab);
+    let words = words_from(choose(start < 128, first, second), second, start / 32);
+    return funnel(words.xyz, words.yzw, start % 32);
+}
 
 // Splits x >= 0 into quarter turns and what is left, between -pi/4 and pi/4.
 float reduce_angle(float x, out uint quarters)
 {
     if (x < 6000.0)
     {
-        let n = round(x * 0.636619772);
+        let n = nearest_whole(x * 0.636619772);
         quarters = uint(n);
         return mad(n, -6.2233722e-14, mad(n, 8.706138e-10, mad(n, 4.4535846e-06, mad(n, -1.57080078125, x))));
     }
     // Payne and Hanek's method: of the bits of 2 / pi, only these 96 bear on x modulo a turn.
     let m = (asuint(x) & 0x7fffff) | 0x800000;
-    let start = (asuint(x) >> 23 & 0xff) - 120;
-    uint window[3];
-    [ForceUnroll]
-    for (uint i = 0; i < 3; i++)
-        window[i] = funnel(TWO_OVER_PI[start / 32 + i], TWO_OVER_PI[start / 32 + i + 1], start % 32);
-    let low = m * window[1] + mul_high(m, window[2]);
-    let high = m * window[0] + mul_high(m, window[1]) + uint(low < m * window[1]);
+    let window = bits_of_two_over_pi((asuint(x) >> 23 & 0xff) - 120);
+    let low = m * window.y + mul_high(m, window.z);
+    let high = m * window.x + mul_high(m, window.y) + uint(low < m * window.y);
     quarters = (high + (1u << 29)) >> 30;
     let fraction = mad(float(low), power_of_two(-32), float(int(high - (quarters << 30))));
     return select(is_finite(x), fraction * (HALF_PI * power_of_two(-30)), not_a_number());

@@ -13,8 +13,22 @@ uint mul_high(uint a, uint b)
     };
 }
 
-// The word that starts `offset` bits into the pair.
-uint funnel(uint high, uint low, uint offset) { return high << offset | low >> 1 >> (31 - offset); }
+// The words that start `offset` bits into each pair.
+vector<uint, N> funnel<let N : int>(vector<uint, N> high, vector<uint, N> low, uint offset)
+{
+    return high << offset | low >> 1 >> (31 - offset);
+}
+
+// Before SPIR-V 1.4, each component needs a condition of its own.
+uint4 choose(bool condition, uint4 a, uint4 b) { return select(bool4(condition), a, b); }
+
+// Four of eight words, from the one at `offset` modulo 4.
+uint4 words_from(uint4 first, uint4 second, uint offset)
+{
+    let far = (offset & 2) != 0;
+    let four = choose(far, uint4(first.zw, second.xy), first);
+    return choose((offset & 1) != 0, uint4(four.yzw, select(far, second.z, second.x)), four);
+}
 
 // The first word of Philox 4x32-10 (Salmon and others, 2011).
 uint philox(uint c0, uint c1, uint c2, uint c3, uint key0, uint key1)

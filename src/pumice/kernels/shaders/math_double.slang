@@ -1,6 +1,7 @@
-// The functions of math.slang for doubles, of which Vulkan has only arithmetic, roots and rounding.
+// The functions of math.slang for doubles, of which Vulkan has only arithmetic and roots to rely on.
 //
-// These are plain series: float64 is asked for when accuracy matters, not speed. None needs 64-bit integers.
+// These are plain series, and all their arithmetic is marked exact: float64 is asked for when accuracy matters, not
+// speed. None needs 64-bit integers.
 
 import math_bits;
 
@@ -30,22 +31,28 @@ double scaled(double x, int n)
 double mad(double a, double b, double c) { return ::mad(a, b, c); }
 double min(double a, double b) { return select(or(a < b, isnan(a)), a, b); }
 double max(double a, double b) { return select(or(a > b, isnan(a)), a, b); }
-double floor(double x) { return spirv_asm { result:$$double = OpExtInst glsl450 Floor $x }; }
-double ceil(double x) { return spirv_asm { result:$$double = OpExtInst glsl450 Ceil $x }; }
-double trunc(double x) { return spirv_asm { result:$$double = OpExtInst glsl450 Trunc $x }; }
-double round(double x) { return spirv_asm { result:$$double = OpExtInst glsl450 RoundEven $x }; }
 double sqrt(double x) { return spirv_asm { result:$$double = OpExtInst glsl450 Sqrt $x }; }
 double rsqrt(double x) { return 1.0L / sqrt(x); }
 double div(double a, double b) { return a / b; }
 double fast_div(double a, double b) { return a / b; }
+double times_zero(double x) { return select(is_finite(x), copysign(0.0L, x), double_not_a_number()); }
+
+// Unless the processor has AVX-512, Mesa's software driver rounds doubles as if they were floats.
+double round(double x)
+{
+    let whole_from = 4503599627370496.0L;
+    return select(abs(x) < whole_from, copysign(abs(x) + whole_from - whole_from, x), x);
+}
+
+double floor(double x) { return select(round(x) > x, round(x) - 1.0L, round(x)); }
+double ceil(double x) { return -floor(-x); }
+double trunc(double x) { return copysign(floor(abs(x)), x); }
 
 // Exact: each round takes away the largest b 2^n that fits.
 double fmod(double a, double b)
 {
     let divisor = abs(b);
-    if (!is_finite(a) || !(divisor > 0.0L))
-        return double_not_a_number();
-    var rest = abs(a);
+    var rest = select(and(is_finite(a), divisor > 0.0L), abs(a), double_not_a_number());
     while (rest >= divisor)
     {
         let multiple = scaled(divisor, ::max(exponent_field(rest), 1) - ::max(exponent_field(divisor), 1));
@@ -58,6 +65,7 @@ double fmod(double a, double b)
 double expm1_near_zero(double r)
 {
     var series = 1.0L;
+    [ForceUnroll]
     for (int k = 14; k > 1; k--)
         series = mad(series, r / double(k), 1.0L);
     return series * r;
@@ -88,6 +96,7 @@ double split_log(double x, out double low)
     let sum_high = leading_bits(m + 1.0L);
     let s_low = mad(-s_high, m - (sum_high - 1.0L), mad(-s_high, sum_high, m - 1.0L)) / (m + 1.0L);
     var series = 0.0L;
+    [ForceUnroll]
     for (int k = 23; k > 1; k -= 2)
         series = (series + 2.0L / double(k)) * s * s;
     let tail = mad(s, series, mad(e, DOUBLE_LN2_LOW, 2.0L * s_low));
@@ -118,24 +127,19 @@ double log1p(double x)
 
 double pow(double x, double y)
 {
-    if (y == 0.0L || x == 1.0L)
-        return 1.0L;
     let size = abs(x);
-    let whole = floor(y) == y;
+    let whole = round(y) == y;
     let ordinary = and(size > 0.0L, is_finite(x));
-    if (isnan(x) || isnan(y) || (is_negative(x) && ordinary && !whole))
-        return double_not_a_number();
-    var power = select(size == 1.0L, 1.0L, select((size > 1.0L) == (y > 0.0L), double_infinity(), 0.0L));
-    if (ordinary && is_finite(y))
-    {
-        double log_low;
-        let log_high = split_log(size, log_low);
-        let y_high = leading_bits(y);
-        power = exp_of_sum(y_high * log_high, mad(y - y_high, log_high, y * log_low));
-    }
-    if (whole && y > 0.0L && floor(size) == size)
-        power = round(power);
-    return select(is_negative(x) && whole && floor(0.5L * y) != 0.5L * y, -power, power);
+    double log_low;
+    let log_high = split_log(size, log_low);
+    let y_high = leading_bits(y);
+    let limit = select(size == 1.0L, 1.0L, select((size > 1.0L) == (y > 0.0L), double_infinity(), 0.0L));
+    var power = exp_of_sum(y_high * log_high, mad(y - y_high, log_high, y * log_low));
+    power = select(and(ordinary, is_finite(y)), power, limit);
+    power = select(and(whole, and(y > 0.0L, round(size) == size)), round(power), power);
+    power = select(and(is_negative(x), and(whole, round(0.5L * y) != 0.5L * y)), -power, power);
+    let undefined = or(or(isnan(x), isnan(y)), and(is_negative(x), and(ordinary, !whole)));
+    return select(or(y == 0.0L, x == 1.0L), 1.0L, select(undefined, double_not_a_number(), power));
 }
 
 double tanh(double x)
@@ -144,54 +148,71 @@ double tanh(double x)
     return copysign(less / (less + 2.0L), x);
 }
 
-static const uint LONG_TWO_OVER_PI[39] = {
-    0x00000000, 0x00000000, 0xa2f9836e, 0x4e441529, 0xfc2757d1, 0xf534ddc0, 0xdb629599, 0x3c439041,
-    0xfe5163ab, 0xdebbc561, 0xb7246e3a, 0x424dd2e0, 0x06492eea, 0x09d1921c, 0xfe1deb1c, 0xb129a73e,
-    0xe88235f5, 0x2ebb4484, 0xe99c7026, 0xb45f7e41, 0x3991d639, 0x835339f4, 0x9c845f8b, 0xbdf9283b,
-    0x1ff897ff, 0xde05980f, 0xef2f118b, 0x5a0a6d1f, 0x6d367ecf, 0x27cb09b7, 0x4f463f66, 0x9e5fea2d,
-    0x7527bac7, 0xebe5f17b, 0x3d0739f7, 0x8a5292ea, 0x6bfb5fb1, 0x1f8d5d08, 0x56033046,
-};
+// Four words of 2 / pi, counting from 64 bits before the point.
+uint4 row_of_two_over_pi(uint row)
+{
+    var words = uint4(0x00000000, 0x00000000, 0xa2f9836e, 0x4e441529);
+    words = choose(row > 0, uint4(0xfc2757d1, 0xf534ddc0, 0xdb629599, 0x3c439041), words);
+    words = choose(row > 1, uint4(0xfe5163ab, 0xdebbc561, 0xb7246e3a, 0x424dd2e0), words);
+    words = choose(row > 2, uint4(0x06492eea, 0x09d1921c, 0xfe1deb1c, 0xb129a73e), words);
+    words = choose(row > 3, uint4(0xe88235f5, 0x2ebb4484, 0xe99c7026, 0xb45f7e41), words);
+    words = choose(row > 4, uint4(0x3991d639, 0x835339f4, 0x9c845f8b, 0xbdf9283b), words);
+    words = choose(row > 5, uint4(0x1ff897ff, 0xde05980f, 0xef2f118b, 0x5a0a6d1f), words);
+    words = choose(row > 6, uint4(0x6d367ecf, 0x27cb09b7, 0x4f463f66, 0x9e5fea2d), words);
+    words = choose(row > 7, uint4(0x7527bac7, 0xebe5f17b, 0x3d0739f7, 0x8a5292ea), words);
+    return choose(row > 8, uint4(0x6bfb5fb1, 0x1f8d5d08, 0x56033046, 0x00000000), words);
+}
+
+// One word of a long product, from its least significant on.
+uint multiply_word(uint word, uint2 factor, inout uint2 carry)
+{
+    let low = word * factor.x + carry.x;
+    let spill = mul_high(word, factor.x) + uint(low < carry.x);
+    let middle = word * factor.y + spill;
+    let sum = middle + carry.y;
+    carry = uint2(sum, mul_high(word, factor.y) + uint(middle < spill) + uint(sum < middle));
+    return low;
+}
 
 // Splits a finite x >= 0 into quarter turns and what is left, by Payne and Hanek's method.
 double reduce_angle(double x, out uint quarters)
 {
-    quarters = 0;
-    if (x < 0.785L)
-        return x;
     let m = uint2(words(x).x, (words(x).y & 0xfffff) | 0x100000);
     let start = uint(exponent_field(x) - 1013);
-    uint product[6] = {};  // Most significant first, modulo a turn.
-    for (int part = 0; part < 2; part++)
-    {
-        uint carry = 0;
-        for (int i = 5; i >= part; i--)
-        {
-            let word = funnel(LONG_TWO_OVER_PI[start / 32 + i], LONG_TWO_OVER_PI[start / 32 + i + 1], start % 32);
-            let low = word * m[part] + carry;
-            product[i - part] += low;
-            carry = mul_high(word, m[part]) + uint(low < carry) + uint(product[i - part] < low);
-        }
-    }
-    quarters = (product[0] + (1u << 29)) >> 30;
-    var fraction = double(int(product[0] - (quarters << 30)));
-    for (int i = 1; i < 4; i++)
-        fraction += scaled(double(product[i]), -32 * i);
-    return scaled(fraction, -30) * DOUBLE_HALF_PI;
+    let middle_row = row_of_two_over_pi(start / 128 + 1);
+    let first = words_from(row_of_two_over_pi(start / 128), middle_row, start / 32);
+    let second = words_from(middle_row, row_of_two_over_pi(start / 128 + 2), start / 32);
+    // Only these six words bear on x modulo a turn.
+    let leading_words = funnel(first, uint4(first.yzw, second.x), start % 32);
+    let last_words = funnel(second.xy, second.yz, start % 32);
+    var carry = uint2(0);
+    multiply_word(last_words.y, m, carry);
+    multiply_word(last_words.x, m, carry);
+    uint4 product;
+    [ForceUnroll]
+    for (int i = 3; i >= 0; i--)
+        product[i] = multiply_word(leading_words[i], m, carry);
+    let small = x < 0.785L;
+    quarters = select(small, 0u, (product.x + (1u << 29)) >> 30);
+    let word = 1.0L / 4294967296.0L;
+    let leading = mad(double(product.y), word, double(int(product.x - (quarters << 30))));
+    let fraction = mad(mad(double(product.w), word, double(product.z)), word * word, leading);
+    return select(small, x, fraction * (4.0L * word * DOUBLE_HALF_PI));
 }
 
 // sin(|x| + shift pi / 2)
 double shifted_sin(double x, uint shift)
 {
-    if (!is_finite(x))
-        return double_not_a_number();
     uint quarters;
     let r = reduce_angle(abs(x), quarters);
     quarters += shift;
     let cosine = int(quarters & 1);
     var series = 1.0L;
-    for (int k = 19 - cosine; k > 1; k -= 2)
-        series = 1.0L - series * r * r / double(k * (k - 1));
-    return select(cosine == 1, series, series * r) * select((quarters & 2) == 0, 1.0L, -1.0L);
+    [ForceUnroll]
+    for (int k = 19; k > 1; k -= 2)
+        series = 1.0L - series * (r * r) / double((k - cosine) * (k - cosine - 1));
+    let sine = select(cosine == 1, series, series * r) * select((quarters & 2) == 0, 1.0L, -1.0L);
+    return select(is_finite(x), sine, double_not_a_number());
 }
 
 double sin(double x) { return shifted_sin(x, 0) * select(is_negative(x), -1.0L, 1.0L); }
@@ -205,6 +226,7 @@ double atan2(double y, double x)
     let turned = t > 0.4142L;
     let u = select(turned, (t - 1.0L) / (t + 1.0L), t);
     var series = 0.0L;
+    [ForceUnroll]
     for (int k = 43; k > 0; k -= 2)
         series = 1.0L / double(k) - series * u * u;
     let octant = mad(series, u, select(turned, 0.5L * DOUBLE_HALF_PI, 0.0L));
