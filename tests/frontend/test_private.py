@@ -10,12 +10,28 @@ from pumice.frontend import private
 
 aten = torch.ops.aten
 
+
+def seen_by_dynamo(fact):
+    """`fact(placeholder, example)` for a layer's weight and for its input."""
+    found = {}
+
+    def backend(graph, examples):
+        for node, x in zip(graph.graph.find_nodes(op="placeholder"), examples, strict=True):
+            found[x.dim()] = fact(node, x)
+        return graph
+
+    torch.compile(torch.nn.Sequential(torch.nn.Linear(1, 1, bias=False)), backend=backend)(torch.ones(1))
+    return found[2], found[1]
+
+
 # What shows that each of the module's functions works.
 PROBES = {
     "schema": lambda: private.schema(aten.add_.Tensor).is_mutable,
     "forget_dispatch": lambda: private.forget_dispatch(aten.lstm.input) is None,
     "version": lambda: private.version(torch.zeros(1).add_(1)) == 1,
     "base": lambda: private.base((x := torch.zeros(2))[1:]) is x,
+    "is_static": lambda: seen_by_dynamo(lambda _, x: private.is_static(x)) == (True, False),
+    "is_of_module": lambda: seen_by_dynamo(lambda node, _: private.is_of_module(node)) == (True, False),
     "guards_code": lambda: private.guards_code(torch.export.export(torch.nn.ReLU(), (torch.ones(1),))) == [],
 }
 FUNCTIONS = [

@@ -11,19 +11,41 @@ import torch
 from pumice.errors import LoweringError
 
 NAMES = {
+    "DisableTorchFunctionSubclass": "torch._C:DisableTorchFunctionSubclass",
     "DispatchKey": "torch._C:DispatchKey",
+    "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
     "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
     "HigherOrderOperator": "torch._ops:HigherOrderOperator",
     "OpOverload": "torch._ops:OpOverload",
     "OpOverloadPacket": "torch._ops:OpOverloadPacket",
+    "PlainAOTInput": "torch._functorch._aot_autograd.descriptors:PlainAOTInput",
+    "PythonPrinter": "torch.utils._sympy.printers:PythonPrinter",
     "PythonReferenceAnalysis": "torch.utils._sympy.reference:PythonReferenceAnalysis",
+    "RestartAnalysis": "torch._dynamo.exc:RestartAnalysis",
+    "SubclassGetAttrAOTInput": "torch._functorch._aot_autograd.descriptors:SubclassGetAttrAOTInput",
+    "TracingContext": "torch._guards:TracingContext",
     "ValueRanges": "torch.utils._sympy.value_ranges:ValueRanges",
+    "aot_module_simplified": "torch._functorch.aot_autograd:aot_module_simplified",
+    "bound_sympy": "torch.utils._sympy.value_ranges:bound_sympy",
+    "buffer_registration_hooks": "torch.nn.modules.module:_global_buffer_registration_hooks",
     "decomposition_table": "torch._decomp:decomposition_table",
+    "dynamo_config": "torch._dynamo:config",
     "fake_implementations": "torch._subclasses.fake_impls:op_implementations_dict",
+    "functorch_config": "torch._functorch.config",
     "get_decompositions": "torch._decomp:get_decompositions",
+    "graph_break_errors": "torch._dynamo.exc:exceptions_allowed_to_be_fallback",
+    "graph_compile": "torch._functorch._aot_autograd.graph_compile",
     "has_kernel": "torch._C:_dispatch_has_kernel",
     "is_fake": "torch._subclasses.fake_tensor:is_fake",
+    "is_wrapper": "torch.utils._python_dispatch:is_traceable_wrapper_subclass",
+    "make_boxed_func": "torch._functorch.aot_autograd:make_boxed_func",
+    "map_with_shapes": "torch.export.dynamic_shapes:_tree_map_with_path",
+    "neg_view": "torch:_neg_view",
+    "override_composites": "torch.export.exported_program:_override_composite_implicit_decomp",
+    "set_grad_enabled": "torch._C:_set_grad_enabled",
+    "split_decompositions": "torch.export.exported_program:_split_decomp_table_to_cia_and_python_decomp",
     "sympy_interp": "torch.utils._sympy.interp:sympy_interp",
+    "tensorify": "torch._functorch._aot_autograd.graph_compile:tensorify_python_scalars",
 }
 
 
@@ -62,3 +84,13 @@ def base(tensor: torch.Tensor) -> torch.Tensor | None:
 def guards_code(program: torch.export.ExportedProgram) -> list[str]:
     """What export assumed of the inputs, as Python expressions. Unlike its symbolic guards, these are saved."""
     return program._guards_code
+
+
+def is_static(x: object) -> bool:
+    """Whether Dynamo found a tensor in a module, or was told that it stays where it is."""
+    return bool(getattr(x, "_dynamo_static_input_type", None))
+
+
+def is_of_module(placeholder: torch.fx.Node) -> bool:
+    """Whether Dynamo reaches an input of its graph through a module."""
+    return bool(placeholder.meta["grapharg"].source.guard_source.is_unspecialized_nn_module())
