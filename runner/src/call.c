@@ -9,7 +9,7 @@ typedef struct {
     pool memory;
     pumice_tensor *tensors; /* One for each value. Its data is NULL until it exists. */
     int64_t *symbols;
-    const origin *overflow; /* The first that happened. */
+    const overflow *overflow; /* The first that happened. */
     pumice_error *error;
 } call;
 
@@ -51,6 +51,19 @@ static bool solve(call *c, const symbol *size, int64_t *out)
                      c->owner->values.at[size->value].name, extent, place, allowed);
 }
 
+/* Tensors here are row-major, which is all that a model that depends on its input's strides can be given. */
+static bool check_strides(call *c, const value *spec, const pumice_tensor *tensor)
+{
+    int64_t stride = 1;
+    for (size_t dim = bytes_in(tensor) ? spec->strides.count : 0; dim--; stride *= tensor->shape[dim])
+        if (tensor->shape[dim] > 1 && pm_evaluate(&spec->strides.at[dim], c->symbols) != stride)
+            return BAD_INPUT(c,
+                             "The model depends on the strides of '%s', and was compiled for one that is not "
+                             "row-major. Compile it with a contiguous example.",
+                             spec->name);
+    return true;
+}
+
 /* After the arguments or a segment's results have come to exist. */
 static bool bind(call *c, const size_t *fresh, size_t count)
 {
@@ -67,6 +80,7 @@ static bool bind(call *c, const size_t *fresh, size_t count)
                                  wanted, tensor->shape[dim]);
         if (spec->size && number_in(tensor) != (wanted = pm_evaluate(spec->size, c->symbols)))
             return BAD_INPUT(c, "'%s' must be %" PRId64 ", not %" PRId64 ".", spec->name, wanted, number_in(tensor));
+        TRY(check_strides(c, spec, tensor));
     }
     FOR (const check, condition, c->owner->conditions)
         if (!pm_evaluate(&condition->size, c->symbols))
@@ -77,6 +91,10 @@ static bool bind(call *c, const size_t *fresh, size_t count)
 static bool accept(call *c, const pumice_tensor *inputs, size_t count)
 {
     const method *owner = c->owner;
+    TRY(TAKE(c->tensors, &c->memory, owner->values.count, c->error));
+    TRY(TAKE(c->symbols, &c->memory, owner->symbols.count, c->error));
+    for (size_t i = 0; i < owner->symbols.count; i++)
+        c->symbols[i] = UNKNOWN;
     if (count != owner->inputs.count || (count && !inputs))
         return BAD_INPUT(c, "%s takes %zu inputs, but was given %zu.", owner->name, owner->inputs.count,
                          inputs ? count : 0);
@@ -248,25 +266,38 @@ static bool finish(call *c, pumice_tensor **results)
     return true;
 }
 
+/* If no variant takes the inputs either, the error is the method's own. */
+static bool choose_variant(call *c, const pumice_tensor *inputs, size_t count)
+{
+    const method *own = c->owner;
+    pumice_error *error = c->error, ignored = {0};
+    bool accepted = accept(c, inputs, count);
+    c->error = &ignored;
+    for (size_t i = 0; !accepted && i < own->variants.count; i++) {
+        c->owner = &own->variants.at[i];
+        accepted = accept(c, inputs, count);
+    }
+    c->error = accepted ? pm_enter(error, NULL) : error;
+    return accepted;
+}
+
+static bool check_supported(call *c)
+{
+    return !c->owner->host_operator || FAIL(c->error, PUMICE_UNSUPPORTED,
+                                            "%s runs %s on the host, which needs the Python runtime. Compile with "
+                                            "fallback=\"error\" to see what keeps it off the GPU.",
+                                            c->owner->name, c->owner->host_operator);
+}
+
 static bool run(call *c, const pumice_tensor *inputs, size_t input_count, pumice_tensor **results)
 {
-    const method *owner = c->owner;
     gpu *g = &c->p->gpu;
-    if (owner->host_operator)
-        return FAIL(c->error, PUMICE_UNSUPPORTED,
-                    "%s runs %s on the host, which needs the Python runtime. Compile with "
-                    "fallback=\"error\" to see what keeps it off the GPU.",
-                    owner->name, owner->host_operator);
-    TRY(pm_check(g, g->lost ? VK_ERROR_DEVICE_LOST : VK_SUCCESS, "run the program", c->error));
-    TRY(TAKE(c->tensors, &c->memory, owner->values.count, c->error));
-    TRY(TAKE(c->symbols, &c->memory, owner->symbols.count, c->error));
-    for (size_t i = 0; i < owner->symbols.count; i++)
-        c->symbols[i] = UNKNOWN;
-    TRY(accept(c, inputs, input_count));
+    TRY(check_supported(c) && pm_check(g, g->lost ? VK_ERROR_DEVICE_LOST : VK_SUCCESS, "run the program", c->error));
+    TRY(choose_variant(c, inputs, input_count) && check_supported(c));
 
     bool at_risk = state_is_at_risk(c), done = true;
     TRY(!at_risk || copy_state(c->p, false, c->error));
-    FOR (const segment, stage, owner->segments)
+    FOR (const segment, stage, c->owner->segments)
         done = done && run_segment(c, stage);
     done = done && finish(c, results);
     if (!done && at_risk && !g->lost)
@@ -274,14 +305,19 @@ static bool run(call *c, const pumice_tensor *inputs, size_t input_count, pumice
     return done;
 }
 
-static void note_overflow(pumice_program *p, const origin *site)
+static void note_overflow(pumice_program *p, const overflow *site)
 {
     *p->warning = '\0';
-    if (site)
-        pm_append(p->warning, sizeof p->warning,
-                  "%s%s%s made a value that is too large for float16, so the results may be wrong. Compile with "
-                  "keep_fp32=['%s'], or with precision='fp32'.",
-                  site->op, *site->source ? " at " : "", site->source, *site->module ? site->module : site->op);
+    if (!site)
+        return;
+    pm_append(p->warning, sizeof p->warning, "%s%s%s", site->op, *site->source ? " at " : "", site->source);
+    if (*site->module)
+        pm_append(p->warning, sizeof p->warning, " (in %s)", site->module);
+    pm_append(p->warning, sizeof p->warning,
+              " has a value that is too large for float16, so the results may be wrong. Compile with keep_fp32=[");
+    EACH (name, site->keep_fp32)
+        pm_append(p->warning, sizeof p->warning, "'%s'%s", name->text, name->next ? ", " : "");
+    pm_append(p->warning, sizeof p->warning, "], or with precision='fp32'.");
 }
 
 pumice_status pumice_run(pumice_program *p, const char *name, const pumice_tensor *inputs, size_t input_count,

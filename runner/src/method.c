@@ -28,10 +28,13 @@ static void read_symbol(reader *r, const json *source, symbol *out, size_t value
 
 static void read_value(reader *r, const json *source, value *out, scope in)
 {
-    pm_only(r, source, " name dtype shape number size blob ");
+    pm_only(r, source, " name dtype shape number size blob strides ");
     out->name = pm_required(r, source, "name", JSON_STRING)->text;
     out->dtype = pm_read_dtype(r, pm_member(source, "dtype"));
     READ_LIST(r, out->shape, pm_required(r, source, "shape", JSON_ARRAY), pm_read_size, in);
+    READ_LIST(r, out->strides, pm_optional(r, source, "strides", JSON_ARRAY), pm_read_size, in);
+    if (out->strides.count && out->strides.count != out->shape.count)
+        (void)DAMAGED(r->error, "'%.60s' has strides that do not fit it.", out->name);
     if (pm_member(source, "size") && TAKE(out->size, r->memory, 1, r->error))
         pm_read_size(r, pm_member(source, "size"), out->size, in);
     if (pm_member(source, "blob"))
@@ -61,7 +64,7 @@ static void read_window(reader *r, const json *source, window *out, scope in)
 
 static void read_dispatch(reader *r, const json *source, dispatch *out, scope in)
 {
-    pm_only(r, source, " kernel windows constants groups barrier guard indirect origins flops ");
+    pm_only(r, source, " kernel windows constants groups barrier guard indirect origins flops work steps_at_once ");
     out->kernel = (size_t)pm_below(r, pm_member(source, "kernel"), in.plan->kernels.count, "a kernel's number");
     READ_LIST(r, out->windows, pm_required(r, source, "windows", JSON_ARRAY), read_window, in);
     READ_LIST(r, out->constants, pm_required(r, source, "constants", JSON_ARRAY), pm_read_size, in);
@@ -69,13 +72,17 @@ static void read_dispatch(reader *r, const json *source, dispatch *out, scope in
     out->barrier = pm_required(r, source, "barrier", JSON_BOOL)->integer;
     read_size_or(r, source, "guard", 1, &out->guard, in);
     read_size_or(r, source, "flops", 0, &out->flops, in);
+    read_size_or(r, source, "work", -1, &out->work, in);
+    if (pm_member(source, "steps_at_once"))
+        out->steps_at_once = (uint32_t)pm_below(r, pm_member(source, "steps_at_once"), INT32_MAX, "steps_at_once");
     if (pm_member(source, "indirect") && TAKE(out->indirect, r->memory, 1, r->error))
         read_window(r, pm_member(source, "indirect"), out->indirect, in);
     if (!is_sound(r))
         return;
     const kernel *code = &in.plan->kernels.at[out->kernel];
     bool fits = out->windows.count == code->bindings && out->constants.count == code->constants &&
-                out->groups.count == 3 && !(out->indirect && is_image(out->indirect->space));
+                out->groups.count == 3 && !(out->indirect && is_image(out->indirect->space)) &&
+                !(out->steps_at_once && (code->constants < 2 || out->indirect));
     for (size_t i = 0; fits && i < code->bindings; i++) {
         const window *bound = &out->windows.at[i];
         fits = code->kinds[i] == (!is_image(bound->space) ? STORAGE_BUFFER
@@ -93,12 +100,16 @@ static void read_check(reader *r, const json *source, check *out, scope in)
     read_size_or(r, source, in.segment ? "bound" : "holds", 0, &out->size, in);
 }
 
-static void read_origin(reader *r, const json *source, origin *out, const char *keys)
+static void read_overflow(reader *r, const json *source, overflow *out, const char *keys)
 {
     pm_only(r, source, keys);
-    out->op = pm_required(r, source, "op", JSON_STRING)->text;
-    out->source = pm_optional(r, source, "source", JSON_STRING)->text;
-    out->module = pm_optional(r, source, "module", JSON_STRING)->text;
+    const json *origin = pm_required(r, source, "origin", JSON_OBJECT);
+    out->op = pm_required(r, origin, "op", JSON_STRING)->text;
+    out->source = pm_optional(r, origin, "source", JSON_STRING)->text;
+    out->module = pm_optional(r, origin, "module", JSON_STRING)->text;
+    out->keep_fp32 = pm_required(r, source, "keep_fp32", JSON_ARRAY);
+    EACH (name, out->keep_fp32)
+        pm_expect(r, name, JSON_STRING, "a name in keep_fp32");
 }
 
 static void read_segment(reader *r, const json *source, segment *out, scope in)
@@ -111,7 +122,7 @@ static void read_segment(reader *r, const json *source, segment *out, scope in)
     READ_LIST(r, out->images, pm_optional(r, source, "images", JSON_ARRAY), pm_read_image, in);
     READ_LIST(r, out->dispatches, pm_required(r, source, "dispatches", JSON_ARRAY), read_dispatch, in);
     READ_LIST(r, out->checks, pm_optional(r, source, "checks", JSON_ARRAY), read_check, in);
-    READ_LIST(r, out->overflows, pm_optional(r, source, "overflows", JSON_ARRAY), read_origin, " op source module ");
+    READ_LIST(r, out->overflows, pm_optional(r, source, "overflows", JSON_ARRAY), read_overflow, " origin keep_fp32 ");
     out->late_checks = pm_optional(r, source, "late_checks", JSON_BOOL)->integer;
 }
 
@@ -129,24 +140,26 @@ static void read_write_back(reader *r, const json *source, write_back *out, scop
 
 void pm_read_method(reader *r, const json *source, method *out, scope in)
 {
+    const json *variants = pm_optional(r, source, "variants", JSON_ARRAY);
+    if (in.method && variants->count)
+        (void)DAMAGED(r->error, "a variant has variants.");
     in.method = out;
-    pm_only(r, source, " name values arguments inputs results outputs stages symbols conditions write_backs ");
+    pm_only(r, source, " name values arguments inputs results outputs stages symbols conditions write_backs variants ");
     out->name = pm_required(r, source, "name", JSON_STRING)->text;
     const json *stages = pm_required(r, source, "stages", JSON_ARRAY);
-    EACH (stage, stages) {
-        if (pm_member(stage, "origin")) {
+    EACH (stage, stages)
+        if (!out->host_operator && pm_member(stage, "origin"))
             out->host_operator = pm_required(r, pm_member(stage, "origin"), "op", JSON_STRING)->text;
-            return;
-        }
-    }
     const json *values = pm_required(r, source, "values", JSON_ARRAY);
     READ_LIST(r, out->symbols, pm_optional(r, source, "symbols", JSON_ARRAY), read_symbol, values->count);
     READ_LIST(r, out->values, values, read_value, in);
     READ_LIST(r, out->inputs, pm_required(r, source, "inputs", JSON_ARRAY), read_index, in);
     READ_LIST(r, out->outputs, pm_required(r, source, "outputs", JSON_ARRAY), read_index, in);
-    READ_LIST(r, out->segments, stages, read_segment, in);
+    if (!out->host_operator)
+        READ_LIST(r, out->segments, stages, read_segment, in);
     READ_LIST(r, out->conditions, pm_optional(r, source, "conditions", JSON_ARRAY), read_check, in);
     READ_LIST(r, out->write_backs, pm_optional(r, source, "write_backs", JSON_ARRAY), read_write_back, in);
+    READ_LIST(r, out->variants, variants, pm_read_method, in);
     for (size_t i = 0; is_sound(r) && i < out->symbols.count; i++) {
         const symbol *size = &out->symbols.at[i];
         const value *from = &out->values.at[size->value];

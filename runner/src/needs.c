@@ -56,15 +56,13 @@ static void compare_memory(const gpu *g, const plan *candidate, lack *out)
         block_size = MAX(block_size, each->size);
     FOR (const image_form, each, candidate->images)
         rows = MAX(rows, rows_of(each));
-    FOR (const method, owner, candidate->methods) {
-        FOR (const segment, stage, owner->segments) {
-            FOR (const image_form, each, stage->images)
-                rows = MAX(rows, rows_of(each));
-            FOR (const dispatch, step, stage->dispatches)
-                FOR (const window, each, step->windows)
-                    if (each->size.op == CONSTANT && !is_image(each->space) && step->guard.op == CONSTANT)
-                        window_size = MAX(window_size, each->size.value);
-        }
+    FOR (const segment *, stage, candidate->segments) {
+        FOR (const image_form, each, (*stage)->images)
+            rows = MAX(rows, rows_of(each));
+        FOR (const dispatch, step, (*stage)->dispatches)
+            FOR (const window, each, step->windows)
+                if (each->size.op == CONSTANT && !is_image(each->space) && step->guard.op == CONSTANT)
+                    window_size = MAX(window_size, each->size.value);
     }
     compare(out, block_size, g->largest_buffer, "bytes in a buffer");
     compare(out, (uint64_t)window_size, limits->maxStorageBufferRange, "bytes in a binding");

@@ -129,6 +129,29 @@ void pm_read_image(reader *r, const json *source, image_form *out, scope in)
     }
 }
 
+/* Counts them, and lists them too once there is room. */
+static void gather_segments(plan *out, const method *owner)
+{
+    FOR (const segment, each, owner->segments) {
+        if (out->segments.at)
+            out->segments.at[out->segments.count] = each;
+        out->segments.count++;
+    }
+    FOR (const method, variant, owner->variants)
+        gather_segments(out, variant);
+}
+
+static bool list_segments(reader *r, plan *out)
+{
+    FOR (const method, each, out->methods)
+        gather_segments(out, each);
+    TRY(TAKE(out->segments.at, r->memory, out->segments.count, r->error));
+    out->segments.count = 0;
+    FOR (const method, each, out->methods)
+        gather_segments(out, each);
+    return true;
+}
+
 void pm_read_plan(reader *r, const json *source, plan *out, const bundle *files)
 {
     scope in = {.bundle = files, .plan = out};
@@ -141,6 +164,6 @@ void pm_read_plan(reader *r, const json *source, plan *out, const bundle *files)
     READ_LIST(r, out->methods, pm_required(r, source, "methods", JSON_ARRAY), pm_read_method, in);
     FOR (const kernel, each, out->kernels)
         out->needed_features |= each->features;
-    if (!out->methods.count)
+    if (list_segments(r, out) && !out->methods.count)
         (void)DAMAGED(r->error, "a plan has no method.");
 }

@@ -97,7 +97,8 @@ typedef struct {
     LIST(window) windows;
     LIST(expression) constants, groups;
     bool barrier;
-    expression guard, flops;
+    expression guard, flops, work; /* Negative work is not known. */
+    uint32_t steps_at_once;
     window *indirect;
 } dispatch;
 
@@ -108,7 +109,8 @@ typedef struct {
 
 typedef struct {
     const char *op, *source, *module;
-} origin;
+    const json *keep_fp32; /* Strings. */
+} overflow;
 
 typedef struct {
     LIST(size_t) inputs, outputs;
@@ -116,14 +118,14 @@ typedef struct {
     LIST(image_form) images;
     LIST(dispatch) dispatches;
     LIST(check) checks;
-    LIST(origin) overflows;
+    LIST(overflow) overflows;
     bool late_checks;
 } segment;
 
 typedef struct {
     const char *name;
     pumice_dtype dtype;
-    LIST(expression) shape;
+    LIST(expression) shape, strides;
     expression *size;
     const blob *blob;
 } value;
@@ -139,15 +141,16 @@ typedef struct {
     size_t input, value;
 } write_back;
 
-typedef struct {
+typedef struct method {
     const char *name;
-    const char *host_operator; /* The first, if it has any. It is then read no further. */
+    const char *host_operator; /* The first, if it has any. Its stages are then not read. */
     LIST(symbol) symbols;
     LIST(value) values;
     LIST(size_t) inputs, outputs;
     LIST(segment) segments;
     LIST(check) conditions;
     LIST(write_back) write_backs;
+    LIST(struct method) variants;
 } method;
 
 typedef struct {
@@ -164,6 +167,7 @@ typedef struct {
     LIST(block) weights, state;
     LIST(image_form) images;
     LIST(method) methods;
+    LIST(const segment *) segments; /* Of all methods and their variants. */
 } plan;
 
 typedef struct {

@@ -40,13 +40,11 @@ static bool size_lists(pumice_program *p, pumice_error *error)
 {
     const plan *chosen = p->plan;
     size_t arenas = 0, inputs = 0, outputs = 0, images = 0;
-    FOR (const method, owner, chosen->methods) {
-        FOR (const segment, stage, owner->segments) {
-            arenas = MAX(arenas, stage->arenas.count);
-            inputs = MAX(inputs, stage->inputs.count);
-            outputs = MAX(outputs, stage->outputs.count);
-            images = MAX(images, stage->images.count);
-        }
+    FOR (const segment *, stage, chosen->segments) {
+        arenas = MAX(arenas, (*stage)->arenas.count);
+        inputs = MAX(inputs, (*stage)->inputs.count);
+        outputs = MAX(outputs, (*stage)->outputs.count);
+        images = MAX(images, (*stage)->images.count);
     }
     for (size_t kind = 0; kind < COUNT(p->images); kind++)
         TRY(SIZE_LIST(p, p->images[kind], images, error));

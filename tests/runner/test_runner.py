@@ -5,6 +5,7 @@ import os
 import random
 import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from torch.export import Dim
 
 import pumice
 from pumice.plan.container import write_bundle
+from pumice.plan.model import Segment, Space
 from pumice.plan.target import Limits, Target
 from pumice.runtime import Program
 from tests.plan.test_container import assign, places, rewrite
@@ -168,10 +170,31 @@ def test_an_overflow_is_a_warning_for_that_call_alone(run):
     run(loud, "--repeat", "2", "-o", "o", "--then", ONES, "--then", loud[::-1].copy())
     warnings = [line for line in run.printed.splitlines() if "warning" in line]
     assert len(warnings) == 2
-    assert "warning: aten.mm.default at model.py:3 made" in warnings[0]
-    assert "keep_fp32=['layers.2']" in warnings[0]
-    assert "keep_fp32=['aten.exp.default']" in warnings[1]
+    assert "warning: aten.mm.default at model.py:3 (in b) has" in warnings[0]
+    assert "keep_fp32=['b', 'head']" in warnings[0]
+    assert "keep_fp32=['aten.exp']" in warnings[1]
     np.testing.assert_array_equal(run.outputs("o")[0], loud)
+
+
+def test_a_variant_takes_the_sizes_that_its_method_refuses(run):
+    general, (symbol,) = plans.twice_plus(), plans.twice_plus().symbols
+    once = Segment((0, 1), (2,), (), (plans.dispatch(plans.ADD, *plans.TWO_INPUTS, plans.write(Space.OUTPUT)),))
+    variant = replace(general, name="forward[1]", symbols=(replace(symbol, low=1, high=1),), stages=(once,))
+    write_bundle(plans.bundle(replace(general, symbols=(replace(symbol, low=2),), variants=(variant,))), run.model)
+    run(
+        ONES[:1], ONES[:1], "-o", "a", "--then", ONES, ONES, "-o", "b", "--then", ONES[:0], ONES[:0], status=INPUT_ERROR
+    )
+    assert [run.outputs(name)[0].tolist() for name in "ab"] == [[2], [3] * 8]
+    assert "size 0 in dimension 0, but the program was compiled for 2 or more" in run.printed
+
+
+def test_a_model_that_needs_other_strides_is_refused(run):
+    method = plans.twice_plus()
+    write_bundle(
+        plans.bundle(replace(method, values=(replace(method.values[0], strides=(2,)), *method.values[1:]))), run.model
+    )
+    run(ONES[:1], ONES[:1], "-o", "o", "--then", ONES, ONES, status=INPUT_ERROR)
+    assert (run.outputs("o")[0].tolist(), "strides of 'x'" in run.printed) == ([3], True)
 
 
 @pytest.mark.parametrize("n", [0, 3])

@@ -18,6 +18,7 @@ from pumice.plan.model import (
     Kernel,
     Method,
     Origin,
+    Overflow,
     Placement,
     Plan,
     Segment,
@@ -80,6 +81,9 @@ def write(space, buffer=0, size=BYTES, offset=0):
     return Window(space, buffer, offset, size, writes=True)
 
 
+TWO_INPUTS = read(Space.INPUT, 0), read(Space.INPUT, 1)
+
+
 def dispatch(kernel, *windows, n="n", barrier=False, **fields):
     groups = (SizeOp("min", (n, 64)), 1, 1)
     origins = (Origin(f"test.{list(_KERNELS)[kernel]}", "model.py:7"),)
@@ -109,7 +113,7 @@ def with_plan(original, **changes):
 
 def twice_plus(*, barrier=True, flops=0):
     """(x + y) + x, through the arena."""
-    x, y = read(Space.INPUT, 0), read(Space.INPUT, 1)
+    x, y = TWO_INPUTS
     first = dispatch(ADD, x, y, write(Space.ARENA), flops=flops)
     second = dispatch(ADD, read(Space.ARENA), x, write(Space.OUTPUT), barrier=barrier, flops=flops)
     return method("forward", [DType.F32] * 3, Segment((0, 1), (2,), (BYTES,), (first, second)))
@@ -148,7 +152,8 @@ def accumulate_then_look_up(*, segments):
 
 def overflowing():
     """x, through two segments, in which each of four elements is a site of its own."""
-    sites = (Origin("aten.exp.default"), *(Origin("aten.mm.default", "model.py:3", f"layers.{n}") for n in (1, 2, 3)))
+    layers = (Overflow(Origin("aten.mm.default", "model.py:3", name), (name, "head")) for name in "abc")
+    sites = (Overflow(Origin("aten.exp.default"), ("aten.exp",)), *layers)
     copy = dispatch(NARROW, read(Space.INPUT), write(Space.OUTPUT), write(Space.STATUS, size=STATUS_BYTES))
     return method("forward", [DType.F32] * 3, *(Segment((n,), (n + 1,), (), (copy,), overflows=sites) for n in (0, 1)))
 

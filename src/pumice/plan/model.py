@@ -139,6 +139,14 @@ class Check:
 
 
 @dataclass(frozen=True)
+class Overflow:
+    """A place where a value may be too large for a half."""
+
+    origin: Origin
+    keep_fp32: tuple[str, ...]  # A value of that option under which it cannot happen.
+
+
+@dataclass(frozen=True)
 class Segment:
     """A run of GPU work. Its inputs and outputs number `Method.values`, each a row-major buffer of its own."""
 
@@ -149,7 +157,7 @@ class Segment:
     checks: tuple[Check, ...] = ()
     late_checks: bool = False  # A check can fail after state was written, so the runtime keeps a copy to go back to.
     images: tuple[Image, ...] = ()  # Scratch, like the arenas.
-    overflows: tuple[Origin, ...] = ()  # Where a value may be too large to store as a half, the earliest first.
+    overflows: tuple[Overflow, ...] = ()  # The earliest first.
 
 
 @dataclass(frozen=True)

@@ -4,20 +4,21 @@ import inspect
 import warnings
 
 from pumice.errors import PumiceWarning
-from pumice.plan.model import Origin
+from pumice.plan.model import Overflow
 
 _LIBRARIES = ("pumice", "torch")  # Under torch.compile, PyTorch stands between the caller and us.
 
 
-def warn_of_overflow(origin: Origin) -> None:
+def warn_of_overflow(overflow: Overflow) -> None:
     """The warning belongs to the line that called the program."""
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_back and frame.f_globals.get("__name__", "pumice").partition(".")[0] in _LIBRARIES:
         frame, level = frame.f_back, level + 1
-    where = " at ".join(filter(None, (origin.op, origin.source)))
+    origin = overflow.origin
+    where = " at ".join(filter(None, (origin.op, origin.source))) + (f" (in {origin.module})" if origin.module else "")
     warnings.warn(
-        f"{where} made a value that is too large for float16, so the results may be wrong. Compile with "
-        f"keep_fp32=[{origin.module or origin.op!r}], or with precision='fp32'.",
+        f"{where} has a value that is too large for float16, so the results may be wrong. Compile with "
+        f"keep_fp32={list(overflow.keep_fp32)}, or with precision='fp32'.",
         PumiceWarning,
         stacklevel=level,
     )

@@ -9,7 +9,7 @@ import numpy as np
 
 from pumice.errors import InputError
 from pumice.plan.hazards import find_hazards
-from pumice.plan.model import FIRST_OVERFLOW, STATUS_BYTES, HostValue, Origin, Segment, Space
+from pumice.plan.model import FIRST_OVERFLOW, STATUS_BYTES, HostValue, Overflow, Segment, Space
 from pumice.plan.sizes import evaluate
 from pumice.plan.steps import Span, Step, bytes_of, shape_of, steps, written_state
 from pumice.runtime.arrays import STORAGE, Array
@@ -93,7 +93,7 @@ class Recording:
     def close(self) -> None:
         self._pool.close()
 
-    def replay(self, values: list[Any]) -> Origin | None:
+    def replay(self, values: list[Any]) -> Overflow | None:
         """Run on the segment's inputs among `values`, and store its outputs there. Returns what overflowed first."""
         overflow = None
         for index, view, address, size in self._writes:
@@ -146,7 +146,7 @@ class Recording:
         array = lease.buffer.view(0, route.size, lease).view(STORAGE[route.spec.dtype]).reshape(route.shape)
         return array.copy() if self._pools[memory].overdrawn else array
 
-    def _take_status(self) -> Origin | None:
+    def _take_status(self) -> Overflow | None:
         if self._status[0] and self._segment.checks:
             raise self._failed_check()
         sites, number = self._segment.overflows, FIRST_OVERFLOW - int(self._status[3])
