@@ -29,7 +29,8 @@ ONES = np.ones(8, np.float32)
 
 
 def build(folder, *options):
-    require(shutil.which("cmake") and Path("/usr/include/vulkan").exists(), "CMake or Vulkan's headers")
+    found = shutil.which("cmake") and shutil.which("cc") and Path("/usr/include/vulkan").exists()
+    require(found, "CMake, a C compiler or the headers of Vulkan", needs_root=True)
     for command in (["-S", SOURCE, "-B", folder, "-DPUMICE_WERROR=ON", *options], ["--build", folder, "-j2"]):
         done = subprocess.run(["cmake", *command], capture_output=True, text=True, check=False)
         assert done.returncode == 0, done.stdout + done.stderr
@@ -267,7 +268,7 @@ def test_fuzzed_plans_with_a_good_checksum_do_not_crash_the_reader(run, count):
 
 
 def test_it_cross_compiles_for_aarch64_and_is_small(tmp_path):
-    require(shutil.which("aarch64-linux-gnu-gcc"), "the aarch64 cross compiler")
+    require(shutil.which("aarch64-linux-gnu-gcc"), "the aarch64 cross compiler", needs_root=True)
     program = build(tmp_path, "-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc")
     subprocess.run(["aarch64-linux-gnu-strip", program], check=True)
     assert program.read_bytes()[18] == 183  # ELF's number for the machine.
