@@ -116,16 +116,20 @@ static void find_features(gpu *g)
     VkPhysicalDeviceFloatControlsProperties floats = {0};
     VkPhysicalDeviceDriverProperties driver = {0};
     VkPhysicalDeviceShaderIntegerDotProductProperties dot = {0};
+    VkPhysicalDeviceShaderSMBuiltinsPropertiesNV multiprocessors = {0};
+    VkPhysicalDeviceShaderCoreProperties2AMD units = {0};
 #define ASK(structure, name, extension, core) \
     if (offers(g, extension, core))           \
-    prepend(&head, &structure, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_##name##_PROPERTIES)
-    ASK(subgroups, SUBGROUP, "", 1);
-    ASK(allocation, MAINTENANCE_3, "", 1);
-    ASK(buffers, MAINTENANCE_4, "", 3);
-    ASK(widths, SUBGROUP_SIZE_CONTROL, "VK_EXT_subgroup_size_control", 3);
-    ASK(floats, FLOAT_CONTROLS, "VK_KHR_shader_float_controls", 2);
-    ASK(driver, DRIVER, "VK_KHR_driver_properties", 2);
-    ASK(dot, SHADER_INTEGER_DOT_PRODUCT, "VK_KHR_shader_integer_dot_product", 3);
+    prepend(&head, &structure, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_##name)
+    ASK(subgroups, SUBGROUP_PROPERTIES, "", 1);
+    ASK(allocation, MAINTENANCE_3_PROPERTIES, "", 1);
+    ASK(buffers, MAINTENANCE_4_PROPERTIES, "", 3);
+    ASK(widths, SUBGROUP_SIZE_CONTROL_PROPERTIES, "VK_EXT_subgroup_size_control", 3);
+    ASK(floats, FLOAT_CONTROLS_PROPERTIES, "VK_KHR_shader_float_controls", 2);
+    ASK(driver, DRIVER_PROPERTIES, "VK_KHR_driver_properties", 2);
+    ASK(dot, SHADER_INTEGER_DOT_PRODUCT_PROPERTIES, "VK_KHR_shader_integer_dot_product", 3);
+    ASK(multiprocessors, SHADER_SM_BUILTINS_PROPERTIES_NV, "VK_NV_shader_sm_builtins", NEVER_CORE);
+    ASK(units, SHADER_CORE_PROPERTIES_2_AMD, "VK_AMD_shader_core_properties2", NEVER_CORE);
 #undef ASK
     g->GetPhysicalDeviceProperties2(g->adapter, &head);
     g->largest_buffer = MIN(allocation.maxMemoryAllocationSize, buffers.maxBufferSize);
@@ -161,12 +165,32 @@ static void find_features(gpu *g)
     g->features &= ~unreliable_features(vendor, driver.driverID, widths.minSubgroupSize,
                                         dot.integerDotProduct4x8BitPackedMixedSignednessAccelerated);
 
-    bool varies = vendor == VENDOR_INTEL || vendor == VENDOR_QUALCOMM ||
-                  (driver.driverID == VK_DRIVER_ID_MOLTENVK && vendor != VENDOR_APPLE);
-    if (!widths.minSubgroupSize)
-        g->subgroup_sizes = varies ? 0 : subgroups.subgroupSize;
-    else if (present[FEATURE_SUBGROUP_PINNING] || widths.minSubgroupSize == widths.maxSubgroupSize)
+    /* MoltenVK reports a range that it cannot pin, though Apple's GPUs always run at the widest. */
+    bool varies = driver.driverID == VK_DRIVER_ID_MOLTENVK
+                      ? vendor != VENDOR_APPLE
+                      : widths.minSubgroupSize || vendor == VENDOR_INTEL || vendor == VENDOR_QUALCOMM;
+    if (present[FEATURE_SUBGROUP_PINNING] ||
+        (widths.minSubgroupSize && widths.minSubgroupSize == widths.maxSubgroupSize))
         g->subgroup_sizes = 2 * widths.maxSubgroupSize - widths.minSubgroupSize;
+    else
+        g->subgroup_sizes = varies ? 0 : subgroups.subgroupSize;
+    g->most_subgroups = present[FEATURE_SUBGROUP_PINNING] ? widths.maxComputeWorkgroupSubgroups : UINT32_MAX;
+    g->cores = MAX(multiprocessors.shaderSMCount, units.activeComputeUnitCount);
+}
+
+/* As in src/pumice/runtime/pieces.py: what the slowest devices of its kind do in a few tenths of a second. */
+static bool size_pieces(gpu *g, pumice_error *error)
+{
+    const char *setting = getenv("PUMICE_SPLIT");
+    setting = setting && *setting ? setting : "1";
+    double split = setting[strspn(setting, "0123456789")] ? 0 : strtod(setting, NULL);
+    if (split < 1)
+        return FAIL(error, PUMICE_DEVICE_ERROR,
+                    "PUMICE_SPLIT is '%.60s'. Set it to a positive whole number, such as 8, or unset it.", setting);
+    bool strong = !g->unified || !strncmp(g->properties.deviceName, "Apple ", 6);
+    g->cores = g->cores ? g->cores : !g->unified ? 16 : strong ? 8 : 4;
+    g->piece_flops = g->cores * (strong ? 1e10 : 2.5e9) / split;
+    return true;
 }
 
 static bool find_compute_queue(const gpu *g, VkPhysicalDevice adapter, uint32_t *family)
@@ -242,5 +266,6 @@ bool pm_choose_adapter(gpu *g, const char *selector, pool *memory, pumice_error 
     TRY(pm_check(g, result, "list extensions", error));
     g->extensions.count = count;
     find_features(g);
+    TRY(size_pieces(g, error));
     return !(g->features & BIT(FEATURE_MATRIX)) || list_matrix_shapes(g, memory, error);
 }

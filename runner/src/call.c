@@ -194,8 +194,7 @@ static bool run_segment(call *c, const segment *stage)
     }
     uint32_t status[4] = {0};
     memcpy(p->status.mapped, status, sizeof status);
-    FOR (const VkCommandBuffer, piece, recorded->pieces)
-        TRY(pm_submit(&p->gpu, *piece, c->error));
+    TRY(pm_submit(&p->gpu, recorded->pieces.at, recorded->pieces.count, c->error));
     memcpy(status, p->status.mapped, sizeof status);
     if (status[0] && stage->checks.count)
         return failed_check(c, stage, status);
@@ -203,6 +202,7 @@ static bool run_segment(call *c, const segment *stage)
         c->overflow = &stage->overflows.at[UINT32_MAX - status[3]];
     for (size_t i = 0; i < stage->outputs.count; i++) {
         const pumice_tensor *tensor = &c->tensors[stage->outputs.at[i]];
+        TRY(pm_invalidate(&p->gpu, &p->outputs.at[i].host, c->error));
         memcpy(tensor->data, p->outputs.at[i].host.mapped, bytes_in(tensor));
     }
     return bind(c, stage->outputs.at, stage->outputs.count);

@@ -10,7 +10,11 @@ bool pm_check(gpu *g, VkResult result, const char *action, pumice_error *error)
     g->lost |= result == VK_ERROR_DEVICE_LOST;
     const char *advice = "Update the GPU's driver, or choose another device.";
     if (result == VK_ERROR_DEVICE_LOST)
-        advice = "The device was lost: free the program and load it again.";
+        advice = "The device was lost. Most often the driver's watchdog has reset a GPU that was busy for too long. "
+                 "Set PUMICE_SPLIT=8 (or more) to make each submission that many times shorter, free the program and "
+                 "load it "
+                 "again. Or raise the watchdog's limit: TdrDelay in the Windows registry, amdgpu.lockup_timeout on "
+                 "Linux's command line, or preempt_timeout_ms (i915) or job_timeout_ms (xe) under /sys/class/drm.";
     else if (result == VK_ERROR_OUT_OF_DEVICE_MEMORY || result == VK_ERROR_OUT_OF_HOST_MEMORY)
         advice = "Memory ran out: use smaller inputs, or compile for fp16 or with quantized weights.";
     return FAIL(error, PUMICE_DEVICE_ERROR, "Vulkan could not %s (error %d). %s", action, (int)result, advice);
@@ -138,14 +142,17 @@ bool pm_begin(gpu *g, VkCommandBuffer commands, pumice_error *error)
     return pm_check(g, g->BeginCommandBuffer(commands, &info), "record commands", error);
 }
 
-bool pm_submit(gpu *g, VkCommandBuffer commands, pumice_error *error)
+bool pm_submit(gpu *g, const VkCommandBuffer *pieces, size_t count, pumice_error *error)
 {
-    VkSubmitInfo info = {.sType = VK_STRUCTURE_TYPE_SUBMIT_INFO, .commandBufferCount = 1, .pCommandBuffers = &commands};
-    TRY(pm_check(g, g->ResetFences(g->device, 1, &g->fence), "reset a fence", error));
-    TRY(pm_check(g, g->QueueSubmit(g->queue, 1, &info, g->fence), "submit work", error));
-    VkResult result;
-    while ((result = g->WaitForFences(g->device, 1, &g->fence, VK_TRUE, UINT64_MAX)) == VK_TIMEOUT)
-        ;
+    VkResult result = g->ResetFences(g->device, 1, &g->fence);
+    for (size_t i = 0; i < count && result == VK_SUCCESS; i++) {
+        VkSubmitInfo info = {
+            .sType = VK_STRUCTURE_TYPE_SUBMIT_INFO, .commandBufferCount = 1, .pCommandBuffers = &pieces[i]};
+        result = g->QueueSubmit(g->queue, 1, &info, i + 1 == count ? g->fence : VK_NULL_HANDLE);
+    }
+    if (result == VK_SUCCESS)
+        while ((result = g->WaitForFences(g->device, 1, &g->fence, VK_TRUE, UINT64_MAX)) == VK_TIMEOUT)
+            ;
     if (result < VK_SUCCESS)
         g->QueueWaitIdle(g->queue);
     return pm_check(g, result, "run the program", error);
@@ -160,7 +167,7 @@ bool pm_begin_transfers(gpu *g, pumice_error *error)
 bool pm_run_transfers(gpu *g, pumice_error *error)
 {
     TRY(pm_check(g, g->EndCommandBuffer(g->transfers), "record commands", error));
-    return pm_submit(g, g->transfers, error);
+    return pm_submit(g, &g->transfers, 1, error);
 }
 
 static VkAccessFlags accesses(VkPipelineStageFlags stages)

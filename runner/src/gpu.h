@@ -24,7 +24,8 @@
     F(CreateDescriptorPool) F(DestroyDescriptorPool) F(AllocateDescriptorSets) F(UpdateDescriptorSets)               \
     F(CreateCommandPool) F(DestroyCommandPool) F(ResetCommandPool) F(AllocateCommandBuffers)                         \
     F(BeginCommandBuffer) F(EndCommandBuffer) F(CmdPipelineBarrier) F(CmdCopyBuffer) F(CmdCopyBufferToImage)         \
-    F(CmdBindPipeline) F(CmdBindDescriptorSets) F(CmdPushConstants) F(CmdDispatch) F(CmdDispatchIndirect)
+    F(CmdBindPipeline) F(CmdBindDescriptorSets) F(CmdPushConstants) F(CmdDispatch) F(CmdDispatchIndirect)     \
+    F(CmdDispatchBase) F(InvalidateMappedMemoryRanges)
 /* clang-format on */
 
 /* The two matrix extensions are newer than many systems' headers, so their structures are spelt out. */
@@ -65,7 +66,9 @@ typedef struct {
     LIST(matrix_shape) matrix_shapes;
     uint32_t minor_version, queue_family, features;
     uint32_t subgroup_sizes; /* The sum of the widths that a kernel can count on. */
+    uint32_t cores, most_subgroups;
     uint64_t largest_buffer;
+    double piece_flops; /* The work in one submission. */
     bool unified, addresses, lost;
     VkDevice device;
     VkQueue queue;
@@ -74,13 +77,15 @@ typedef struct {
     VkCommandBuffer transfers;
 } gpu;
 
-typedef enum { DEVICE_MEMORY, HOST_MEMORY } memory_kind;
+/* The host only reads the last kind, and calls pm_invalidate first. */
+typedef enum { DEVICE_MEMORY, HOST_MEMORY, READBACK_MEMORY } memory_kind;
 
 typedef struct {
     VkBuffer handle;
     VkDeviceMemory memory;
     uint64_t size;
     uint8_t *mapped; /* Always, in host memory; in device memory, where the two are one. */
+    bool coherent;
 } buffer;
 
 typedef struct {
@@ -120,7 +125,7 @@ void pm_close_device(gpu *g);
 bool pm_check(gpu *g, VkResult result, const char *action, pumice_error *error);
 bool pm_new_commands(gpu *g, VkCommandPool *commands_pool, VkCommandBuffer *commands, pumice_error *error);
 bool pm_begin(gpu *g, VkCommandBuffer commands, pumice_error *error);
-bool pm_submit(gpu *g, VkCommandBuffer commands, pumice_error *error); /* And wait. */
+bool pm_submit(gpu *g, const VkCommandBuffer *pieces, size_t count, pumice_error *error); /* Each apart, and wait. */
 bool pm_begin_transfers(gpu *g, pumice_error *error);
 bool pm_run_transfers(gpu *g, pumice_error *error);
 void pm_barrier(const gpu *g, VkCommandBuffer commands, VkPipelineStageFlags before, VkPipelineStageFlags after);
@@ -128,6 +133,7 @@ void pm_barrier(const gpu *g, VkCommandBuffer commands, VkPipelineStageFlags bef
 /* memory.c */
 bool pm_create_buffer(gpu *g, uint64_t size, memory_kind kind, buffer *out, pumice_error *error);
 void pm_destroy_buffer(gpu *g, buffer *old);
+bool pm_invalidate(gpu *g, const buffer *written, pumice_error *error);
 bool pm_create_images(gpu *g, image *images, size_t count, bool writable, pumice_error *error); /* Given size, texel. */
 void pm_destroy_image(gpu *g, image *old);
 bool pm_write_block(gpu *g, const block *source, const buffer *target, buffer *staging, pumice_error *error);

@@ -5,21 +5,25 @@
 
 enum {
     LOCAL = VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT,
-    MAPPED = VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | VK_MEMORY_PROPERTY_HOST_COHERENT_BIT,
+    VISIBLE = VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT,
+    MAPPED = VISIBLE | VK_MEMORY_PROPERTY_HOST_COHERENT_BIT,
     CACHED = VK_MEMORY_PROPERTY_HOST_CACHED_BIT,
     STAGING_BYTES = 8 << 20,
     IMAGE_BLOCK_BYTES = 256 << 20,
 };
 
-static bool allocate(gpu *g, VkMemoryRequirements needs, memory_kind kind, VkDeviceMemory *memory, bool *mappable,
+static bool allocate(gpu *g, VkMemoryRequirements needs, memory_kind kind, VkDeviceMemory *memory, uint32_t *flags,
                      pumice_error *error)
 {
     const uint32_t host[] = {MAPPED | CACHED, MAPPED, 0}, unified[] = {LOCAL | MAPPED, LOCAL, MAPPED, 0};
     const uint32_t discrete[] = {LOCAL, 0};
+    /* Reading is many times as fast through the host's cache, even if that is not coherent. */
+    const uint32_t readback[] = {MAPPED | CACHED, VISIBLE | CACHED, MAPPED, 0};
+    const uint32_t *const choices[] = {g->unified ? unified : discrete, host, readback};
     VkMemoryAllocateFlagsInfo addressable = {.sType = VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_FLAGS_INFO,
                                              .flags = VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT};
     /* Drivers list the plainer of two types first. */
-    for (const uint32_t *wanted = kind == HOST_MEMORY ? host : g->unified ? unified : discrete; *wanted; wanted++) {
+    for (const uint32_t *wanted = choices[kind]; *wanted; wanted++) {
         for (uint32_t i = 0; i < g->memory.memoryTypeCount; i++) {
             VkMemoryType type = g->memory.memoryTypes[i];
             if (!(needs.memoryTypeBits & BIT(i)) || (type.propertyFlags & *wanted) != *wanted ||
@@ -28,7 +32,7 @@ static bool allocate(gpu *g, VkMemoryRequirements needs, memory_kind kind, VkDev
                 continue;
             VkMemoryAllocateInfo info = {VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_INFO, g->addresses ? &addressable : NULL,
                                          needs.size, i};
-            *mappable = (*wanted & MAPPED) != 0;
+            *flags = *wanted;
             if (g->AllocateMemory(g->device, &info, NULL, memory) == VK_SUCCESS)
                 return true;
         }
@@ -53,14 +57,15 @@ static bool create_buffer(gpu *g, uint64_t size, memory_kind kind, buffer *out, 
     CREATE(g, out->handle, g->CreateBuffer(g->device, &info, NULL, &out->handle), "create a buffer", error);
     VkMemoryRequirements needs;
     g->GetBufferMemoryRequirements(g->device, out->handle, &needs);
-    bool mappable;
+    uint32_t flags;
     void *address = NULL;
-    TRY(allocate(g, needs, kind, &out->memory, &mappable, error));
+    TRY(allocate(g, needs, kind, &out->memory, &flags, error));
     TRY(pm_check(g, g->BindBufferMemory(g->device, out->handle, out->memory, 0), "bind memory", error));
-    if (mappable)
+    if (flags & VISIBLE)
         TRY(pm_check(g, g->MapMemory(g->device, out->memory, 0, VK_WHOLE_SIZE, 0, &address), "map memory", error));
     out->mapped = address;
     out->size = size;
+    out->coherent = (flags & MAPPED) == MAPPED;
     return true;
 }
 
@@ -77,6 +82,13 @@ void pm_destroy_buffer(gpu *g, buffer *old)
     g->DestroyBuffer(g->device, old->handle, NULL);
     g->FreeMemory(g->device, old->memory, NULL);
     *old = (buffer){0};
+}
+
+bool pm_invalidate(gpu *g, const buffer *written, pumice_error *error)
+{
+    VkMappedMemoryRange whole = {VK_STRUCTURE_TYPE_MAPPED_MEMORY_RANGE, NULL, written->memory, 0, VK_WHOLE_SIZE};
+    return written->coherent ||
+           pm_check(g, g->InvalidateMappedMemoryRanges(g->device, 1, &whole), "read results", error);
 }
 
 static const VkImageSubresourceRange EVERYTHING = {VK_IMAGE_ASPECT_COLOR_BIT, 0, 1, 0, 1};
@@ -158,10 +170,10 @@ bool pm_create_images(gpu *g, image *images, size_t count, bool writable, pumice
     for (size_t first = 0, end = 0; first < count; first = end) {
         VkMemoryRequirements all = {0}, again = {0};
         uint64_t offset;
-        bool mappable;
+        uint32_t flags;
         while (end < count && extend(g, &all, &images[end], &offset))
             end++;
-        TRY(allocate(g, all, DEVICE_MEMORY, &images[first].memory, &mappable, error));
+        TRY(allocate(g, all, DEVICE_MEMORY, &images[first].memory, &flags, error));
         for (size_t i = first; i < end; i++) {
             extend(g, &again, &images[i], &offset);
             TRY(bind_image(g, &images[i], images[first].memory, offset, error));

@@ -62,19 +62,26 @@ static void read_window(reader *r, const json *source, window *out, scope in)
         (void)DAMAGED(r->error, "a kernel writes to a weight or an input.");
 }
 
+static void read_loop(reader *r, const json *source, loop *out, scope in)
+{
+    pm_only(r, source, " end step ");
+    pm_read_size(r, pm_member(source, "end"), &out->end, in);
+    pm_read_size(r, pm_member(source, "step"), &out->step, in);
+}
+
 static void read_dispatch(reader *r, const json *source, dispatch *out, scope in)
 {
-    pm_only(r, source, " kernel windows constants groups barrier guard indirect origins flops work steps_at_once ");
+    pm_only(r, source, " kernel windows constants groups barrier guard indirect origins flops work loops ");
     out->kernel = (size_t)pm_below(r, pm_member(source, "kernel"), in.plan->kernels.count, "a kernel's number");
+    read_size_or(r, source, "guard", 1, &out->guard, in);
+    READ_LIST(r, out->loops, pm_optional(r, source, "loops", JSON_ARRAY), read_loop, in);
+    in.loops = MIN(out->loops.count, MAX_LOOPS);
     READ_LIST(r, out->windows, pm_required(r, source, "windows", JSON_ARRAY), read_window, in);
     READ_LIST(r, out->constants, pm_required(r, source, "constants", JSON_ARRAY), pm_read_size, in);
     READ_LIST(r, out->groups, pm_required(r, source, "groups", JSON_ARRAY), pm_read_size, in);
     out->barrier = pm_required(r, source, "barrier", JSON_BOOL)->integer;
-    read_size_or(r, source, "guard", 1, &out->guard, in);
     read_size_or(r, source, "flops", 0, &out->flops, in);
     read_size_or(r, source, "work", -1, &out->work, in);
-    if (pm_member(source, "steps_at_once"))
-        out->steps_at_once = (uint32_t)pm_below(r, pm_member(source, "steps_at_once"), INT32_MAX, "steps_at_once");
     if (pm_member(source, "indirect") && TAKE(out->indirect, r->memory, 1, r->error))
         read_window(r, pm_member(source, "indirect"), out->indirect, in);
     if (!is_sound(r))
@@ -82,7 +89,7 @@ static void read_dispatch(reader *r, const json *source, dispatch *out, scope in
     const kernel *code = &in.plan->kernels.at[out->kernel];
     bool fits = out->windows.count == code->bindings && out->constants.count == code->constants &&
                 out->groups.count == 3 && !(out->indirect && is_image(out->indirect->space)) &&
-                !(out->steps_at_once && (code->constants < 2 || out->indirect));
+                out->loops.count <= MAX_LOOPS;
     for (size_t i = 0; fits && i < code->bindings; i++) {
         const window *bound = &out->windows.at[i];
         fits = code->kinds[i] == (!is_image(bound->space) ? STORAGE_BUFFER
@@ -90,7 +97,8 @@ static void read_dispatch(reader *r, const json *source, dispatch *out, scope in
                                                           : SAMPLED_IMAGE);
     }
     if (!fits)
-        (void)DAMAGED(r->error, "the kernel '%.60s' is given the wrong bindings, constants or groups.", code->name);
+        (void)DAMAGED(r->error, "the kernel '%.60s' is given the wrong bindings, constants, groups or loops.",
+                      code->name);
 }
 
 static void read_check(reader *r, const json *source, check *out, scope in)

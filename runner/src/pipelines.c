@@ -42,6 +42,7 @@ static bool create_pipeline(gpu *g, const kernel *code, VkPipelineCache cache, p
         .sType = VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO, .codeSize = code->spirv->size, .pCode = words};
     VkComputePipelineCreateInfo info = {
         .sType = VK_STRUCTURE_TYPE_COMPUTE_PIPELINE_CREATE_INFO,
+        .flags = VK_PIPELINE_CREATE_DISPATCH_BASE_BIT,
         .stage.sType = VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_CREATE_INFO,
         .stage.stage = VK_SHADER_STAGE_COMPUTE_BIT,
         .stage.pName = "main",

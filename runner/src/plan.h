@@ -23,6 +23,8 @@
 
 enum { IMAGE_WIDTH = 4096, MAX_BINDINGS = 256, MAX_CONSTANTS = 256, SAMPLED_IMAGES = 16, STORAGE_IMAGES = 4 };
 
+enum { MAX_LOOPS = 6, MAX_ROUNDS = 1 << 20 };
+
 #define MAX_BYTES ((int64_t)1 << 48) /* More than any device has, and little enough to add up without overflow. */
 
 typedef enum {
@@ -54,7 +56,7 @@ typedef struct {
 
 typedef struct expression {
     enum { ADD, MUL, FLOORDIV, MOD, LEAST, MOST, EQ, LE, CONSTANT, SYMBOL } op;
-    int64_t value; /* A constant, or a symbol's number. */
+    int64_t value; /* A constant, or a symbol's number. Each loop's start and count come after the method's own. */
     LIST(struct expression) operands;
 } expression;
 
@@ -93,12 +95,16 @@ typedef struct {
 } kernel;
 
 typedef struct {
+    expression end, step;
+} loop;
+
+typedef struct {
     size_t kernel;
     LIST(window) windows;
     LIST(expression) constants, groups;
     bool barrier;
     expression guard, flops, work; /* Negative work is not known. */
-    uint32_t steps_at_once;
+    LIST(loop) loops;
     window *indirect;
 } dispatch;
 
@@ -181,6 +187,7 @@ typedef struct {
     const plan *plan;
     const method *method;
     const segment *segment;
+    size_t loops;
 } scope;
 
 bool pm_read_bundle(const uint8_t *data, size_t size, pool *memory, bundle *out, pumice_error *error);

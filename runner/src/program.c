@@ -96,6 +96,45 @@ static bool load(pumice_program *p, const void *data, size_t size, const pumice_
     return write_blocks(g, p->plan->state.at, p->state.at, p->state.count, error);
 }
 
+static bool copy_blob(pumice_program *p, const blob *borrowed, pumice_error *error)
+{
+    blob *own = &p->bundle.blobs.at[borrowed - p->bundle.blobs.at];
+    uint8_t *copy;
+    if ((uintptr_t)own->data - (uintptr_t)p->mapping >= p->mapping_size)
+        return true;
+    TRY(TAKE(copy, &p->memory, own->size, error));
+    own->data = memcpy(copy, own->data, own->size);
+    return true;
+}
+
+static bool copy_constants(pumice_program *p, const method *owner, pumice_error *error)
+{
+    FOR (const value, each, owner->values)
+        TRY(!each->blob || owner->host_operator || copy_blob(p, each->blob, error));
+    FOR (const method, variant, owner->variants)
+        TRY(copy_constants(p, variant, error));
+    return true;
+}
+
+static void unmap_file(pumice_program *p)
+{
+    if (p->mapping_size)
+        munmap(p->mapping, p->mapping_size);
+    p->mapping_size = 0;
+}
+
+/* Keeps the little that calls and resets read, so that nothing that becomes of the file can harm them. */
+static bool leave_file(pumice_program *p, pumice_error *error)
+{
+    FOR (const block, each, p->plan->state)
+        FOR (const placement, part, each->contents)
+            TRY(copy_blob(p, part->blob, error));
+    FOR (const method, owner, p->plan->methods)
+        TRY(copy_constants(p, owner, error));
+    unmap_file(p);
+    return true;
+}
+
 static pumice_status create(const char *path, const void *data, size_t size, const pumice_options *options,
                             pumice_program **program, pumice_error *given)
 {
@@ -105,8 +144,10 @@ static pumice_status create(const char *path, const void *data, size_t size, con
         pm_report(error, PUMICE_INPUT_ERROR, "The file to load, or the place for the program, is NULL.");
     else if (!(p = calloc(1, sizeof *p)))
         pm_report(error, PUMICE_DEVICE_ERROR, "The host is out of memory.");
-    else if (!path || map_file(p, path, error))
-        load(p, path ? p->mapping : data, path ? p->mapping_size : size, options, error);
+    else if (!path)
+        load(p, data, size, options, error);
+    else if (map_file(p, path, error) && load(p, p->mapping, p->mapping_size, options, error))
+        leave_file(p, error);
     if (error->status != PUMICE_OK)
         pumice_free(p);
     if (program)
@@ -180,8 +221,7 @@ void pumice_free(pumice_program *p)
     pm_close_device(g);
     pm_release(&p->results);
     pm_release(&p->memory);
-    if (p->mapping_size)
-        munmap(p->mapping, p->mapping_size);
+    unmap_file(p);
     free(p);
 }
 

@@ -3,17 +3,28 @@
 
 #include "program.h"
 
+enum { PIECE_DISPATCHES = 2048 };
 enum { COMPUTE = VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT, TRANSFER = VK_PIPELINE_STAGE_TRANSFER_BIT };
 
 typedef struct {
     pumice_program *p;
+    const method *owner;
     const segment *stage;
-    const int64_t *symbols;
+    int64_t *symbols; /* With room for those of loops. */
     const pumice_tensor *tensors;
     recording *out;
     VkPipelineStageFlags kernels; /* The stages that dispatches use. */
     pumice_error *error;
+    size_t sets;
+    VkDescriptorPoolSize descriptors[COUNT(pm_descriptor_types)];
+    VkCommandBuffer commands;
+    size_t room;     /* For pieces. */
+    double spent;    /* The work in the last piece, */
+    size_t in_piece; /* and its dispatches. */
+    bool barrier;    /* The next dispatch must wait. */
 } recorder;
+
+typedef bool visitor(recorder *r, const dispatch *step);
 
 static void forget(gpu *g, recording *old)
 {
@@ -32,9 +43,28 @@ void pm_forget_recordings(pumice_program *p)
 static bool too_large(const recorder *r, const char *what)
 {
     return FAIL(r->error, PUMICE_INPUT_ERROR,
-                "The inputs are too large: they need more %s than %s allows. Pass them in "
-                "smaller parts, or compile with upper bounds on the dynamic sizes.",
-                what, r->p->gpu.properties.deviceName);
+                "The inputs are too large: they need more %s than %s allows. Pass them in smaller parts.", what,
+                r->p->gpu.properties.deviceName);
+}
+
+static const symbol *unbounded_in(const recorder *r, const expression *size)
+{
+    const symbol *found = NULL;
+    if (size->op == SYMBOL && (size_t)size->value < r->owner->symbols.count)
+        found = &r->owner->symbols.at[size->value];
+    FOR (const expression, operand, size->operands)
+        found = found ? found : unbounded_in(r, operand);
+    return found && found->high == INT64_MAX ? found : NULL;
+}
+
+static bool binding_too_large(const recorder *r, const window *view)
+{
+    const symbol *size = unbounded_in(r, &view->size);
+    too_large(r, "bytes in one binding");
+    if (size)
+        pm_append(r->error->message, sizeof r->error->message,
+                  " Or compile with an upper bound on %s, so that large tensors are split.", size->name);
+    return false;
 }
 
 static bool bytes_of(const recorder *r, const expression *size, uint64_t *out)
@@ -51,14 +81,60 @@ static uint64_t edge_bytes(const recorder *r, size_t index)
     return padded((uint64_t)pm_tensor_bytes(&r->tensors[index]));
 }
 
-static bool is_active(const recorder *r, const dispatch *step)
+static bool has_groups(const recorder *r, const dispatch *step)
 {
-    bool has_groups = true;
+    bool has_all = true;
     FOR (const expression, count, step->groups) {
         int64_t groups = pm_evaluate(count, r->symbols);
-        has_groups &= groups > 0 || groups == UNKNOWN;
+        has_all &= groups > 0 || groups == UNKNOWN;
     }
-    return pm_evaluate(&step->guard, r->symbols) && (step->indirect || has_groups);
+    return step->indirect || has_all;
+}
+
+static bool each_round(recorder *r, const dispatch *step, visitor *visit)
+{
+    int64_t ends[MAX_LOOPS], strides[MAX_LOOPS], counts[MAX_LOOPS], rounds = 1;
+    for (size_t i = 0; i < step->loops.count; i++) {
+        ends[i] = pm_evaluate(&step->loops.at[i].end, r->symbols);
+        strides[i] = pm_evaluate(&step->loops.at[i].step, r->symbols);
+        if (ends[i] == UNKNOWN || strides[i] == UNKNOWN)
+            return too_large(r, "bits in a size");
+        if (ends[i] > 0 && strides[i] < 1)
+            return DAMAGED(r->error, "a loop never ends.");
+        counts[i] = ends[i] > 0 ? MIN((ends[i] - 1) / strides[i], MAX_ROUNDS) + 1 : 0;
+        rounds = MIN(rounds * counts[i], MAX_ROUNDS + 1);
+    }
+    if (rounds > MAX_ROUNDS)
+        return too_large(r, "runs of a kernel");
+    bool ran = false;
+    for (int64_t round = 0; round < rounds; round++) {
+        int64_t rest = round;
+        for (size_t i = step->loops.count; i--; rest /= counts[i]) {
+            int64_t *counters = r->symbols + r->owner->symbols.count + 2 * i;
+            counters[0] = rest % counts[i] * strides[i];
+            counters[1] = MIN(strides[i], ends[i] - counters[0]);
+        }
+        if (has_groups(r, step)) {
+            r->barrier |= ran;
+            TRY(visit(r, step));
+            r->barrier = false;
+            ran = true;
+        }
+    }
+    return true;
+}
+
+/* Visits each dispatch that runs, once for each round of its loops. */
+static bool each_step(recorder *r, visitor *visit)
+{
+    r->barrier = false;
+    FOR (const dispatch, step, r->stage->dispatches) {
+        if (pm_evaluate(&step->guard, r->symbols)) {
+            r->barrier |= step->barrier;
+            TRY(each_round(r, step, visit));
+        }
+    }
+    return true;
 }
 
 /* Comes before any allocation, so that a size that is too large is an input error and not a lack of memory. */
@@ -69,7 +145,7 @@ static bool check_limits(const recorder *r, const dispatch *step)
         uint64_t size;
         TRY(bytes_of(r, &each->size, &size));
         if (!is_image(each->space) && size > limits->maxStorageBufferRange)
-            return too_large(r, "bytes in one binding");
+            return binding_too_large(r, each);
     }
     FOR (const expression, each, step->constants) {
         int64_t constant = pm_evaluate(each, r->symbols);
@@ -80,6 +156,15 @@ static bool check_limits(const recorder *r, const dispatch *step)
         if ((uint64_t)pm_evaluate(&step->groups.at[axis], r->symbols) > limits->maxComputeWorkGroupCount[axis])
             return too_large(r, "workgroups");
     return true;
+}
+
+static bool survey(recorder *r, const dispatch *step)
+{
+    r->kernels |= step->indirect ? VK_PIPELINE_STAGE_DRAW_INDIRECT_BIT : 0;
+    r->sets++;
+    for (size_t i = 0; i < step->windows.count; i++)
+        r->descriptors[r->p->plan->kernels.at[step->kernel].kinds[i]].descriptorCount++;
+    return check_limits(r, step);
 }
 
 static bool grow(const recorder *r, buffer *slot, uint64_t size, memory_kind kind)
@@ -96,9 +181,9 @@ static bool grow(const recorder *r, buffer *slot, uint64_t size, memory_kind kin
            pm_create_buffer(&r->p->gpu, size, kind, slot, r->error);
 }
 
-static bool grow_edge(const recorder *r, edge *slot, size_t index)
+static bool grow_edge(const recorder *r, edge *slot, size_t index, memory_kind kind)
 {
-    TRY(grow(r, &slot->host, edge_bytes(r, index), HOST_MEMORY));
+    TRY(grow(r, &slot->host, edge_bytes(r, index), kind));
     return r->p->gpu.unified || grow(r, &slot->device, edge_bytes(r, index), DEVICE_MEMORY);
 }
 
@@ -115,9 +200,9 @@ static bool reserve(const recorder *r)
     for (size_t i = 0; i < stage->arenas.count; i++)
         TRY(bytes_of(r, &stage->arenas.at[i], &size) && grow(r, &p->arenas.at[i], size, DEVICE_MEMORY));
     for (size_t i = 0; i < stage->inputs.count; i++)
-        TRY(grow_edge(r, &p->inputs.at[i], stage->inputs.at[i]));
+        TRY(grow_edge(r, &p->inputs.at[i], stage->inputs.at[i], HOST_MEMORY));
     for (size_t i = 0; i < stage->outputs.count; i++)
-        TRY(grow_edge(r, &p->outputs.at[i], stage->outputs.at[i]));
+        TRY(grow_edge(r, &p->outputs.at[i], stage->outputs.at[i], READBACK_MEMORY));
     for (size_t i = 0; i < stage->images.count; i++) {
         image *slot = image_slot(r, i);
         TRY(bytes_of(r, &stage->images.at[i].size, &size));
@@ -197,92 +282,142 @@ static bool describe(const recorder *r, const dispatch *step, VkDescriptorSet *s
     return true;
 }
 
-static bool record_dispatch(const recorder *r, VkCommandBuffer commands, const dispatch *step)
+static bool next_piece(recorder *r)
+{
+    gpu *g = &r->p->gpu;
+    recording *out = r->out;
+    if (r->commands)
+        TRY(pm_check(g, g->EndCommandBuffer(r->commands), "record commands", r->error));
+    if (out->pieces.count == r->room) {
+        const VkCommandBuffer *old = out->pieces.at;
+        TRY(TAKE(out->pieces.at, &out->memory, r->room = 2 * r->room + 4, r->error));
+        for (size_t i = 0; i < out->pieces.count; i++)
+            out->pieces.at[i] = old[i];
+    }
+    TRY(pm_new_commands(g, &out->commands, &r->commands, r->error));
+    out->pieces.at[out->pieces.count++] = r->commands;
+    r->spent = 0;
+    r->in_piece = 0;
+    return pm_begin(g, r->commands, r->error);
+}
+
+/* All that comes before a dispatch, or a part of one: a new piece if the last is full, a barrier, and its arguments. */
+static bool start_part(recorder *r, const dispatch *step, VkDescriptorSet set, double work)
 {
     gpu *g = &r->p->gpu;
     const pipeline *code = &r->p->pipelines.at[step->kernel];
-    VkDescriptorSet set;
-    TRY(describe(r, step, &set));
-    g->CmdBindPipeline(commands, VK_PIPELINE_BIND_POINT_COMPUTE, code->handle);
-    g->CmdBindDescriptorSets(commands, VK_PIPELINE_BIND_POINT_COMPUTE, code->layout, 0, 1, &set, 0, NULL);
+    if (r->in_piece && (r->spent + work > g->piece_flops || r->in_piece >= PIECE_DISPATCHES))
+        TRY(next_piece(r));
+    r->spent += work;
+    r->in_piece++;
+    if (r->barrier)
+        pm_barrier(g, r->commands, r->kernels, r->kernels);
+    r->barrier = true; /* The parts touch different bytes, but the validation layer cannot tell. */
+    g->CmdBindPipeline(r->commands, VK_PIPELINE_BIND_POINT_COMPUTE, code->handle);
+    g->CmdBindDescriptorSets(r->commands, VK_PIPELINE_BIND_POINT_COMPUTE, code->layout, 0, 1, &set, 0, NULL);
     if (step->constants.count) {
         int32_t constants[MAX_CONSTANTS];
         for (size_t i = 0; i < step->constants.count; i++)
             constants[i] = (int32_t)pm_evaluate(&step->constants.at[i], r->symbols);
         uint32_t size = 4 * (uint32_t)step->constants.count;
-        g->CmdPushConstants(commands, code->layout, VK_SHADER_STAGE_COMPUTE_BIT, 0, size, constants);
-    }
-    if (step->indirect) {
-        VkDescriptorBufferInfo counts;
-        TRY(resolve(r, step->indirect, 4, 12, &counts));
-        g->CmdDispatchIndirect(commands, counts.buffer, counts.offset);
-    } else {
-        uint32_t groups[3];
-        for (size_t axis = 0; axis < 3; axis++)
-            groups[axis] = (uint32_t)pm_evaluate(&step->groups.at[axis], r->symbols);
-        g->CmdDispatch(commands, groups[0], groups[1], groups[2]);
+        g->CmdPushConstants(r->commands, code->layout, VK_SHADER_STAGE_COMPUTE_BIT, 0, size, constants);
     }
     return true;
 }
 
-static bool next_piece(const recorder *r, VkCommandBuffer *commands)
+static double amount(const recorder *r, const expression *size)
 {
-    gpu *g = &r->p->gpu;
-    if (*commands)
-        TRY(pm_check(g, g->EndCommandBuffer(*commands), "record commands", r->error));
-    TRY(pm_new_commands(g, &r->out->commands, commands, r->error));
-    r->out->pieces.at[r->out->pieces.count++] = *commands;
-    return pm_begin(g, *commands, r->error);
+    int64_t number = pm_evaluate(size, r->symbols);
+    return (double)(number == UNKNOWN ? INT64_MAX : MAX(number, 0));
 }
 
-static bool create_descriptor_pool(const recorder *r)
+static double work_of(const recorder *r, const dispatch *step)
+{
+    if (step->work.op != CONSTANT || step->work.value >= 0)
+        return amount(r, &step->work);
+    /* Format 1's flops leave out memory. Outside its two templates, each flop comes with a load. */
+    const char *name = r->p->plan->kernels.at[step->kernel].name;
+    double work = amount(r, &step->flops) * (strcmp(name, "matmul") && strcmp(name, "attention") ? 16 : 1);
+    FOR (const window, each, step->windows)
+        work += 4 * amount(r, &each->size);
+    return work;
+}
+
+/* A grid that would take too long is cut into boxes of about equal size. A core left idle counts as a busy one. */
+static bool record_grid(recorder *r, const dispatch *step, VkDescriptorSet set)
 {
     gpu *g = &r->p->gpu;
-    VkDescriptorPoolSize sizes[COUNT(pm_descriptor_types)];
-    for (size_t kind = 0; kind < COUNT(sizes); kind++)
-        sizes[kind] = (VkDescriptorPoolSize){pm_descriptor_types[kind], 1};
-    FOR (const dispatch, step, r->stage->dispatches)
-        for (size_t i = 0; i < step->windows.count; i++)
-            sizes[r->p->plan->kernels.at[step->kernel].kinds[i]].descriptorCount++;
-    VkDescriptorPoolCreateInfo info = {VK_STRUCTURE_TYPE_DESCRIPTOR_POOL_CREATE_INFO, NULL,         0,
-                                       (uint32_t)r->stage->dispatches.count + 1,      COUNT(sizes), sizes};
+    uint64_t grid[3], side[3];
+    double count = 1;
+    for (size_t axis = 0; axis < 3; axis++)
+        count *= (double)(grid[axis] = (uint64_t)pm_evaluate(&step->groups.at[axis], r->symbols));
+    const double each = work_of(r, step) / count, cores = g->cores;
+    uint64_t most = (uint64_t)MIN(MAX(g->piece_flops / MAX(each, 1e-6), cores), 1e18);
+    for (size_t axis = 0; axis < 3; most /= grid[axis++]) {
+        uint64_t parts = (grid[axis] - 1) / MAX(most, 1) + 1;
+        side[axis] = (grid[axis] - 1) / parts + 1;
+    }
+    for (uint64_t z = 0; z < grid[2]; z += side[2]) {
+        for (uint64_t y = 0; y < grid[1]; y += side[1]) {
+            for (uint64_t x = 0; x < grid[0]; x += side[0]) {
+                const uint32_t box[] = {(uint32_t)MIN(side[0], grid[0] - x), (uint32_t)MIN(side[1], grid[1] - y),
+                                        (uint32_t)MIN(side[2], grid[2] - z)};
+                TRY(start_part(r, step, set, each * MAX((double)box[0] * box[1] * box[2], cores)));
+                if (x || y || z)
+                    g->CmdDispatchBase(r->commands, (uint32_t)x, (uint32_t)y, (uint32_t)z, box[0], box[1], box[2]);
+                else
+                    g->CmdDispatch(r->commands, box[0], box[1], box[2]);
+            }
+        }
+    }
+    return true;
+}
+
+static bool record_dispatch(recorder *r, const dispatch *step)
+{
+    VkDescriptorSet set;
+    VkDescriptorBufferInfo counts;
+    TRY(describe(r, step, &set));
+    if (!step->indirect)
+        return record_grid(r, step, set);
+    TRY(resolve(r, step->indirect, 4, 12, &counts) && start_part(r, step, set, work_of(r, step)));
+    r->p->gpu.CmdDispatchIndirect(r->commands, counts.buffer, counts.offset);
+    return true;
+}
+
+static bool create_descriptor_pool(recorder *r)
+{
+    gpu *g = &r->p->gpu;
+    for (size_t kind = 0; kind < COUNT(r->descriptors); kind++) {
+        r->descriptors[kind].type = pm_descriptor_types[kind];
+        r->descriptors[kind].descriptorCount++; /* None may be zero. */
+    }
+    VkDescriptorPoolCreateInfo info = {VK_STRUCTURE_TYPE_DESCRIPTOR_POOL_CREATE_INFO,
+                                       NULL,
+                                       0,
+                                       (uint32_t)r->sets + 1,
+                                       COUNT(r->descriptors),
+                                       r->descriptors};
     VkDescriptorPool *made = &r->out->descriptors;
     CREATE(g, *made, g->CreateDescriptorPool(g->device, &info, NULL, made), "create a descriptor pool", r->error);
     return true;
 }
 
-static bool record(const recorder *r)
+static bool record(recorder *r)
 {
     pumice_program *p = r->p;
     gpu *g = &p->gpu;
     const segment *stage = r->stage;
-    /* Some tens of milliseconds in each submission, far under any driver's watchdog. */
-    const int64_t piece_flops = g->unified ? 10000000000 : 200000000000;
-    VkCommandBuffer commands = VK_NULL_HANDLE;
-    TRY(TAKE(r->out->pieces.at, &r->out->memory, stage->dispatches.count + 1, r->error));
-    TRY(create_descriptor_pool(r) && next_piece(r, &commands));
+    TRY(create_descriptor_pool(r) && next_piece(r));
     if (!g->unified) {
         for (size_t i = 0; i < stage->inputs.count; i++) {
             VkBufferCopy region = {0, 0, edge_bytes(r, stage->inputs.at[i])};
-            g->CmdCopyBuffer(commands, p->inputs.at[i].host.handle, p->inputs.at[i].device.handle, 1, &region);
+            g->CmdCopyBuffer(r->commands, p->inputs.at[i].host.handle, p->inputs.at[i].device.handle, 1, &region);
         }
-        pm_barrier(g, commands, TRANSFER, r->kernels);
+        pm_barrier(g, r->commands, TRANSFER, r->kernels);
     }
-    int64_t piece = 0;
-    FOR (const dispatch, step, stage->dispatches) {
-        bool active = is_active(r, step);
-        int64_t flops = active ? pm_evaluate(&step->flops, r->symbols) : 0;
-        flops = MIN(MAX(flops, 0), piece_flops);
-        if (piece && piece + flops > piece_flops) {
-            TRY(next_piece(r, &commands));
-            piece = 0;
-        }
-        piece += flops;
-        if (step->barrier && pm_evaluate(&step->guard, r->symbols))
-            pm_barrier(g, commands, r->kernels, r->kernels);
-        if (active)
-            TRY(record_dispatch(r, commands, step));
-    }
+    TRY(each_step(r, record_dispatch));
+    VkCommandBuffer commands = r->commands;
     if (!g->unified) {
         pm_barrier(g, commands, COMPUTE, TRANSFER);
         for (size_t i = 0; i < stage->outputs.count; i++) {
@@ -294,14 +429,12 @@ static bool record(const recorder *r)
     return pm_check(g, g->EndCommandBuffer(commands), "record commands", r->error);
 }
 
-static bool prepare(recorder *r, size_t symbol_count)
+static bool prepare(recorder *r, const int64_t *symbols)
 {
-    FOR (const dispatch, step, r->stage->dispatches) {
-        TRY(!is_active(r, step) || check_limits(r, step));
-        r->kernels |= step->indirect ? VK_PIPELINE_STAGE_DRAW_INDIRECT_BIT : 0;
-    }
-    TRY(reserve(r) && record(r) && TAKE(r->out->symbols, &r->out->memory, symbol_count, r->error));
-    memcpy(r->out->symbols, r->symbols, symbol_count * sizeof *r->symbols);
+    size_t count = r->owner->symbols.count;
+    TRY(TAKE(r->symbols, &r->out->memory, count + 2 * MAX_LOOPS, r->error));
+    r->out->symbols = memcpy(r->symbols, symbols, count * sizeof *symbols);
+    TRY(each_step(r, survey) && reserve(r) && record(r));
     r->out->segment = r->stage;
     return true;
 }
@@ -316,8 +449,14 @@ const recording *pm_recording(pumice_program *p, const method *owner, const segm
     if (at < RECORDINGS) {
         found = all[at];
     } else {
-        recorder r = {p, stage, symbols, tensors, &found, COMPUTE, error};
-        if (!prepare(&r, owner->symbols.count)) {
+        recorder r = {.p = p,
+                      .owner = owner,
+                      .stage = stage,
+                      .tensors = tensors,
+                      .out = &found,
+                      .kernels = COMPUTE,
+                      .error = error};
+        if (!prepare(&r, symbols)) {
             forget(&p->gpu, &found);
             return NULL;
         }

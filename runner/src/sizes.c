@@ -1,4 +1,6 @@
 /* Integer expressions over a method's dynamic sizes. */
+#include <stdio.h>
+
 #include "plan.h"
 
 void pm_read_size(reader *r, const json *source, expression *out, scope in)
@@ -9,6 +11,12 @@ void pm_read_size(reader *r, const json *source, expression *out, scope in)
         for (size_t i = 0; in.method && i < in.method->symbols.count; i++)
             if (!strcmp(in.method->symbols.at[i].name, source->text))
                 *out = (expression){.op = SYMBOL, .value = (int64_t)i};
+        for (size_t i = 0; i < 2 * in.loops; i++) {
+            char name[32];
+            snprintf(name, sizeof name, "#%s%zu", i % 2 ? "count" : "start", i / 2);
+            if (!strcmp(name, source->text))
+                *out = (expression){.op = SYMBOL, .value = (int64_t)(in.method->symbols.count + i)};
+        }
         if (out->op != SYMBOL)
             (void)DAMAGED(r->error, "there is no size '%.60s'.", source->text);
     } else if (source && source->type == JSON_ARRAY && source->count >= 3) {

@@ -1,12 +1,10 @@
-"""The native runner, built with sanitizers, against the Python runtime."""
+"""The native runner against the Python runtime."""
 
 import json
-import os
 import random
 import shutil
 import subprocess
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,82 +14,15 @@ from torch.export import Dim
 
 import pumice
 from pumice.plan.container import write_bundle
-from pumice.plan.model import Segment, Space
+from pumice.plan.model import Loop, Segment, Space
 from pumice.plan.target import Limits, Target
 from pumice.runtime import Program
 from tests.plan.test_container import assign, places, rewrite
+from tests.runner.conftest import DEVICE_ERROR, FILE_ERROR, INPUT_ERROR, UNSUPPORTED, USAGE_ERROR, build
 from tests.runtime import plans
 from tests.support import as_module, require
 
-SOURCE = Path(__file__).parents[2] / "runner"
-INPUT_ERROR, FILE_ERROR, DEVICE_ERROR, UNSUPPORTED, USAGE_ERROR = 1, 2, 3, 4, 64
 ONES = np.ones(8, np.float32)
-
-
-def build(folder, *options):
-    found = shutil.which("cmake") and shutil.which("cc") and Path("/usr/include/vulkan").exists()
-    require(found, "CMake, a C compiler or the headers of Vulkan", needs_root=True)
-    for command in (["-S", SOURCE, "-B", folder, "-DPUMICE_WERROR=ON", *options], ["--build", folder, "-j2"]):
-        done = subprocess.run(["cmake", *command], capture_output=True, text=True, check=False)
-        assert done.returncode == 0, done.stdout + done.stderr
-    return folder / "pumice-run"
-
-
-@pytest.fixture(scope="module")
-def executable(tmp_path_factory):
-    return build(tmp_path_factory.mktemp("build"), "-DPUMICE_SANITIZE=ON", "-DCMAKE_BUILD_TYPE=Debug")
-
-
-class Runner:
-    def __init__(self, executable, folder):
-        self.executable, self.folder, self.model = executable, folder, folder / "m odèle.pumice"
-        # Drivers keep memory until the process ends. A sanitizer's report must not pass for an error of ours.
-        self.environment = {"ASAN_OPTIONS": "detect_leaks=0:exitcode=99", "UBSAN_OPTIONS": "exitcode=99"}
-        if os.environ.get("PUMICE_VALIDATE") == "1":
-            self.environment |= {
-                "VK_INSTANCE_LAYERS": "VK_LAYER_KHRONOS_validation",
-                "VK_LAYER_VALIDATE_SYNC": "1",
-                "VK_LAYER_SYNCVAL_SHADER_ACCESSES_HEURISTIC": "1",
-            }
-
-    def __call__(self, *words, status=0):
-        """Arrays among the words are passed as files."""
-        command = [self.executable, self.model]
-        for number, word in enumerate(words):
-            if isinstance(word, np.ndarray):
-                np.save(path := self.folder / f"{number}.npy", word)
-            command.append(path if isinstance(word, np.ndarray) else word)
-        environment = os.environ | self.environment
-        done = subprocess.run(command, cwd=self.folder, env=environment, capture_output=True, check=False)
-        printed = (done.stdout + done.stderr).decode(errors="replace")
-        assert done.returncode in np.atleast_1d(status), printed
-        self.printed = printed
-        return self
-
-    def outputs(self, name):
-        assert "Validation" not in self.printed, self.printed
-        folder = self.folder / name
-        return [np.load(folder / f"out{number}.npy") for number in range(len(list(folder.iterdir())))]
-
-    def agrees_with(self, program, *calls):
-        """Makes the calls in order, on one state."""
-        program.save(self.model)
-        self(*[word for number, call in enumerate(calls) for word in ("--then", *call, "-o", f"o/{number}")][1:])
-        for number, call in enumerate(calls):
-            wanted = program.method().runner.run([array.copy() for array in call])
-            for got, want in zip(self.outputs(f"o/{number}"), map(np.asarray, wanted), strict=True):
-                assert (got.dtype, got.shape, got.tobytes()) == (want.dtype, want.shape, want.tobytes())
-
-
-@pytest.fixture
-def run(executable, tmp_path):
-    return Runner(executable, tmp_path)
-
-
-@pytest.fixture(params=["unified", "staged"])
-def run_both_ways(request, run):
-    run.environment |= {"PUMICE_STAGE_ALL": "1"} if request.param == "staged" else {}
-    return run
 
 
 class Encoder(nn.Module):
@@ -187,6 +118,22 @@ def test_a_variant_takes_the_sizes_that_its_method_refuses(run):
     )
     assert [run.outputs(name)[0].tolist() for name in "ab"] == [[2], [3] * 8]
     assert "size 0 in dimension 0, but the program was compiled for 2 or more" in run.printed
+
+
+def test_loops_cover_their_range_and_cannot_hang_the_host(run):
+    program = Program(plans.bundle(plans.looped(Loop("n", 256), Loop(256, 64))))
+    run.agrees_with(program, *[(np.arange(size, dtype=np.float32),) * 2 for size in (0, 1, 256, 700)])
+    for loop, status, error in ((Loop(5, 0), FILE_ERROR, "never ends"), (Loop(1 << 62, 1), INPUT_ERROR, "too large")):
+        write_bundle(plans.bundle(plans.looped(loop)), run.model)
+        assert error in run(ONES, ONES, status=status).printed
+
+
+def test_a_program_outlives_its_file(run):
+    """The first call's result is written over the file, through a link."""
+    write_bundle(plans.bundle(plans.accumulate()), run.model)
+    (run.folder / "out0.npy").symlink_to(run.model)
+    run(ONES, "-o", ".", "--then", ONES * 0, "--reset", "-o", "o")
+    np.testing.assert_array_equal([np.load(run.model), *run.outputs("o")], [plans.TABLE + 2, plans.TABLE])
 
 
 def test_a_model_that_needs_other_strides_is_refused(run):

@@ -26,6 +26,7 @@ from pumice.plan.model import (
     Symbol,
     Window,
     blob_name,
+    loop_symbols,
 )
 from pumice.plan.sizes import SizeOp
 from pumice.plan.target import Target
@@ -117,6 +118,17 @@ def twice_plus(*, barrier=True, flops=0):
     first = dispatch(ADD, x, y, write(Space.ARENA), flops=flops)
     second = dispatch(ADD, read(Space.ARENA), x, write(Space.OUTPUT), barrier=barrier, flops=flops)
     return method("forward", [DType.F32] * 3, Segment((0, 1), (2,), (BYTES,), (first, second)))
+
+
+def looped(*loops):
+    """x + y, in runs that start at the sum of the loops' starts."""
+    starts, counts = zip(*map(loop_symbols, range(len(loops))), strict=True)
+    start = SizeOp("add", (0, *starts))
+    count = SizeOp("min", (counts[-1], SizeOp("add", ("n", SizeOp("mul", (-1, start))))))
+    place = {"offset": SizeOp("mul", (start, 4)), "size": SizeOp("mul", (count, 4))}
+    windows = read(Space.INPUT, 0, **place), read(Space.INPUT, 1, **place), write(Space.OUTPUT, **place)
+    add = dispatch(ADD, *windows, n=count, loops=loops, guard=SizeOp("le", (1, "n")))
+    return method("forward", [DType.F32] * 3, Segment((0, 1), (2,), (), (add,)))
 
 
 def _look_up(n, size):

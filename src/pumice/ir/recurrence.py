@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-from pumice.ir.graph import Node
+from pumice.ir.graph import Node, Tensor
 from pumice.ir.index import Index, Var
 from pumice.ir.scalar import Placeholder, Scalar
 from pumice.plan.dtypes import DType
@@ -29,9 +29,14 @@ class Recurrence(Node):
     first_memory: Scalar
     hidden: Scalar
     memory: Scalar
+    carry: Tensor  # Flat scratch, with STATE for each sequence and unit, so that a kernel can stop and go on.
 
     OPERANDS = ("weight",)
     EXPRESSIONS = ("first_hidden", "first_memory", "hidden", "memory")
+
+    @property
+    def writes(self) -> tuple[Tensor, ...]:
+        return *super().writes, self.carry
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,6 @@ class Workgroup:
         lanes = min(1 << (units - 1).bit_length(), threads)
         return cls(lanes, max(min(threads // lanes, units // 8, _MOST_SPLITS), 1))
 
-    def rounds(self, units: int) -> int:
-        """Of one thread's loops, in a step."""
-        return -(-units // self.lanes) * (-(-units // self.splits) + self.splits + 2) + 2
+    def rounds(self, units: int, steps: int) -> int:
+        """Of one thread's loops."""
+        return steps * (-(-units // self.lanes) * (-(-units // self.splits) + self.splits + 2) + 2) + 2 * units

@@ -8,6 +8,7 @@ from collections import Counter
 
 from pumice.ir.graph import Loops, Node
 from pumice.ir.index import Index, Var, product, total
+from pumice.ir.ranges import hint
 from pumice.ir.recurrence import Recurrence
 from pumice.ir.scalar import Apply, Fold, Load, Reduce, Scalar, walk
 from pumice.kernels.launch import Launch
@@ -21,11 +22,14 @@ _MATRIX_UNITS = 4  # How much faster they are than plain arithmetic.
 
 
 def work_of(node: Node, launch: Launch) -> Index:
+    if isinstance(node, Recurrence):
+        sequence, time, unit = (axis.extent for axis in node.axes)
+        return sequence * time * work_of_step(hint(unit), hint(node.gate.extent))
     scalars = list(walk(*node.expressions))
     loops: dict[object, Reduce | Fold] = {name: x for x in scalars if isinstance(x, Reduce | Fold) for name in x.bound}
     axes = frozenset(node.axes)
     # The axes over which an inner loop is repeated even if it does not depend on them.
-    outer = frozenset(nest_of(node).rows if isinstance(node, Loops) else axes if isinstance(node, Recurrence) else ())
+    outer = frozenset(nest_of(node).rows if isinstance(node, Loops) else ())
 
     @functools.cache
     def around(names: frozenset[object]) -> frozenset[Var]:
@@ -38,11 +42,14 @@ def work_of(node: Node, launch: Launch) -> Index:
         variables = around(scalar.free)
         costs[variables | outer if variables - axes else axes] += _cost(scalar)
     work = total(cost * product(x.extent for x in variables) for variables, cost in costs.items())
-    if isinstance(node, Recurrence):
-        return work + _STEP * node.axes[0].extent * node.axes[1].extent
     if isinstance(node, Loops):
         return work
     return work + (launch.flops // _MATRIX_UNITS if launch.name == "matmul" and launch.subgroup_size else launch.flops)
+
+
+def work_of_step(units: int, gates: int) -> int:
+    """Of a recurrence, for one sequence."""
+    return _STEP + _ACCESS * gates * units * units
 
 
 def _cost(scalar: Scalar) -> int:

@@ -138,7 +138,9 @@ def _looped(layer: _Layer) -> tuple[Value, Sequence[Value]]:
     weight = weight.reshape(shape) if weight.data is None else constant(weight.data.reshape(list(map(hint, shape))))
     first = [value.widened()[direction, row, unit] for value in layer.initial]
     updated = layer.advanced((direction, time, row, unit), FED_BACK.__getitem__, STATE)
-    tensors = [current().temporary([axis.extent for axis in axes], DType.F32) for _ in first]
+    hidden = current().temporary([axis.extent for axis in axes], DType.F32)
+    memory = current().temporary((sequence.extent, unit.extent), DType.F32)
+    stores = Store(hidden, axes, STATE[0]), Store(memory, (sequence, unit), STATE[1], ~ops.less(time, length - 1))
     current().add(
         Recurrence,
         axes=axes,
@@ -149,10 +151,11 @@ def _looped(layer: _Layer) -> tuple[Value, Sequence[Value]]:
         first_memory=first[-1],
         hidden=updated[0],
         memory=updated[-1],
-        stores=tuple(Store(tensor, axes, value) for tensor, value in zip(tensors, STATE, strict=False)),
+        carry=current().temporary((len(STATE) * memory.numel,), DType.F32),
+        stores=stores[: len(first)],
     )
-    states = [stored(x).reshape((directions, batch, length, layer.units)).permute((0, 2, 1, 3)) for x in tensors]
-    return states[0], [_at_the_end(state) for state in states]
+    steps = stored(hidden).reshape((directions, batch, length, layer.units)).permute((0, 2, 1, 3))
+    return steps, [_at_the_end(steps), stored(memory).reshape((directions, batch, layer.units))][: len(first)]
 
 
 def _looped_with_projection(layer: _Layer, projection: Value) -> tuple[Value, Sequence[Value]]:
@@ -191,8 +194,8 @@ def _run(layer: _Layer) -> tuple[Value, Sequence[Value]]:
         return _looped(layer)
     if group is None or layer.given.numel == 0 or (units > _FEW_UNITS and length <= _LONG):
         return _unrolled(layer, length)
-    too_long = target.software and length * group.rounds(units) + units > SOFTWARE_LOOP_LIMIT
-    return _unrolled(layer, length) if too_long else _looped(layer)
+    too_wide = target.software and group.rounds(units, 1) > SOFTWARE_LOOP_LIMIT
+    return _unrolled(layer, length) if too_wide else _looped(layer)
 
 
 def _layer(

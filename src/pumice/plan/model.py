@@ -26,6 +26,9 @@ greatest `FIRST_OVERFLOW - number` among those of `Segment.overflows` that happe
 
 FIRST_OVERFLOW = 0xFFFFFFFF
 
+MOST_LOOPS, MOST_ROUNDS = 6, 1 << 20
+"""Around one dispatch."""
+
 IMAGE_WIDTH = 4096
 """Texels in each row of an image that holds a tensor. Every device allows this many."""
 
@@ -116,6 +119,17 @@ class Origin:
 
 
 @dataclass(frozen=True)
+class Loop:
+    """Repeats a dispatch for start = 0, step, 2 step, ... below `end`, with count = min(step, end - start).
+
+    Its windows, constants, groups, flops and work may use those two, by the names that `loop_symbols` gives.
+    """
+
+    end: Size
+    step: Size
+
+
+@dataclass(frozen=True)
 class Dispatch:
     kernel: int
     windows: tuple[Window, ...]
@@ -127,7 +141,8 @@ class Dispatch:
     origins: tuple[Origin, ...] = ()
     flops: Size = 0
     work: Size | None = None  # The flops of a product that would take as long. Without it, a runtime guesses.
-    steps_at_once: int = 0  # If set, the first two constants are a range, to be run in order in parts no longer.
+    loops: tuple[Loop, ...] = ()  # Nested, outermost first. Each round after the first waits behind a barrier.
+    steps_at_once: int = field(default=0, compare=False)
 
 
 @dataclass(frozen=True)
@@ -247,6 +262,10 @@ class Plan:
         """With their variants."""
         return tuple(each for method in self.methods for each in (method, *method.variants))
 
+    @property
+    def segments(self) -> list[Segment]:
+        return [stage for method in self.all_methods for stage in method.stages if isinstance(stage, Segment)]
+
 
 @dataclass(frozen=True)
 class Bundle:
@@ -254,6 +273,11 @@ class Bundle:
 
     plans: tuple[Plan, ...]
     blobs: Mapping[str, Blob]
+
+
+def loop_symbols(number: int) -> tuple[str, str]:
+    """The start and the count in a round of a dispatch's loop."""
+    return f"#start{number}", f"#count{number}"
 
 
 def image_shape(size: int, texel: int) -> tuple[int, int]:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from pumice.errors import DeviceError
-from pumice.plan.model import Plan, Segment, image_shape
+from pumice.plan.model import Plan, image_shape
 from pumice.plan.target import Feature, Target
 
 _NEWEST_NEEDED = (1, 3)  # The Vulkan version that runs the newest SPIR-V.
@@ -26,7 +26,7 @@ def unmet_needs(plan: Plan, device: Target, subgroup_sizes: Collection[int]) -> 
         missing += [f"{s.m}x{s.n}x{s.k} matrices of {s.operand} into {s.accumulator}" for s in shapes]
 
     limits, kernels = device.limits, plan.kernels
-    segments = [stage for method in plan.all_methods for stage in method.stages if isinstance(stage, Segment)]
+    segments = plan.segments
     # A dispatch with a guard may be meant for sizes that this device will never be given.
     dispatches = [dispatch for segment in segments for dispatch in segment.dispatches if dispatch.guard == 1]
     windows = [window for dispatch in dispatches for window in dispatch.windows if not window.space.is_image]

@@ -1,10 +1,23 @@
 """A segment at given sizes: which dispatches run, on which bytes."""
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from pumice.plan.model import PADDING, Dispatch, HostValue, Method, Segment, Space, Window
+from pumice.errors import FileFormatError, InputError
+from pumice.plan.model import (
+    MOST_ROUNDS,
+    PADDING,
+    Dispatch,
+    HostValue,
+    Loop,
+    Method,
+    Segment,
+    Space,
+    Window,
+    loop_symbols,
+)
 from pumice.plan.sizes import Evaluator, evaluate
 
 _LARGE = 1 << 20
@@ -29,26 +42,48 @@ class Step(NamedTuple):
     groups: Sequence[int] | Span
     barrier: bool  # Its own, or that of a dispatch just before it that had no groups.
     flops: int
+    work: int | None
 
 
 def steps(dispatches: Sequence[Dispatch], sizes: Mapping[str, int]) -> Iterator[Step]:
-    value = Evaluator(sizes.items())
-
-    def span(window: Window) -> Span:
-        return Span(window.space, window.buffer, value[window.offset], value[window.size], window.writes)
-
-    barrier = False
+    outside, barrier = Evaluator(sizes.items()), False
     for dispatch in dispatches:
-        if not value[dispatch.guard]:
+        if not outside[dispatch.guard]:
             continue
         barrier |= dispatch.barrier
-        groups = [value[count] for count in dispatch.groups]
-        if dispatch.indirect or min(groups) > 0:
-            spans = [span(window) for window in dispatch.windows]
-            constants = [value[constant] for constant in dispatch.constants]
-            grid = span(dispatch.indirect) if dispatch.indirect else groups
-            yield Step(dispatch, spans, constants, grid, barrier, value[dispatch.flops])
-            barrier = False
+        ran = False
+        for value in _rounds(dispatch, sizes) if dispatch.loops else (outside,):
+            groups = [value[count] for count in dispatch.groups]
+            if dispatch.indirect or min(groups) > 0:
+                spans = [_span(window, value) for window in dispatch.windows]
+                constants = [value[constant] for constant in dispatch.constants]
+                grid = _span(dispatch.indirect, value) if dispatch.indirect else groups
+                work = None if dispatch.work is None else value[dispatch.work]
+                yield Step(dispatch, spans, constants, grid, barrier or ran, value[dispatch.flops], work)
+                barrier, ran = False, True
+
+
+def _span(window: Window, value: Evaluator) -> Span:
+    return Span(window.space, window.buffer, value[window.offset], value[window.size], window.writes)
+
+
+def loop_starts(loops: Sequence[Loop], sizes: Mapping[str, int]) -> list[range]:
+    bounds = [(evaluate(loop.end, sizes), evaluate(loop.step, sizes)) for loop in loops]
+    if any(step < 1 <= end for end, step in bounds):
+        raise FileFormatError("The plan is damaged: a loop never ends. Compile the model again.")
+    return [range(0, end, max(step, 1)) for end, step in bounds]
+
+
+def _rounds(dispatch: Dispatch, sizes: Mapping[str, int]) -> Iterator[Evaluator]:
+    loops = loop_starts(dispatch.loops, sizes)
+    rounds = math.prod(max(-(-loop.stop // loop.step), 0) for loop in loops)
+    if rounds > MOST_ROUNDS:
+        raise InputError(f"The inputs are too large: a kernel would run {rounds:,} times. Pass them in smaller parts.")
+    for starts in itertools.product(*loops) if rounds else ():
+        value = Evaluator(sizes.items())
+        for number, (loop, start) in enumerate(zip(loops, starts, strict=True)):
+            value.update(zip(loop_symbols(number), (start, min(loop.step, loop.stop - start)), strict=True))
+        yield value
 
 
 def shape_of(value: HostValue, sizes: Mapping[str, int]) -> tuple[int, ...]:

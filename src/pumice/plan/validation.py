@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from pumice.errors import FileFormatError
 from pumice.plan.model import (
+    MOST_LOOPS,
     SAMPLED_IMAGES,
     STATUS_BYTES,
     STORAGE_IMAGES,
@@ -20,6 +21,7 @@ from pumice.plan.model import (
     Segment,
     Space,
     Window,
+    loop_symbols,
 )
 from pumice.plan.operators import is_allowed
 from pumice.plan.sizes import Size, symbols_in
@@ -46,7 +48,7 @@ def validate(plan: Plan, blobs: Mapping[str, Blob], *, trusted: bool = False) ->
         _require(fits and image.texel in _TEXELS, f"the image of {image.blob} does not fit it")
     names = [method.name for method in plan.methods]
     _require(0 < len(names) == len(set(names)), "it has no method, or two of one name")
-    for method in plan.methods:
+    for method in plan.all_methods:
         try:
             _MethodChecker(plan, method, blobs, trusted).check()
         except FileFormatError as error:
@@ -86,7 +88,7 @@ def _check_literal(literal: Literal) -> None:
 
 def _check_tree(tree: Tree) -> None:
     named = tree.kind in (Kind.DICT, Kind.RECORD, Kind.NAMED_TUPLE)
-    _require(tree.kind is not Kind.CALL, "a call is nested in a tree")
+    _require(tree.kind is not Kind.CALL and tree.defaults is None, "a call is nested in a tree")
     _require((tree.kind is Kind.LITERAL) == (tree.literal is not None), "a literal is misplaced")
     _require(not tree.children or tree.kind not in (Kind.LEAF, Kind.LITERAL), "a leaf has children")
     _require(len(set(tree.keys)) == len(tree.keys) == len(tree.children) * named, "a tree's keys do not fit it")
@@ -105,6 +107,10 @@ def _check_call(tree: Tree, leaves: int) -> None:
     for child in tree.children:
         _check_tree(child)
     keywords = tree.children[1].keys
+    if defaults := tree.defaults:
+        _check_tree(defaults)
+        named = defaults.kind is Kind.DICT and all(key.kind is LiteralKind.STR for key in defaults.keys)
+        _require(named and not defaults.leaves, "a call's defaults are not constants by name")
     _require(all(key.kind is LiteralKind.STR for key in tree.keys + keywords), "a parameter's name is not a string")
     by_position = tree.keys[: len(tree.children[0].children)]
     _require(len(set(tree.keys)) == len(tree.keys) and not set(by_position) & set(keywords), "a parameter is repeated")
@@ -133,6 +139,9 @@ class _MethodChecker:
             _require(not (value.number and value.dtype.is_complex), f"{value.name!r} is a complex number")
             _require(value.number or value.size is None, f"the tensor {value.name!r} is given as a size")
             _require(all(e >= 0 for e in value.shape if isinstance(e, int)), f"{value.name!r} has a negative extent")
+            if value.strides is not None:
+                fits = index in method.inputs and len(value.strides) == len(value.shape)
+                _require(fits, f"{value.name!r} has strides that do not fit it")
             if value.blob is not None:
                 size = _static_bytes(value)
                 stored = _blob(self._blobs, value.blob).size
@@ -167,14 +176,17 @@ class _MethodChecker:
                 final.number,
             )
             _require(alike, f"{given.name!r} is written back as another type")
+        for variant in method.variants:
+            alike = _interface(variant) == _interface(method) and not variant.variants
+            _require(alike, f"the variant {variant.name!r} takes or gives something else, or has variants")
 
     def _value(self, index: int) -> HostValue:
         _require(0 <= index < len(self._method.values), f"there is no value {index}")
         return self._method.values[index]
 
-    def _sizes(self, sizes: Iterable[Size]) -> None:
+    def _sizes(self, sizes: Iterable[Size], counters: Collection[str] = ()) -> None:
         for size in sizes:
-            if not isinstance(size, int) and (unknown := symbols_in(size) - self._bound):
+            if not isinstance(size, int) and (unknown := symbols_in(size).difference(self._bound, counters)):
                 raise FileFormatError(f"the size {min(unknown)!r} is used before it is known")
 
     def _make(self, indices: Collection[int]) -> None:
@@ -183,6 +195,7 @@ class _MethodChecker:
             value = self._value(index)
             _require(index not in self._made, f"{value.name!r} is made twice")
             self._sizes(value.shape if value.size is None else [value.size])
+            self._sizes(value.strides or ())
             self._made.add(index)
 
     def _use(self, indices: Iterable[int]) -> None:
@@ -221,14 +234,20 @@ class _MethodChecker:
         wanted = {(number, number in kernel.storage_images) for number in kernel.sampled_images + kernel.storage_images}
         fits = set(images) == wanted and not (dispatch.indirect and dispatch.indirect.space.is_image)
         _require(fits, f"the kernel {kernel.name!r} is given an image for a buffer, or a buffer for an image")
-        self._sizes([*dispatch.constants, *dispatch.groups, dispatch.guard, dispatch.flops, dispatch.work or 0])
-        has_range = dispatch.steps_at_once > 0 and kernel.constants >= 2 and not dispatch.indirect
-        _require(has_range or not dispatch.steps_at_once, f"the kernel {kernel.name!r} has no range of steps")
+        _require(len(dispatch.loops) <= MOST_LOOPS, f"the kernel {kernel.name!r} is in too many loops")
+        self._sizes([dispatch.guard, *(size for loop in dispatch.loops for size in (loop.end, loop.step))])
+        counters = [name for number in range(len(dispatch.loops)) for name in loop_symbols(number)]
+        self._sizes([*dispatch.constants, *dispatch.groups, dispatch.flops, dispatch.work or 0], counters)
         for window in (*dispatch.windows, dispatch.indirect):
             if window:
-                self._sizes([window.offset, window.size])
+                self._sizes([window.offset, window.size], counters)
                 if problem := _window_problem(window, extents[window.space]):
                     raise FileFormatError(f"the kernel {kernel.name!r} {problem} {window.space.value} {window.buffer}")
+
+
+def _interface(method: Method) -> tuple[object, ...]:
+    edges = (method.values[index] for index in method.inputs + method.outputs if 0 <= index < len(method.values))
+    return method.arguments, method.results, [(value.dtype, value.number) for value in edges]
 
 
 def _window_problem(window: Window, extents: list[int | None]) -> str | None:

@@ -30,6 +30,10 @@ class Courier:
     def _staging(self) -> Buffer:
         return Buffer(self._device, _STAGING_BYTES, Memory.HOST)
 
+    @functools.cached_property
+    def _readback(self) -> Buffer:
+        return Buffer(self._device, _STAGING_BYTES, Memory.READBACK)
+
     def write(self, destination: Range, pieces: Sequence[tuple[int, Blob]]) -> None:
         """Put each piece at its offset, and zeros everywhere else. The range's size is a multiple of four."""
         self._device.ensure_usable()
@@ -63,8 +67,9 @@ class Courier:
         data = np.empty(source.size, np.uint8)
         with self._lock:
             for start in range(0, source.size, _STAGING_BYTES):
-                staged = Range(self._staging, 0, min(_STAGING_BYTES, source.size - start))
+                staged = Range(self._readback, 0, min(_STAGING_BYTES, source.size - start))
                 self._stream.copy((source.part(start, staged.size), staged))
+                staged.buffer.invalidate()
                 data[start : start + staged.size] = staged.view()
         return data
 

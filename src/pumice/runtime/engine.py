@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from pumice.errors import DeviceError, PumiceError
-from pumice.plan.model import STATUS_BYTES, Blob, Block, Plan, Space
+from pumice.plan.model import STATUS_BYTES, Blob, Block, Kernel, Plan, Space
 from pumice.plan.sizes import evaluate
 from pumice.plan.steps import padded
 from pumice.runtime.courier import courier_of
@@ -19,7 +19,7 @@ from pumice.runtime.workspace import Layout, Policy, Workspace
 from pumice.vulkan.device import Device
 from pumice.vulkan.images import create_images
 from pumice.vulkan.memory import Buffer, Memory, Range
-from pumice.vulkan.pipelines import build_pipelines
+from pumice.vulkan.pipelines import Pipeline, build_pipelines
 from pumice.vulkan.stream import Stream
 
 if TYPE_CHECKING:
@@ -41,9 +41,23 @@ class Engine:
         self.policy = Policy.of(device)
         self.stream = Stream(device)
         self.workspace = Workspace(self.stream)
-        self.pools = {memory: Pool(device, memory) for memory in (Memory.HOST, Memory.DEVICE)}
+        self.pools = {memory: Pool(device, memory) for memory in (Memory.READBACK, Memory.DEVICE)}
         self.recordings: collections.OrderedDict[Hashable, Recording] = collections.OrderedDict()
-        self.pipelines = build_pipelines(device, plan.kernels, blobs)
+        # For each segment, by its identity: the sizes that have no upper bound.
+        self.unbounded = {
+            id(stage): [symbol.name for symbol in method.symbols if symbol.high is None]
+            for method in plan.all_methods
+            for stage in method.stages
+        }
+        # Kernels that only the very largest sizes need, and so few calls ever do, are built when they first are.
+        usual = sorted(
+            {x.kernel for segment in plan.segments for x in segment.dispatches if not x.loops or x.guard == 1}
+        )
+        self._kernels = plan.kernels
+        self._pipelines = dict(
+            zip(usual, build_pipelines(device, [plan.kernels[n] for n in usual], blobs), strict=True)
+        )
+        self._spirv = {x.spirv: blobs[x.spirv].copy() for n, x in enumerate(plan.kernels) if n not in self._pipelines}
 
         # The error word is zero between calls, so a call neither clears it nor copies it back.
         status = Range(Buffer(device, STATUS_BYTES, Memory.SHARED), 0, STATUS_BYTES)
@@ -67,6 +81,11 @@ class Engine:
         self.device.ensure_usable()
         if self.closed:
             raise PumiceError(CLOSED)
+
+    def kernel(self, number: int) -> tuple[Kernel, Pipeline]:
+        if number not in self._pipelines:
+            (self._pipelines[number],) = build_pipelines(self.device, [self._kernels[number]], self._spirv)
+        return self._kernels[number], self._pipelines[number]
 
     def reset(self) -> None:
         self.device.ensure_usable()  # Before the lock, which a fork may have copied while it was held.
@@ -105,7 +124,7 @@ class Engine:
             while self.images:
                 self.images.pop().close()
             self.stream.close()
-            self.pipelines, self._initial = [], []  # Other programs may share the pipelines.
+            self._pipelines, self._initial = {}, []  # Other programs may share the pipelines.
 
     def _allocate(self, block: Block) -> Range:
         return Range(Buffer(self.device, padded(block.size), Memory.DEVICE), 0, padded(block.size))

@@ -1,10 +1,11 @@
 """From a plan's steps to the device's launches, refusing any that would leave a buffer or pass a limit."""
 
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 
 from pumice.errors import FileFormatError, InputError
-from pumice.plan.model import PADDING
+from pumice.plan.model import PADDING, Kernel
+from pumice.plan.sizes import symbols_in
 from pumice.plan.steps import Span, Step
 from pumice.vulkan.commands import Launch
 from pumice.vulkan.device import Device
@@ -13,11 +14,16 @@ from pumice.vulkan.memory import Range
 from pumice.vulkan.pipelines import Pipeline
 
 
-def check_limits(step: Step, device: Device, sizes: Mapping[str, int]) -> None:
+def check_limits(step: Step, device: Device, sizes: Mapping[str, int], unbounded: Collection[str] = ()) -> None:
     """Comes before any allocation, so that a size that is too large is an InputError and not a lack of memory."""
-    largest = device.target.limits.buffer_range
+    largest, advice = device.target.limits.buffer_range, ""
     if (size := max((span.size for span in step.spans if not span.space.is_image), default=0)) > largest:
         problem = f"needs {size:,} bytes in one binding, and {device.name} allows {largest:,}"
+        windows = (x for x, span in zip(step.dispatch.windows, step.spans, strict=True) if span.size > largest)
+        if names := sorted({name for window in windows for name in symbols_in(window.size) if name in unbounded}):
+            advice = (
+                f", or give {' and '.join(names)} an upper bound in dynamic_shapes=, so that large tensors are split"
+            )
     elif any(not -(1 << 31) <= constant < 1 << 31 for constant in step.constants):
         problem = f"counts to {max(step.constants, key=abs):,}, which is past 32-bit indexing"
     elif not isinstance(step.groups, Span) and any(map(int.__gt__, step.groups, device.group_limits)):
@@ -27,15 +33,11 @@ def check_limits(step: Step, device: Device, sizes: Mapping[str, int]) -> None:
     origins = step.dispatch.origins
     culprit = " at ".join(filter(None, (origins[0].op, origins[0].source))) if origins else "a kernel"
     at = f" ({', '.join(f'{name} = {size}' for name, size in sizes.items())})" if sizes else ""
-    raise InputError(
-        f"The inputs are too large{at}: {culprit} {problem}. Pass them in smaller parts, or compile with an upper "
-        "bound in dynamic_shapes=, so that large tensors are split."
-    )
+    raise InputError(f"The inputs are too large{at}: {culprit} {problem}. Pass them in smaller parts{advice}.")
 
 
-def launch_of(step: Step, pipelines: Sequence[Pipeline], whole: Callable[[Span], Range | Image]) -> Launch:
+def launch_of(step: Step, kernel: Kernel, pipeline: Pipeline, whole: Callable[[Span], Range | Image]) -> Launch:
     """`whole` gives the range or image that a span looks into."""
-    pipeline = pipelines[step.dispatch.kernel]
 
     def narrow(span: Span, alignment: int) -> Range:
         outer = whole(span)
@@ -53,4 +55,11 @@ def launch_of(step: Step, pipelines: Sequence[Pipeline], whole: Callable[[Span],
     alignment = pipeline.device.target.limits.offset_alignment
     ranges = [whole(span) if span.space.is_image else narrow(span, alignment) for span in step.spans]
     groups = narrow(step.groups._replace(size=12), 4) if isinstance(step.groups, Span) else step.groups
-    return Launch(pipeline, ranges, struct.pack(f"<{len(step.constants)}i", *step.constants), groups, step.barrier)
+    constants = struct.pack(f"<{len(step.constants)}i", *step.constants)
+    work = _guessed_work(step, kernel) if step.work is None else step.work
+    return Launch(pipeline, ranges, constants, groups, step.barrier, work)
+
+
+def _guessed_work(step: Step, kernel: Kernel) -> int:
+    """For format 1, whose flops leave out memory. Outside its two templates, each flop comes with a load."""
+    return step.flops * (1 if kernel.name in ("matmul", "attention") else 16) + 4 * sum(x.size for x in step.spans)

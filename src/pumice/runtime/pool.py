@@ -53,6 +53,7 @@ class Pool:
             buffer = next((buffer for buffer in reversed(self._idle) if buffer.size == size), None)
             if buffer:
                 self._idle.remove(buffer)
+                buffer.flush()  # Its last holder may have written to it.
             else:
                 buffer = self._allocate(size)
             self._lent_bytes += size

@@ -1,7 +1,7 @@
 """A segment at one set of sizes, recorded once and replayed for every call."""
 
 import ctypes
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,10 +11,11 @@ from pumice.errors import InputError
 from pumice.plan.hazards import find_hazards
 from pumice.plan.model import FIRST_OVERFLOW, STATUS_BYTES, HostValue, Overflow, Segment, Space
 from pumice.plan.sizes import evaluate
-from pumice.plan.steps import Span, Step, bytes_of, shape_of, steps, written_state
+from pumice.plan.steps import Span, bytes_of, shape_of, steps, written_state
 from pumice.runtime.arrays import STORAGE, Array
 from pumice.runtime.engine import Engine
 from pumice.runtime.launches import check_limits, launch_of
+from pumice.runtime.pieces import cut
 from pumice.runtime.pool import Lease
 from pumice.runtime.sending import LargeInput, Sender
 from pumice.runtime.tensors import DeviceTensor
@@ -24,7 +25,7 @@ from pumice.vulkan.commands import HOST, TRANSFER, CommandBuffer, CommandPool, e
 from pumice.vulkan.images import Image
 from pumice.vulkan.memory import Memory, Range
 
-_PIECE_DISPATCHES = 2048
+_IN_FLIGHT = 4  # Pieces between waits. Each wait leaves the device idle for a moment, and lets Ctrl-C in.
 _ALL_CLEAR = bytes(STATUS_BYTES)
 _BUILT_IN = frozenset([np.ndarray, int, float, bool])  # What NumPy can assign from. The rest are torch tensors.
 
@@ -53,7 +54,7 @@ class Recording:
         """`resident` are those of the segment's inputs and outputs that are DeviceTensors."""
         self.steps = list(steps(segment.dispatches, sizes))
         for step in self.steps:
-            check_limits(step, engine.device, sizes)
+            check_limits(step, engine.device, sizes, engine.unbounded[id(segment)])
         if engine.device.adapter.instance.validate:
             for hazard in find_hazards(segment, sizes):
                 validation.report(f"Hazard in the plan: {hazard}")
@@ -81,12 +82,16 @@ class Recording:
         def whole(span: Span) -> Range | Image:
             return ranges[span.space][span.buffer]
 
-        self.launches = [launch_of(step, engine.pipelines, whole) for step in self.steps]
+        self.launches = [launch_of(step, *engine.kernel(step.dispatch.kernel), whole) for step in self.steps]
         self._pool = CommandPool(engine.device)
         self._prepare_inputs(inputs, engine.policy)
         self._reads = [(route.index, self._view(route), route.spec.number) for route in outputs if route.mapped]
+        finished = {self._workspace[route.mapped].buffer for route in outputs if route.mapped}
+        self._incoherent = [buffer for buffer in finished if not buffer.coherent]
         self._loans = [
-            (route, Memory.DEVICE if route.index in resident else Memory.HOST) for route in outputs if not route.mapped
+            (route, Memory.DEVICE if route.index in resident else Memory.READBACK)
+            for route in outputs
+            if not route.mapped
         ]
         self._record(inputs, outputs, engine.policy.piece_flops)
 
@@ -115,6 +120,8 @@ class Recording:
             if not self._stream.device.failure:
                 self._status[:] = 0
             raise
+        for buffer in self._incoherent:
+            buffer.invalidate()
         for index, view, number in self._reads:
             values[index] = view.item() if number else view.copy()
         return overflow
@@ -129,8 +136,10 @@ class Recording:
             sources = [Range(values[route.index].lease.buffer, 0, route.size) for route in self._arrivals]
             stream.submit(stream.copies(list(zip(sources, map(self._bound, self._arrivals), strict=True))))
         *early, last = self._pieces
-        while early and self._interruptible:  # With no state to leave half written, Ctrl-C may come between them.
-            stream.run(early.pop(0))
+        while len(early) >= _IN_FLIGHT and self._interruptible:  # There is no state to leave half written.
+            stream.submit(*early[: _IN_FLIGHT - 1])
+            stream.run(early[_IN_FLIGHT - 1])
+            del early[:_IN_FLIGHT]
         if early or leases:
             stream.submit(*early, last)
             loans = zip(self._loans, leases, strict=True)
@@ -143,8 +152,10 @@ class Recording:
     def _result(self, route: _Route, memory: Memory, lease: Lease) -> Any:
         if memory is Memory.DEVICE:
             return DeviceTensor(lease, route.shape, route.spec.dtype)
+        lease.buffer.invalidate()
         array = lease.buffer.view(0, route.size, lease).view(STORAGE[route.spec.dtype]).reshape(route.shape)
-        return array.copy() if self._pools[memory].overdrawn else array
+        # Every later use of uncached memory would be slow.
+        return array if lease.buffer.cached and not self._pools[memory].overdrawn else array.copy()
 
     def _take_status(self) -> Overflow | None:
         if self._status[0] and self._segment.checks:
@@ -182,7 +193,7 @@ class Recording:
     def _record(self, inputs: Sequence[_Route], outputs: Sequence[_Route], piece_flops: int) -> None:
         workspace, access = self._workspace, kernel_access(self.launches)
         small = {write[0] for write in self._writes}
-        pieces = list(_pieces(self.steps, piece_flops))
+        pieces = cut(self.launches, piece_flops, self._stream.device.target.cores)
         self._pieces = [CommandBuffer(self._pool) for _ in pieces]
         for commands, piece in zip(self._pieces, pieces, strict=True):
             with commands:
@@ -191,7 +202,7 @@ class Recording:
                         if route.mapped and route.mapped != route.bound and route.index in small:
                             commands.copy(workspace[route.mapped], workspace[route.bound])
                     commands.barrier(TRANSFER, access)
-                commands.launch(self.launches[piece], access)
+                commands.launch([part.launch for part in piece], access)
                 if piece is pieces[-1]:
                     copied = [(route.bound, route.mapped) for route in outputs if route.mapped != route.bound]
                     commands.barrier(access, either(HOST, TRANSFER) if copied else HOST)
@@ -212,7 +223,7 @@ def _route_input(
     if size <= engine.policy.direct_input:
         place = layout.place(Use.DIRECT, size)
         return _Route(index, spec, shape, size, place, place)
-    return _Route(index, spec, shape, size, layout.place(Use.EDGE, size), layout.place(Use.HOST, size))
+    return _Route(index, spec, shape, size, layout.place(Use.EDGE, size), layout.place(Use.STAGED, size))
 
 
 def _route_output(
@@ -221,17 +232,6 @@ def _route_output(
     shape, size = shape_of(spec, sizes), bytes_of(spec, sizes)
     if resident or size >= engine.policy.lent_output:
         return _Route(index, spec, shape, size, layout.place(Use.EDGE, size), None)
-    place = layout.place(Use.HOST, size)
+    place = layout.place(Use.FINISHED, size)
     bound = place if size <= engine.policy.direct_output else layout.place(Use.EDGE, size)
     return _Route(index, spec, shape, size, bound, place)
-
-
-def _pieces(all_steps: Sequence[Step], most_flops: int) -> Iterator[slice]:
-    """Runs of steps, each a submission of its own. There is at least one."""
-    start = flops = 0
-    for end, step in enumerate(all_steps):
-        if end > start and (flops + step.flops > most_flops or end - start >= _PIECE_DISPATCHES):
-            yield slice(start, end)
-            start, flops = end, 0
-        flops += step.flops
-    yield slice(start, len(all_steps))

@@ -1,10 +1,11 @@
 """What runs where."""
 
+import math
 from dataclasses import dataclass
 
-from pumice.plan.model import HostCall, Plan, Segment
+from pumice.plan.model import Dispatch, HostCall, Plan, Segment
 from pumice.plan.sizes import evaluate
-from pumice.plan.steps import largest_sizes
+from pumice.plan.steps import largest_sizes, loop_starts
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Report:
             for stage in method.stages:
                 if isinstance(stage, Segment):
                     segments += 1
-                    dispatches += sum(bool(evaluate(dispatch.guard, sizes)) for dispatch in stage.dispatches)
+                    dispatches += sum(_rounds(each) for each in stage.dispatches if evaluate(each.guard, sizes))
                 elif isinstance(stage, HostCall):
                     host_ops.append(HostOp(stage.origin.op, stage.reason, stage.origin.source))
         return Report(
@@ -70,6 +71,12 @@ class Report:
         if self.notes:
             parts.append("\n".join(f"Note: {note}" for note in self.notes))
         return "\n\n".join(parts)
+
+
+def _rounds(dispatch: Dispatch) -> int:
+    """A loop whose length varies counts once."""
+    fixed = tuple(loop for loop in dispatch.loops if isinstance(loop.end, int) and isinstance(loop.step, int))
+    return math.prod(map(len, loop_starts(fixed, {})))
 
 
 def _table(rows: "list[tuple[str, str]] | list[tuple[str, str, str]]") -> str:

@@ -1,5 +1,6 @@
 """Timing dispatches by the device's own clock."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Self, TypeAlias
 
@@ -7,6 +8,8 @@ from pumice.plan.model import Blob, Dispatch, Kernel, Space
 from pumice.plan.steps import padded, steps
 from pumice.runtime.courier import courier_of
 from pumice.runtime.launches import check_limits, launch_of
+from pumice.runtime.pieces import cut
+from pumice.runtime.workspace import Policy
 from pumice.vulkan.commands import HOST, CommandBuffer, CommandPool, Launch, Timestamps, kernel_access
 from pumice.vulkan.device import Device
 from pumice.vulkan.memory import Buffer, Memory, Range
@@ -22,21 +25,38 @@ class Stopwatch:
     def __init__(self, stream: Stream, launches: Sequence[Launch], *, each: bool = False) -> None:
         self._stream = stream
         self._pool = CommandPool(stream.device)
-        self._timestamps = Timestamps(stream.device, 1 + (len(launches) if each else 1))
-        access = kernel_access(launches)
-        with CommandBuffer(self._pool) as self._commands:
-            self._commands.timestamp(self._timestamps, 0)
-            if each:
-                self._commands.launch([launch._replace(barrier=True) for launch in launches], access, self._timestamps)
-            else:
-                self._commands.launch(launches, access)
-                self._commands.timestamp(self._timestamps, 1)
-            self._commands.barrier(access, HOST)
+        launches = [launch._replace(barrier=True) for launch in launches] if each else launches
+        pieces = cut(launches, Policy.of(stream.device).piece_flops, stream.device.target.cores)
+        self._owners = [part.number for piece in pieces for part in piece] if each else [0]  # Of each interval.
+        self._timestamps = Timestamps(stream.device, 1 + len(self._owners))
+        self._pieces = [CommandBuffer(self._pool) for _ in pieces]
+        access, numbers = kernel_access(launches), itertools.count()
+
+        def stamp(commands: CommandBuffer) -> None:
+            commands.timestamp(self._timestamps, next(numbers))
+
+        for commands, piece in zip(self._pieces, pieces, strict=True):
+            with commands:
+                if piece is pieces[0]:
+                    stamp(commands)
+                commands.launch([part.launch for part in piece], access, stamp if each else None)
+                if piece is pieces[-1]:
+                    if not each:
+                        stamp(commands)
+                    commands.barrier(access, HOST)
 
     def run(self) -> list[float]:
-        """The seconds up to each timestamp from the one before."""
-        self._stream.run(self._commands)
-        return self._timestamps.intervals()
+        """The seconds that each launch took, or that all took."""
+        try:
+            self._stream.submit(*self._pieces[:-1])
+            self._stream.run(self._pieces[-1])
+        except BaseException:
+            self._stream.drain()
+            raise
+        seconds = dict.fromkeys(self._owners, 0.0)
+        for owner, interval in zip(self._owners, self._timestamps.intervals(), strict=True):
+            seconds[owner] += interval
+        return list(seconds.values())
 
 
 class Scratch:
@@ -46,6 +66,7 @@ class Scratch:
         """Each buffer is given by its bytes, or by how many zeros it holds."""
         self._device = device
         self._stream = Stream(device)
+        self._kernels: Sequence[Kernel] = ()
         self._pipelines: list[Pipeline] = []
         self._ranges = {}
         for name, contents in buffers.items():
@@ -61,6 +82,7 @@ class Scratch:
 
     def load(self, kernels: Sequence[Kernel], blobs: Mapping[str, Blob]) -> None:
         """Build the kernels that later dispatches number. Give all candidates at once: they are built in threads."""
+        self._kernels = kernels
         self._pipelines = build_pipelines(self._device, kernels, blobs, save=False)
 
     def run(self, dispatches: Sequence[Dispatch], sizes: Mapping[str, int]) -> float:
@@ -86,5 +108,6 @@ class Scratch:
         launches = []
         for step in steps(dispatches, sizes):
             check_limits(step, self._device, sizes)
-            launches.append(launch_of(step, self._pipelines, lambda span: self._ranges[span.space, span.buffer]))
+            code = self._kernels[step.dispatch.kernel], self._pipelines[step.dispatch.kernel]
+            launches.append(launch_of(step, *code, lambda span: self._ranges[span.space, span.buffer]))
         return launches

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from pumice.errors import DeviceError
 from pumice.plan.model import image_shape
 from pumice.plan.steps import padded
+from pumice.runtime.pieces import piece_flops
 from pumice.vulkan.device import Device
 from pumice.vulkan.images import Image, create_images
 from pumice.vulkan.memory import Buffer, Memory, Range, shared_bytes
@@ -28,24 +29,24 @@ class Policy:
     lent_output: int  # From this on, a result is the very memory that the GPU copied to.
     large_input: int  # From this on, an input is copied by several cores.
     chunk: int  # The least that is worth a thread or a submission of its own.
-    piece_flops: int  # Work in one submission: some tens of milliseconds, far under any driver's watchdog.
+    piece_flops: int  # Work in one submission.
 
     @staticmethod
     def of(device: Device) -> "Policy":
         if device.unified:
-            piece_flops = 2 * 10**9 if device.target.software else 10**10
-            return Policy(_UNLIMITED, 512 << 10, 512 << 10, 2 << 20, 2 << 20, piece_flops)
+            return Policy(_UNLIMITED, 512 << 10, 512 << 10, 2 << 20, 2 << 20, piece_flops(device))
         # Writing in place was as fast as staging on an H100 at any size. But without a resizable BAR the host reaches
         # only 256 MiB of the device, which every process shares.
         direct_input = shared_bytes(device) // 64 or -1
-        return Policy(direct_input, 16 << 10, 512 << 10, 1 << 20, 2 << 20, device.target.cores * 4 * 10**9)
+        return Policy(direct_input, 16 << 10, 512 << 10, 1 << 20, 2 << 20, piece_flops(device))
 
 
 class Use(Enum):
     ARENA = "arena", Memory.DEVICE
     EDGE = "inputs and outputs on the device", Memory.DEVICE
     DIRECT = "inputs that the host writes in place", Memory.SHARED
-    HOST = "staged inputs and finished outputs", Memory.HOST
+    STAGED = "inputs that the device copies", Memory.HOST
+    FINISHED = "outputs that the host reads", Memory.READBACK
 
     @property
     def memory(self) -> Memory:

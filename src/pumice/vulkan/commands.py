@@ -3,8 +3,8 @@
 import collections
 import ctypes
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, Self
 
 from pumice.errors import DeviceError
 from pumice.vulkan import bindings as vk
@@ -45,7 +45,6 @@ class Launch(NamedTuple):
     groups: Sequence[int] | Range  # A range holds the three counts on the device.
     barrier: bool
     work: int = 0
-    steps_at_once: int = 0
     base: Sequence[int] = ()  # The first workgroup, if this is a part of a larger grid.
 
 
@@ -193,13 +192,15 @@ class CommandBuffer:
         layout, regions = vk.IMAGE_LAYOUT_GENERAL, ctypes.byref(region)
         self._api.vkCmdCopyBufferToImage(self.handle, source.buffer.handle, image.image, layout, 1, regions)
 
-    def launch(self, launches: Sequence[Launch], access: Access, timestamps: Timestamps | None = None) -> None:
-        """Record dispatches. With `timestamps`, the end of the i-th is written as number i + 1."""
+    def launch(
+        self, launches: Sequence[Launch], access: Access, after_each: Callable[[Self], None] | None = None
+    ) -> None:
+        """Record dispatches."""
         if not launches:
             return
         api, handle, bound = self._api, self.handle, None
-        for index, (launch, descriptors) in enumerate(zip(launches, self._pool.descriptor_sets(launches), strict=True)):
-            pipeline, _, constants, groups, barrier, _, _, base = launch
+        for launch, descriptors in zip(launches, self._pool.descriptor_sets(launches), strict=True):
+            pipeline, _, constants, groups, barrier, _, base = launch
             if barrier:
                 self.barrier(access, access)
             if pipeline is not bound:
@@ -217,8 +218,8 @@ class CommandBuffer:
                 api.vkCmdDispatchBase(handle, *base, *groups)
             else:
                 api.vkCmdDispatch(handle, *groups)
-            if timestamps:
-                self.timestamp(timestamps, index + 1)
+            if after_each:
+                after_each(self)
 
     def signal(self, event: int) -> None:
         """Set an event once all earlier work has finished."""

@@ -30,8 +30,7 @@ class Device:
         self.group_limits: tuple[int, ...] = tuple(adapter.properties.limits.maxComputeWorkGroupCount)
         self.unified = adapter.kind in ("integrated", "software")  # The host's memory is the device's.
         self.addresses = bool(adapter.read("bufferDeviceAddress"))
-        # The validation layer learns that work has ended only from a fence.
-        self.prefers_events = quirks.fences_interrupt(self.target.vendor_id) and not adapter.instance.validate
+        self.prefers_events = quirks.fences_interrupt(self.target.vendor_id)
         self.failure: str | None = None  # Why the device can no longer be used.
         self.queue_lock = threading.RLock()
         self._inherited = False

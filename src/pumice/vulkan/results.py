@@ -12,8 +12,10 @@ MEMORY_ADVICE = (
     'Close programs that are no longer needed, use smaller inputs, or compile with precision="fp16" or quantize=.'
 )
 LOST_ADVICE = (
-    "The driver reset the GPU, or the GPU was removed. Load or compile the program again; if it happens again, "
-    "run `pumice selftest`."
+    "Most often the driver's watchdog has reset a GPU that was busy for too long. Load or compile the program again, "
+    "with PUMICE_SPLIT=8 (or more) in the environment to make each submission that many times shorter. Or raise the "
+    "watchdog's limit: TdrDelay in the Windows registry, amdgpu.lockup_timeout on Linux's command line, or "
+    "preempt_timeout_ms (i915) or job_timeout_ms (xe) under /sys/class/drm. If it still happens, run `pumice selftest`."
 )
 _ADVICE = {
     vk.ERROR_OUT_OF_DEVICE_MEMORY: f"The device is out of memory. {MEMORY_ADVICE}",

@@ -54,6 +54,7 @@ class Stream(Resource):
             for info in (vk.FenceCreateInfo(), vk.FenceCreateInfo())
         )
         self._polls = not device.target.software  # A software driver needs the core that polling would take.
+        self._validated = device.adapter.instance.validate  # The layer learns that work has ended only from a fence.
         self._pool = CommandPool(device)
         self.on_close(self._pool.close)
         self._signals: tuple[_Signal, ...] = ()
@@ -79,7 +80,7 @@ class Stream(Resource):
         try:
             if not self._signals:
                 result = self._wait_for_fence(batch)
-            elif (result := self._poll_for_signal(batch)) == vk.NOT_READY:
+            elif (result := self._poll_for_signal(batch)) == vk.NOT_READY or (self._validated and not result):
                 result = self._wait_for_fence(None)
             if result != vk.SUCCESS:
                 self.device.check(result, "run the program")

@@ -1,7 +1,8 @@
-// A recurrent layer. One workgroup takes a sequence through all of time, with its state in shared memory.
+// A recurrent layer. One workgroup takes a sequence through COUNT steps from FIRST, with its state in shared memory.
+// The next dispatch goes on from the state that this one carries over.
 //
 // At each step LANES units are worked on side by side, and SPLITS threads share each one's product with the last
-// hidden state. The generator supplies weights, first_state, next_state and store_state.
+// hidden state. The generator supplies weights, next_state, and the functions that load and store the state.
 
 static const int SPLITS = INVOCATIONS / LANES;
 
@@ -18,13 +19,15 @@ void main(uint3 id: SV_GroupID, uint3 local: SV_GroupThreadID)
 
     for (int unit = thread; unit < UNITS; unit += INVOCATIONS)
     {
-        float2 state = first_state(sequence, unit);
-        hidden[0][unit] = state.x;
+        float2 state;
+        if (FIRST == 0) state = first_state(sequence, unit);
+        else state = carried_state(sequence, unit);
+        hidden[FIRST & 1][unit] = state.x;
         memory[unit] = state.y;
     }
     GroupMemoryBarrierWithGroupSync();
 
-    for (int time = 0; time < LENGTH; time++)
+    for (int time = FIRST; time < FIRST + COUNT; time++)
     {
         int now = time & 1;
         for (int first = 0; first < UNITS; first += LANES)
@@ -49,4 +52,7 @@ void main(uint3 id: SV_GroupID, uint3 local: SV_GroupThreadID)
             GroupMemoryBarrierWithGroupSync();
         }
     }
+
+    for (int unit = thread; unit < UNITS; unit += INVOCATIONS)
+        carry_state(sequence, unit, hidden[(FIRST + COUNT) & 1][unit], memory[unit]);
 }
