@@ -3,7 +3,10 @@
 import json
 import os
 import random
+import sys
+import time
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -84,13 +87,38 @@ def test_a_failed_save_leaves_the_old_file(bundle, path, monkeypatch):
     assert (list(path.parent.iterdir()), path.read_bytes()) == ([path], before)
 
 
-def test_a_program_outlives_its_file(path):
-    program = load(path)
-    path.write_bytes(b"overwritten in place")
+@pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:99], lambda data: data[:-1] + b"?"])
+def test_a_program_outlives_its_file(path, damage):
+    program, data, before = load(path), path.read_bytes(), path.stat()
+    time.sleep(0.02)  # A file's times tick slowly.
+    path.write_bytes(damage(data))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))  # As `cp -p` may leave them.
     program.reset()
     np.testing.assert_array_equal(program.method("accumulate")(np.zeros(8, np.float32)), plans.TABLE)
-    with pytest.raises(FileFormatError, match="overwritten after it was loaded"):
+    with pytest.raises(FileFormatError, match="overwritten after it was loaded") as error:
         program.save(path)
+    assert "bug" not in str(error.value)
+    path.write_bytes(data)
+    program.save(copy := path.with_name("copy"))
+    assert copy.read_bytes() == data
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+def test_a_loaded_file_can_be_replaced_where_mapping_pins_it(path, monkeypatch):
+    def replace_as_windows_does(source, destination):
+        held = Path("/proc/self/maps").read_text() + str([x.resolve() for x in Path("/proc/self/fd").iterdir()])
+        if str(destination) in held:
+            raise PermissionError(13, "Access is denied")
+        os.replace(source, destination)
+
+    programs, data = [load(path), load(path)], path.read_bytes()
+    monkeypatch.setattr(Path, "replace", replace_as_windows_does)
+    with pytest.raises(FileFormatError, match="denied"):
+        programs[0].save(path)
+    monkeypatch.setattr("pumice.plan.mapping._MAPPING_PINS", True)
+    write_bundle(plans.bundle(plans.look_up()), path)
+    programs[1].save(path)
+    assert path.read_bytes() == data
 
 
 def test_every_flipped_bit_and_truncation_is_refused(path):
@@ -159,7 +187,7 @@ DISPATCH = ("methods", 1, "stages", 0, "dispatches", 0)
         ((*DISPATCH, "windows", 0, "buffer"), -1, "missing input -1"),
         ((*DISPATCH, "windows", 0, "writes"), True, "writes to input 0"),
         ((*DISPATCH, "windows"), [], "wrong number of buffers"),
-        ((*DISPATCH, "kernel"), 3, "no kernel 3"),
+        ((*DISPATCH, "kernel"), 9, "no kernel 9"),
         ((*DISPATCH, "kernel"), True, r"plan.methods\[1\].stages\[0\].dispatches\[0\].kernel should be a 64-bit"),
         ((*DISPATCH, "guard"), "m", "'m' is used before it is known"),
         ((*DISPATCH, "guard"), ["pow", 2, 3], "should be one of add"),

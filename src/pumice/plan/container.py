@@ -1,12 +1,8 @@
 """The `.pumice` file: safetensors, with the plans in its metadata. docs/file-format.md describes it."""
 
 import json
-import mmap
 import os
-import stat
-import weakref
-import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +11,8 @@ import numpy as np
 from pumice.errors import FileFormatError
 from pumice.plan.codec import MAX_DEPTH, from_json, nesting_depth, parse_json, to_json
 from pumice.plan.files import write_atomically
+from pumice.plan.foreign import FileKind, require_kind
+from pumice.plan.mapping import CHECKSUM, OPENING, MappedBlobs, checksum_of, let_go_of
 from pumice.plan.model import Blob, Bundle, HostCall, Plan
 from pumice.plan.operators import is_allowed
 from pumice.plan.tree import Kind, Tree
@@ -23,54 +21,16 @@ from pumice.plan.validation import validate
 VERSION = 2  # It only adds fields to version 1, with defaults, so one reader serves both.
 MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit.
 
-# Every file starts alike, so the checksum and the version are at fixed places and are checked before any parsing.
-_OPENING = b'{"__metadata__":{"format":"pumice","checksum":"'
-_CHECKSUM = slice(8 + len(_OPENING), 8 + len(_OPENING) + 8)
 _BEFORE_VERSION = b'","version":"'
-_STRIDE = 32 << 20
 _AGAIN = "Copy or download it again, or compile the model again."
 
 
-class MappedBlobs(Mapping[str, Blob]):
-    """Blobs that look into a mapped file, so that loading needs no copy of the weights on the host."""
-
-    def __init__(self, path: Path, descriptor: int) -> None:
-        self._path = path
-        self._descriptor = descriptor
-        self._stamp = self._current_stamp()
-        self.data = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
-        self.extents: dict[str, tuple[int, int]] = {}
-        weakref.finalize(self, os.close, descriptor).atexit = False
-
-    def __getitem__(self, name: str) -> Blob:
-        start, end = self.extents[name]
-        if self._current_stamp() != self._stamp:  # Reading past the end of a truncated file would kill the process.
-            raise FileFormatError(f"{self._path} was overwritten after it was loaded. Load it again.")
-        return np.frombuffer(self.data, np.uint8, end - start, start)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.extents
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.extents)
-
-    def __len__(self) -> int:
-        return len(self.extents)
-
-    def release_pages(self) -> None:
-        """Stop counting what was read towards this process's memory. It is read again if it is needed."""
-        if hasattr(mmap, "MADV_DONTNEED"):
-            self.data.madvise(mmap.MADV_DONTNEED)
-
-    def _current_stamp(self) -> tuple[int, int]:
-        status = os.fstat(self._descriptor)
-        return status.st_size, status.st_mtime_ns
-
-
 def write_bundle(bundle: Bundle, path: str | os.PathLike[str]) -> None:
-    for plan in bundle.plans:
-        _check_savable(plan, bundle.blobs)
+    destination = Path(os.path.realpath(path))  # Through a link, to the file that it names.
+    let_go_of(destination)
     blobs = {name: np.ascontiguousarray(bundle.blobs[name]) for name in sorted(bundle.blobs)}
+    for plan in bundle.plans:
+        _check_savable(plan, blobs)
     metadata = {"format": "pumice", "checksum": "0" * 8, "version": str(VERSION), "plans": str(len(bundle.plans))}
     metadata |= {f"plan.{number}": to_json(plan) for number, plan in enumerate(bundle.plans)}
     table: dict[str, Any] = {"__metadata__": metadata}
@@ -86,13 +46,9 @@ def write_bundle(bundle: Bundle, path: str | os.PathLike[str]) -> None:
             "deep. Compile it for fewer targets, or with fewer dynamic sizes or flatter arguments."
         )
     header = bytearray(len(text).to_bytes(8, "little") + text)
-    checksum = _header_checksum(header)
-    for blob in blobs.values():
-        checksum = zlib.crc32(blob.data, checksum)
-    header[_CHECKSUM] = b"%08x" % checksum
+    header[CHECKSUM] = checksum_of(header, *(blob.data for blob in blobs.values()))
     try:
-        # Through a link, to the file that it names.
-        write_atomically(Path(os.path.realpath(path)), [bytes(header), *(blob.data for blob in blobs.values())])
+        write_atomically(destination, [bytes(header), *(blob.data for blob in blobs.values())])
     except OSError as error:
         raise FileFormatError(
             f"Cannot write {os.fspath(path)}: {error.strerror or error}. A file that was there is unchanged."
@@ -102,14 +58,16 @@ def write_bundle(bundle: Bundle, path: str | os.PathLike[str]) -> None:
 def read_bundle(path: str | os.PathLike[str]) -> Bundle:
     """Everything is checked here, before any of it reaches a driver."""
     path = Path(path)
-    blobs = _map(path)
+    require_kind(path, FileKind.PUMICE)
+    blobs = MappedBlobs(path)
     data = blobs.data
-    _check_identity(path, data)
+    _check_identity(path, data[:256])
     header_end = 8 + int.from_bytes(data[:8], "little")
     try:
         if header_end > min(len(data), 8 + MAX_HEADER_BYTES):
             raise FileFormatError(f"it is truncated, or its header's length ({header_end - 8:,} bytes) is wrong")
-        _check_checksum(blobs)
+        if not blobs.is_intact():
+            raise FileFormatError("its checksum does not match, so it was truncated or changed")
         table = parse_json(data[8:header_end])
         metadata = table.pop("__metadata__")
         blobs.extents = _extents(table, header_end, len(data))
@@ -121,57 +79,15 @@ def read_bundle(path: str | os.PathLike[str]) -> Bundle:
     return Bundle(plans, blobs)
 
 
-def _map(path: Path) -> MappedBlobs:
-    try:
-        status = path.stat()
-        if not stat.S_ISREG(status.st_mode):
-            raise FileFormatError(f"{path} is a folder or a device, not a .pumice file.")
-        if not status.st_size:
-            raise FileFormatError(f"{path} is empty. {_AGAIN}")
-        with path.open("rb") as file:
-            return MappedBlobs(path, os.dup(file.fileno()))
-    except OSError as error:
-        raise FileFormatError(f"Cannot read {path}: {error.strerror or error}. Check the path.") from error
-
-
-def _check_identity(path: Path, data: mmap.mmap) -> None:
-    head = data[:256]
-    if head[8 : _CHECKSUM.start] != _OPENING:
-        raise FileFormatError(f"{path} is not a .pumice file. {_guess(head)}")
-    version = head[_CHECKSUM.stop :].removeprefix(_BEFORE_VERSION).partition(b'"')[0]
+def _check_identity(path: Path, head: bytes) -> None:
+    if head[8 : CHECKSUM.start] != OPENING:
+        raise FileFormatError(f"{path} is damaged, or is not a .pumice file. {_AGAIN}")
+    version = head[CHECKSUM.stop :].removeprefix(_BEFORE_VERSION).partition(b'"')[0]
     if version.isdigit() and int(version) > VERSION:
         raise FileFormatError(
             f"{path} has format version {int(version)}, and this Pumice reads up to {VERSION}. Upgrade Pumice, or "
             "compile the model again with this one."
         )
-
-
-def _guess(head: bytes) -> str:
-    if head.startswith(b"version https://git-lfs"):
-        return "It is a Git LFS pointer: run `git lfs pull` to get the file itself."
-    if head.startswith(b"PK\x03\x04"):
-        return "It is a zip archive. If it is a .pt2 file, give it to pumice.compile or `pumice compile`."
-    if head[4:6] == b"ET":
-        return "It is an ExecuTorch program: give it to pumice.compile or `pumice compile`."
-    if len(head) < _CHECKSUM.start or b"pumice" in head or b'"plan.0"' in head:
-        return f"It may be a truncated or damaged one. {_AGAIN}"
-    if head[8:9] == b"{":
-        return "It is plain safetensors, with weights but no program. Load them into their model, and compile that."
-    return "Make one with program.save or `pumice compile`."
-
-
-def _header_checksum(header: bytes | bytearray) -> int:
-    return zlib.crc32(header[_CHECKSUM.stop :], zlib.crc32(header[: _CHECKSUM.start]))
-
-
-def _check_checksum(blobs: MappedBlobs) -> None:
-    data = blobs.data
-    checksum = _header_checksum(data[: _CHECKSUM.stop])
-    with memoryview(data) as view:
-        for start in range(_CHECKSUM.stop, len(data), _STRIDE):
-            checksum = zlib.crc32(view[start : start + _STRIDE], checksum)
-    if data[_CHECKSUM] != b"%08x" % checksum:
-        raise FileFormatError("its checksum does not match, so it was truncated or changed")
 
 
 def _extents(table: dict[str, Any], start: int, file_size: int) -> dict[str, tuple[int, int]]:
@@ -200,7 +116,7 @@ def _plan_texts(metadata: Any) -> list[str]:
 
 
 def _check_savable(plan: Plan, blobs: Mapping[str, Blob]) -> None:
-    for method in plan.methods:
+    for method in plan.all_methods:
         for stage in method.stages:
             if isinstance(stage, HostCall) and (stage.function or not is_allowed(stage.origin.op)):
                 where = " at ".join(filter(None, (stage.origin.op, stage.origin.source)))
