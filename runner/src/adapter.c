@@ -50,7 +50,7 @@ void pm_query_features(const gpu *g, uint32_t wanted, feature_chain *chain)
          "VK_KHR_shader_subgroup_extended_types", 2},
         {BIT(FEATURE_SUBGROUP_PINNING), &chain->pinning, TYPE(SUBGROUP_SIZE_CONTROL), "VK_EXT_subgroup_size_control",
          3},
-        {BIT(FEATURE_FLOAT_CONTROLS), NULL, 0, "VK_KHR_shader_float_controls", 2},
+        {BIT(FEATURE_FLOAT_CONTROLS) | BIT(FEATURE_FLOAT64_CONTROLS), NULL, 0, "VK_KHR_shader_float_controls", 2},
         {BIT(FEATURE_MEMORY_MODEL), &chain->memory_model, TYPE(VULKAN_MEMORY_MODEL), "VK_KHR_vulkan_memory_model", 2},
         {BIT(FEATURE_INTEGER_DOT), &chain->dot, TYPE(SHADER_INTEGER_DOT_PRODUCT), "VK_KHR_shader_integer_dot_product",
          3},
@@ -153,6 +153,7 @@ static void find_features(gpu *g)
         [FEATURE_SUBGROUP_PINNING] = has.pinning.subgroupSizeControl && has.pinning.computeFullSubgroups &&
                                      (widths.requiredSubgroupSizeStages & compute),
         [FEATURE_FLOAT_CONTROLS] = floats.shaderSignedZeroInfNanPreserveFloat32,
+        [FEATURE_FLOAT64_CONTROLS] = floats.shaderSignedZeroInfNanPreserveFloat64,
         [FEATURE_MEMORY_MODEL] = has.memory_model.vulkanMemoryModel,
         [FEATURE_INTEGER_DOT] = has.dot.shaderIntegerDotProduct,
         [FEATURE_MATRIX] = has.matrix.parts[0],

@@ -16,6 +16,7 @@ const char *const pm_feature_names[FEATURE_COUNT] = {
     "shaderIntegerDotProduct",
     "cooperativeMatrix",
     "cooperativeMatrix2NV",
+    "shaderSignedZeroInfNanPreserveFloat64",
 };
 
 static uint32_t read_features(reader *r, const json *owner)
