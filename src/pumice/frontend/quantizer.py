@@ -7,15 +7,14 @@ from typing import Any
 import torch
 from torch import fx
 
+from pumice.frontend.operators import aten
 from pumice.frontend.origins import origin_of
-
-aten = torch.ops.aten
 
 GROUP = 32
 _NARROWEST = 8  # A row shorter than this would grow with its scale and padding.
 _SMALL_LAYER = 0.2  # Of the largest layer.
 _ROWS_AT_ONCE = 1 << 20  # Elements, so that the search stays in the processor's cache.
-_LARGEST_HALF = 65504.0
+_HALF = torch.finfo(torch.float16)
 
 # The argument that is the weight, and whether its rows run along its first axis.
 _WEIGHTS: dict[object, tuple[int, bool]] = {
@@ -55,7 +54,14 @@ def adopt(q: torch.Tensor, scales: torch.Tensor, zero_points: torch.Tensor | Non
 
 
 def _narrowest(values: torch.Tensor) -> torch.Tensor:
+    if _has_subnormal_halves(values):
+        return values.float() if values.dtype is torch.float16 else values
     return values.half() if torch.equal(values.half().to(values.dtype), values) else values
+
+
+def _has_subnormal_halves(values: torch.Tensor) -> bool:
+    """Those have few bits or none, and some devices take them for zero."""
+    return bool(((values != 0) & (values.abs() < _HALF.smallest_normal)).any())
 
 
 def quantize_layers(
@@ -80,7 +86,7 @@ def quantize_layers(
         # An error in an output projection goes straight into the logits. Small layers, such as shared keys and
         # values, carry more for each weight, and cost little to spare.
         wide = bits == 8 or tied or weight.numel() < _SMALL_LAYER * largest
-        if weight.shape[1] < _NARROWEST or not bool(weight.abs().max() <= _LARGEST_HALF):
+        if weight.shape[1] < _NARROWEST or not bool(weight.abs().max() <= _HALF.max):
             remark = "left unquantized, being too narrow or having values beyond half precision"
         else:
             quantized = _by_channel(weight) if wide else _by_group(weight)
@@ -106,16 +112,17 @@ def _weights(known: Mapping[fx.Node, Any]) -> Iterator[tuple[fx.Node, fx.Node, t
 
 
 def _by_channel(weight: torch.Tensor) -> Quantized:
-    scales = _half_scale(weight.abs().amax(1, keepdim=True).float() / 127)
+    scales = _stored_scales(weight.abs().amax(1, keepdim=True).float() / 127)
     parts = zip(weight.split(_rows_at_once(weight)), scales.split(_rows_at_once(weight)), strict=True)
     levels = torch.cat([(x.float() / scale).round_().clamp_(-127, 127).add_(128).to(torch.uint8) for x, scale in parts])
     return Quantized(levels, scales, torch.full_like(scales, 128), weight.shape[1], 8, weight.dtype)
 
 
-def _half_scale(scale: torch.Tensor) -> torch.Tensor:
-    """Rounded up where halves are sparse, so that no weight falls outside the levels."""
-    rounded = scale.half()
-    return torch.where(rounded.float() < scale * 0.999, rounded + 2.0**-24, rounded).clamp(min=2.0**-24)
+def _stored_scales(scales: torch.Tensor) -> torch.Tensor:
+    """Halves, if they can hold them all. Any scale serves weights that are all zero, as long as it can divide."""
+    if _has_subnormal_halves(scales):
+        return scales.clamp(min=torch.finfo(torch.float32).smallest_normal)
+    return scales.half().clamp(min=_HALF.smallest_normal)
 
 
 def _rows_at_once(weight: torch.Tensor) -> int:
@@ -123,15 +130,23 @@ def _rows_at_once(weight: torch.Tensor) -> int:
 
 
 def _by_group(weight: torch.Tensor) -> Quantized:
-    columns = weight.shape[1]
-    parts = [_search(x.float()) for x in weight.split(_rows_at_once(weight))]
-    levels, scales, zeros = (torch.cat(pieces) for pieces in zip(*parts, strict=True))
+    columns, rows = weight.shape[1], _rows_at_once(weight)
+    found = [_search(_in_groups(x)) for x in weight.split(rows)]
+    scales, offsets = (torch.cat(pieces) for pieces in zip(*found, strict=True))
+    scales = _stored_scales(scales)
+    zeros = (offsets / scales).half()
+    parts = zip(weight.split(rows), scales.split(rows), zeros.split(rows), strict=True)
+    levels = torch.cat([(_in_groups(x) / s + zero).round_().clamp_(0, 15).to(torch.uint8) for x, s, zero in parts])
     return Quantized(levels.flatten(1)[:, :columns], scales.squeeze(2), zeros.squeeze(2), GROUP, 4, weight.dtype)
 
 
-def _search(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Tries a few spacings for each group, fits a line through the levels that each gives, and keeps the best."""
-    x = torch.nn.functional.pad(weight, (0, -weight.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
+def _in_groups(weight: torch.Tensor) -> torch.Tensor:
+    padded = torch.nn.functional.pad(weight.float(), (0, -weight.shape[1] % GROUP))
+    return padded.reshape(weight.shape[0], -1, GROUP)
+
+
+def _search(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each group's scale and offset: the best of the lines fitted through the levels that a few spacings give."""
     low, high = x.amin(2, keepdim=True).clamp(max=0), x.amax(2, keepdim=True).clamp(min=0)
     # Large weights matter more than their share of the squared error says.
     care = x.square().mean(2, keepdim=True).sqrt() + x.abs() + 1e-30
@@ -154,6 +169,4 @@ def _search(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Ten
         better = (covariance * fitted > explained) & (variance > 0.01) & ((centre / fitted).abs() < 64)
         scale, zero = torch.where(better, fitted, scale), torch.where(better, average - centre / fitted, zero)
         explained = torch.where(better, covariance * fitted, explained)
-    offset, scale = zero * scale, _half_scale(scale)
-    zero = (offset / scale).half()
-    return (x / scale + zero).round_().clamp_(0, 15).to(torch.uint8), scale, zero
+    return torch.where(high > low, scale, 0), zero * scale
