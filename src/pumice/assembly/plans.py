@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 
 from pumice.assembly.blocks import Blocks, WeightImages
 from pumice.assembly.kernels import compile_kernels
+from pumice.assembly.overflows import Blame
+from pumice.assembly.resuming import in_runs
 from pumice.assembly.sizes import plan_size
 from pumice.assembly.values import HostValues
 from pumice.assembly.variants import either, host_pattern, host_tensors
@@ -15,7 +17,7 @@ from pumice.ir.graph import Check, Condition, Graph, HostCall, Node, Role, Signa
 from pumice.ir.index import INT32_MAX, Symbol
 from pumice.ir.ranges import interval, known_le
 from pumice.kernels.generate import generate
-from pumice.kernels.launch import Launch
+from pumice.kernels.launch import FIRST_SITE, Launch
 from pumice.kernels.loops import generate_check
 from pumice.kernels.work import work_of
 from pumice.passes.images import choose_images
@@ -31,6 +33,7 @@ class OptimisedMethod:
     signature: Signature
     stages: Sequence[Graph | HostCall]
     step: "tuple[Symbol, OptimisedMethod] | None" = None  # What runs instead when that size is one.
+    blame: Blame = Blame(Graph(()), ())  # noqa: RUF009
 
     @property
     def segments(self) -> list[Graph]:
@@ -87,13 +90,13 @@ class PlanBuilder:
                 numbers = tuple(map(values.number, stage.inputs)), values.supplied(stage.outputs)
                 stages.append(model.HostCall(stage.origins[0], stage.reason, stage.arguments, *numbers, stage.function))
             else:
-                stages.append(self._segment(stage, values, conditions))
+                stages.append(self._segment(stage, method.blame, values, conditions))
         if method.step:
             length, step = method.step
             (general,), (graph,) = stages, step.stages
             assert isinstance(general, model.Segment) and isinstance(graph, Graph)
             values.alias(host_tensors(step.signature), host_tensors(signature))
-            stages = [either(plan_size(length), general, self._segment(graph, values, conditions, general))]
+            stages = [either(plan_size(length), general, self._segment(graph, step.blame, values, conditions, general))]
         outputs = tuple(map(values.number, signature.outputs))
         write_backs = tuple(
             model.WriteBack(values.number(old), values.number(new)) for old, new in signature.write_backs
@@ -115,13 +118,19 @@ class PlanBuilder:
         )
 
     def _segment(
-        self, graph: Graph, values: HostValues, conditions: list[Condition], sibling: model.Segment | None = None
+        self,
+        graph: Graph,
+        blame: Blame,
+        values: HostValues,
+        conditions: list[Condition],
+        sibling: model.Segment | None = None,
     ) -> model.Segment:
-        """With a `sibling`, inputs, outputs and checks are numbered on from that segment's."""
+        """With a `sibling`, inputs, outputs, checks and overflows are numbered on from that segment's."""
         ordered = waves(graph)
         texels = self._texels(graph) if self._textures else {}
         memory = plan_memory(ordered, self._target.limits, texels)
         images = list(sibling.images if sibling else ())
+        overflows = list(sibling.overflows if sibling else ())
         edges: dict[Role, list[int]] = {Role.INPUT: [], Role.OUTPUT: []}
         dispatches: list[model.Dispatch] = []
         checks: list[model.Check] = []
@@ -142,16 +151,27 @@ class PlanBuilder:
                 barrier, apart = (apart or spans) and bool(dispatches), spans
                 for guard, variant in _variants(launch):
                     conditions += self._conditions(variant, node)
+                    variant = _numbered(variant, len(overflows))
+                    overflows += (blame.overflow(node, site) for site in variant.sites)
                     dispatches.append(replace(self._dispatch(variant, node, windows), barrier=barrier, guard=guard))
         arenas = tuple(map(plan_size, memory.arenas))
         inputs, outputs = tuple(edges[Role.INPUT]), tuple(edges[Role.OUTPUT])
         images += (model.Image(plan_size(size), texel) for size, texel in memory.images)
-        return model.Segment(inputs, outputs, arenas, tuple(dispatches), tuple(checks), late_checks, tuple(images))
+        return model.Segment(
+            inputs,
+            outputs,
+            arenas,
+            tuple(dispatches),
+            tuple(checks),
+            late_checks,
+            tuple(images),
+            overflows=tuple(overflows),
+        )
 
     def _dispatch(self, launch: Launch, node: Node, windows: Windows) -> model.Dispatch:
         if (bound := windows.bind(launch)) is None:
             raise _refusal(node, f"reads more than a kernel on {self._target.name} can bind")
-        return model.Dispatch(
+        dispatch = model.Dispatch(
             kernel=self._kernels.setdefault(launch.source, (len(self._kernels), launch))[0],
             windows=bound[0],
             constants=bound[1],
@@ -160,8 +180,8 @@ class PlanBuilder:
             origins=node.origins,
             flops=plan_size(launch.flops),
             work=plan_size(work_of(node, launch)),
-            steps_at_once=launch.steps_at_once,
         )
+        return in_runs(dispatch, launch.steps_at_once)
 
     def _generate(self, node: Node, check: int, texels: Mapping[Tensor, int]) -> Launch:
         images = tuple((x, texels[x.whole]) for x in dict.fromkeys(node.reads + node.writes) if x.whole in texels)
@@ -208,6 +228,10 @@ def _variants(launch: Launch) -> list[tuple[Size, Launch]]:
         return [(1, launch)]
     excess, larger = plan_size(launch.larger[0]), launch.larger[1]
     return [(SizeOp("le", (excess, 0)), launch), (SizeOp("le", (1, excess)), larger)]
+
+
+def _numbered(launch: Launch, first_site: int) -> Launch:
+    return replace(launch, constants=tuple(first_site if x is FIRST_SITE else x for x in launch.constants))
 
 
 def _refusal(node: Node, reason: str) -> LoweringError:

@@ -3,11 +3,12 @@
 import os
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import fx
 from torch.export import ExportedProgram
+from torch.fx.traceback import NodeSource
 
 from pumice.errors import LoweringError, PumiceWarning
 from pumice.options import Options
@@ -15,6 +16,12 @@ from pumice.plan.model import Origin
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _PYTORCH = os.path.dirname(torch.__file__) + os.sep
+
+# Of what autocast leaves in float32, on CUDA or on the CPU, these come to products. Inside `torch.autocast`, a product
+# that is still float32 is one for which the model has turned autocast off.
+_NEVER_AUTOCAST = re.compile(
+    r"\b(cdist|_euclidean_dist|tensordot|bilinear|v?dot|linalg_(?!matmul|multi_dot|vecdot)\w+|wrap_with_autocast)\b"
+)
 
 
 def operator_name(target: object) -> str:
@@ -33,10 +40,14 @@ def origin_of(node: fx.Node) -> Origin:
     return Origin(operator_name(node.args[0] if mutating else node.target), source, modules[-1] if modules else "")
 
 
+def spelled(choice: object) -> str:
+    """A module or an operator that a user has named, as text that means the same."""
+    return str(choice) if isinstance(choice, str | torch._ops.OpOverloadPacket) else operator_name(choice)
+
+
 def _spellings(choice: object) -> tuple[str, str]:
-    spelled = str(choice) if isinstance(choice, str | torch._ops.OpOverloadPacket) else operator_name(choice)
-    spelled = spelled.replace("::", ".").removeprefix("torch.ops.")
-    return spelled, f"aten.{spelled.rpartition('.')[2] if spelled.startswith('torch.') else spelled}"
+    name = spelled(choice).replace("::", ".").removeprefix("torch.ops.")
+    return name, f"aten.{name.rpartition('.')[2] if name.startswith('torch.') else name}"
 
 
 def names_operator(choice: object, op: str) -> bool:
@@ -49,7 +60,21 @@ def names_origin(choice: object, origin: Origin) -> bool:
     return (isinstance(choice, str) and f".{choice}." in f".{origin.module}.") or names_operator(choice, origin.op)
 
 
-def check_choices(programs: Iterable[ExportedProgram], options: Options) -> None:
+def stays_fp32(node: fx.Node, choices: Iterable[object]) -> bool:
+    """Whether `keep_fp32` names the operator, or autocast would leave what the model called there as it is."""
+    origin, result = origin_of(node), node.meta.get("val")
+    called = (origin.op, str(node.meta.get("original_aten")), *_traced_from(node.meta.get("from_node") or ()))
+    is_complex = isinstance(result, torch.Tensor) and result.is_complex()
+    return is_complex or any(map(_NEVER_AUTOCAST.search, called)) or any(names_origin(x, origin) for x in choices)
+
+
+def _traced_from(sources: Iterable[NodeSource]) -> Iterator[str]:
+    for source in sources:
+        yield source.target
+        yield from _traced_from(source.from_node)
+
+
+def check_choices(programs: Iterable[ExportedProgram | fx.GraphModule], options: Options) -> None:
     """A misspelt name would otherwise do nothing, and say nothing."""
     for choice in options.host_ops:
         if not _is_operator(choice):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from pumice.ir.algebra import ceil_div
+from pumice.ir.bounds import is_watched
 from pumice.ir.graph import Condition, Node, Store, Tensor
 from pumice.ir.index import Atom, Index, Var
 from pumice.ir.ranges import known_le, minimum
@@ -13,6 +14,7 @@ from pumice.ir.scalar import Placeholder, Scalar, loads
 from pumice.kernels.emitter import Emitter, Unit
 from pumice.kernels.indices import spell_size
 from pumice.kernels.launch import Launch
+from pumice.kernels.narrowing import Narrowing
 from pumice.kernels.packing import packed_bytes, packed_halves
 from pumice.kernels.spelling import type_name
 from pumice.kernels.storage import Storage, unit_type
@@ -36,6 +38,7 @@ class KernelBuilder:
     def __init__(self, node: Node, target: Target) -> None:
         self.target = target
         self.storage = Storage(node, target, self.push)
+        self.narrowing = Narrowing(node, target, self.storage, self.push)
         self._constants: list[Index | Tensor] = []
         self._definitions: list[str] = []
         self._rounds: Index = 0
@@ -98,7 +101,11 @@ class KernelBuilder:
         Those that come straight from memory, masked or not, are never unpacked.
         """
         body = self.emitter(parameters, *fetched)
-        words = packed_bytes(body, values) if values[0].dtype is DType.I8 else packed_halves(body, values)
+        if values[0].dtype is DType.I8:
+            words = packed_bytes(body, values)
+        else:
+            body.watch(None, [*filter(is_watched, values)])
+            words = packed_halves(body, values)
         body.line(f"return uint4({', '.join(words)});")
         self._define_function("uint4", name, parameters, body, *fetched)
 
@@ -142,16 +149,15 @@ class KernelBuilder:
     ) -> Launch:
         """The skeleton sees INVOCATIONS, GROUPS, and `int group_index(uint3 id)`, which may come out past GROUPS.
 
-        `subgroups` says that the kernel counts on the target's subgroup size.
+        It ends by calling `report_overflows()`. `subgroups` says that the kernel counts on the target's subgroup size.
         """
         side = 1 << self.target.limits.groups.bit_length() - 1
         planes = ceil_div(groups, side * side) if side < 1 << 15 else 1
         grid = (minimum(groups, side), minimum(ceil_div(groups, side), side), planes)
         terms = [f"id.{axis} * {side**i}" for i, axis in enumerate("xyz") if not known_le(grid[i], 1)]
-        own, self._definitions = self._definitions, []
+        own, self._definitions = self._definitions, [*self.narrowing.definitions()]
         self.constants(INVOCATIONS=invocations, GROUPS=groups)
         self.define(f"int group_index(uint3 id) {{ return int({' + '.join(terms) or 0}); }}")
-        self.define("[ForceInline] void report_overflows() {}")
         fields = "".join(f" int s{i};" for i in range(len(self._constants)))
         parts = [
             "import math;",
@@ -173,6 +179,7 @@ class KernelBuilder:
             flops,
             self._conditions(),
             tuple(self.storage.narrowest_stores.items()),
+            self.narrowing.sites,
         )
 
 

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pumice.ir import ops
 from pumice.ir.algebra import ceil_div, known_multiple
-from pumice.ir.graph import Store, Tensor
+from pumice.ir.bounds import may_overflow
+from pumice.ir.graph import STATUS, Store, Tensor
 from pumice.ir.index import Atom, Binary, Index, Lookup, Var, constant_term
 from pumice.ir.ranges import known_within, maximum
 from pumice.ir.scalar import Apply, Const, Fold, IndexValue, Load, Placeholder, Reduce, Scalar
@@ -167,7 +168,8 @@ class Emitter:
         """The words that hold an element, read along with as many wanted neighbours as alignment allows."""
         tensor, base, shift = _place(load)
         itemsize = tensor.dtype.itemsize
-        size = storage.WIDEST
+        # The status is read through the view that writes it, since the validation layer judges each view apart.
+        size = itemsize if tensor is STATUS else storage.WIDEST
         while size > max(itemsize, 4):
             count = size // itemsize
             start = shift - shift % count
@@ -215,6 +217,11 @@ class Emitter:
                 with self.block(f"if ({self.values([guard])[0]})"):
                     self._write(group)
 
+    def watch(self, stored: Tensor | None, values: Sequence[Scalar]) -> None:
+        """Has the kernel report any of these that is too large for a half."""
+        for line in self.kernel.narrowing.watch(stored, self.values(values)):
+            self.line(line)
+
     def _write(self, stores: Sequence[Store]) -> None:
         self.prepare(x for store in stores for x in store.expressions)
         left = {_place(store.tensor[store.index]): store.value for store in stores}
@@ -229,7 +236,8 @@ class Emitter:
                     break
                 count //= 2
             values = [left.pop(place) for place in run]
-            if dtype is DType.F16 and count > 1:
+            if dtype is DType.F16:
+                self.watch(tensor, [*filter(may_overflow, values)])
                 words = packed_halves(self, values)
             else:
                 words = storage.encode(dtype, self.values(values))

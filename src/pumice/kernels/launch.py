@@ -1,9 +1,16 @@
 """What a kernel generator gives back."""
 
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from pumice.ir.graph import Condition, Tensor
-from pumice.ir.index import Index
+from pumice.ir.index import INT32_MAX, Index, Symbol
+
+Site: TypeAlias = Tensor | None
+"""Where a kernel may find a value too large for a half: a whole tensor that it stores, or None for its operands."""
+
+FIRST_SITE = Symbol("first_site", 0, INT32_MAX, 0)
+"""Among a launch's constants: the number in its segment of the first of its sites."""
 
 
 @dataclass(frozen=True)
@@ -28,5 +35,6 @@ class Launch:
     flops: Index = 0
     conditions: tuple[Condition, ...] = ()
     narrowest_stores: tuple[tuple[Tensor, int], ...] = ()  # In bytes, for each tensor that it writes.
+    sites: tuple[Site, ...] = ()
     larger: "tuple[Index, Launch] | None" = None  # What runs instead where this size is positive.
-    steps_at_once: int = 0  # If set, the first two constants are a range, which a runtime runs in parts no longer.
+    steps_at_once: int = 0  # If set, its first two constants are a first step and a count, to be cut this short.

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from pumice.ir.bounds import is_weight
 from pumice.ir.scalar import Apply, Const, Load, Scalar
 from pumice.kernels import storage
 from pumice.plan.dtypes import DType
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def packed_halves(body: Emitter, values: Sequence[Scalar]) -> list[str]:
-    """Each two floats as one word of halves."""
+    """Each two floats, or the only one, as one word of halves."""
     body.prepare(values)
     return [_word(body, values[i : i + 2], DType.F16) for i in range(0, len(values), 2)]
 
@@ -38,8 +39,25 @@ def _word(body: Emitter, values: Sequence[Scalar], dtype: DType) -> str:
             return f"({word} ^ 0x80808080u)"
     if all(isinstance(x, Const) and x.text in ("0", "0.0") for x in values):
         return "0u"
-    word = _loaded_word(body, values, dtype) if all(x.dtype is dtype for x in values) else None
-    return word or storage.encode(dtype, [body.names[x] for x in values])[0]
+    whole = len(values) * dtype.itemsize == 4 and all(x.dtype is dtype for x in values)
+    word = _loaded_word(body, values, dtype) if whole else None
+    return word or storage.encode(dtype, [_field_of(body, x, dtype) for x in values])[0]
+
+
+def _field_of(body: Emitter, value: Scalar, dtype: DType) -> str:
+    name: str = body.names[value]
+    # Weights that are not halves yet have fewer bits than halves: they are bfloat16, or quantized.
+    as_it_is = dtype is not DType.F16 or _is_half(value) or is_weight(value)
+    return name if as_it_is else body.kernel.narrowing.converted(name)
+
+
+def _is_half(value: Scalar) -> bool:
+    """Whether its register holds a number that a half can."""
+    if isinstance(value, Apply) and _only_moves(value):
+        return _is_half(value.arguments[0])
+    if isinstance(value, Apply) and value.op == "select":
+        return all(map(_is_half, value.arguments[1:]))
+    return value.dtype is DType.F16 or (isinstance(value, Const) and value.value == 0)
 
 
 def _loaded_word(body: Emitter, values: Sequence[Scalar], dtype: DType) -> str | None:

@@ -1,6 +1,10 @@
-"""Half precision, after the manner of autocast: half operands and storage, and float32 arithmetic."""
+"""Half precision, after the manner of autocast: half operands and storage, and float32 arithmetic.
+
+What can be seen not to fit a half stays float32. Kernels test the rest as they narrow it.
+"""
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,67 +12,81 @@ import torch
 from numpy.typing import NDArray
 
 from pumice.ir import ops
-from pumice.ir.graph import PEAK, WEIGHTS, Attention, Graph, Loops, MatMul, Node, Role, Store, Tensor
+from pumice.ir.bindings import fits_bindings
+from pumice.ir.bounds import LARGEST_HALF, is_watched, is_weight
+from pumice.ir.graph import PEAK, STATUS, WEIGHTS, Attention, Graph, MatMul, Node, Role, Store, Tensor
 from pumice.ir.index import Expr
+from pumice.ir.magnitudes import HUGE, PACKED_LEVEL, SMALLEST_NORMAL, WIDE, Magnitudes, contents_of
+from pumice.ir.ranges import typical
 from pumice.ir.rewrite import Rewriter
-from pumice.ir.scalar import Apply, Load, Reduce, Scalar, loads, walk
+from pumice.ir.scalar import Apply, Const, Load, Reduce, Scalar, loads, walk
+from pumice.ir.sensitivity import feeding, read_in_steps, spectra
 from pumice.plan.dtypes import DType
+from pumice.plan.target import Limits, Target
 
-_LARGEST_HALF = 65504.0
 _LARGE_TABLE = 1 << 16  # Elements. Smaller constants that only look-ups read are not worth their lost bits.
-_ROUNDING_SENSITIVE = ("floor", "ceil", "round", "trunc", "sin", "cos")
+_ORDINARY = 2.0**-6  # An operand of this size or more counts as one, so that errors of estimate never add up.
+_LARGEST_LEVEL = 255
+_ROOMY = Target("", limits=Limits(bindings=64))
 
 
 def choose_half_products(graph: Graph) -> Graph:
     """Marks the templates that take half operands, and stores their weights, and large tables, as halves."""
-    wide = _wide_ranged(graph)
+    magnitudes, spectral, stepped = Magnitudes(), spectra(graph), feeding(graph, read_in_steps)
     nodes: list[Node] = []
-    weights: set[Tensor] = set()
-    exact_weights: set[Tensor] = set()
+    halves: set[Tensor] = set()
+    kept: set[Tensor] = set()
     for node in graph.nodes:
-        if isinstance(node, MatMul | Attention) and node.precision is DType.F32:
-            read = {load.tensor for load in loads(*node.operands)}
-            plain = (x for operand in node.operands for x in _plain_sources(operand))
-            constants = {x for x in plain if x.role is Role.CONSTANT and x.dtype is DType.F32}
-            if (isinstance(node, MatMul) and node.exact) or read & wide or not all(map(_fits_half, constants)):
-                exact_weights |= constants
-            else:
+        if isinstance(node, MatMul | Attention):
+            exact = node.exact or not spectral.isdisjoint(node.writes)
+            half, result = _judge_operands(node, magnitudes)
+            magnitudes.enter(node, WIDE if exact else result)
+            if half and not exact and node.precision is DType.F32:
                 node = node.replace(precision=DType.F16)
-                weights |= constants
+            plain = (x for operand in node.operands for x in _plain_sources(operand))
+            (halves if _is_half(node) else kept).update(x for x in plain if x.role is Role.CONSTANT)
         else:
-            weights.update(load.tensor for load in node.loads if _is_large_table(load))
+            magnitudes.enter(node)
+            for table in (load.tensor for load in node.loads if _is_large_table(load)):
+                contents = magnitudes.contents(table)
+                exact = node.exact or table in stepped or not (contents.fits_half() and contents.keeps_units)
+                (kept if exact else halves).add(table)
         nodes.append(node)
-    return _stored_as_half(graph.with_nodes(nodes), weights - exact_weights)
+    return _stored_as_half(graph.with_nodes(nodes), {x for x in halves - kept if x.dtype is DType.F32})
 
 
-def _wide_ranged(graph: Graph) -> set[Tensor]:
-    """What comes from an exact product and has not been through a logarithm since, as a power spectrum has not."""
-    wide: set[Tensor] = set()
-    for node in graph.nodes:
-        if isinstance(node, MatMul) and node.exact:
-            wide.update(node.writes)
-        elif isinstance(node, Loops) and not wide.isdisjoint(node.reads):
-            logarithm = any(isinstance(x, Apply) and x.op.startswith("log") for x in walk(*node.expressions))
-            wide.update(() if logarithm else node.writes)
-    return wide
-
-
-def _fits_half(constant: Tensor) -> bool:
-    assert constant.data is not None
-    return bool(max(constant.data.max(initial=0), -constant.data.min(initial=0)) <= _LARGEST_HALF)
+def _judge_operands(node: MatMul | Attention, magnitudes: Magnitudes) -> tuple[bool, float]:
+    """Whether halves can be expected to hold them, and the magnitude of the result."""
+    half, factors = True, []
+    for operand in node.operands:
+        size = magnitudes.of(operand)
+        read = [load.tensor for load in loads(operand) if load.tensor.role is Role.CONSTANT]
+        numbers = [magnitudes.contents(x) for x in read if x.dtype.is_float]
+        packed = len(numbers) < len(read)  # Then those are the scales and zero points of its levels.
+        if _has_large_literal(operand) or any(
+            x.peak * (_LARGEST_LEVEL if packed else 1) > LARGEST_HALF for x in numbers
+        ):
+            return False, WIDE
+        half &= all(x.fits_half(PACKED_LEVEL if packed else 1) for x in numbers)
+        half &= size == 0 or SMALLEST_NORMAL <= size < HUGE
+        factors.append(size if size < _ORDINARY or is_weight(operand) else 1.0)
+    if isinstance(node, Attention):
+        return half, factors[-1]
+    return half, math.prod(factors) * math.sqrt(typical(node.k.extent)) * magnitudes.of(node.scale)
 
 
 def _is_large_table(load: Load) -> bool:
     table = load.tensor
     looked_up = any(isinstance(i, Expr) and i.lookups for i in load.index)
     large = table.data is not None and table.data.size >= _LARGE_TABLE
-    return looked_up and large and table.role is Role.CONSTANT and table.dtype is DType.F32 and _fits_half(table)
+    return looked_up and large and table.role is Role.CONSTANT and table.dtype is DType.F32
 
 
-def store_halves(graph: Graph) -> Graph:
+def store_halves(graph: Graph, target: Target = _ROOMY) -> Graph:
     """After fusion: halves in memory wherever a template would round the value anyway, or is about to.
 
-    So a residual stream, and anything that a norm sums or that becomes a coordinate, stays float32.
+    So a residual stream, and anything that a norm sums or that becomes a coordinate, stays float32. So does whatever
+    a kernel would have to narrow with no binding to spare for reporting an overflow.
     """
     operands = {x for node in graph.nodes if _is_half(node) for value in node.operands for x in _plain_sources(value)}
     exact = {x for node in graph.nodes for x in _read_exactly(node)}
@@ -80,9 +98,19 @@ def store_halves(graph: Graph) -> Graph:
                 continue
             readers = graph.readers.get(tensor, ())
             on_the_way = _is_half(node) and all(_only_feeds(reader, halves) for reader in readers)
-            if tensor in operands or (on_the_way and not _amplifies(store.value)):
+            if (tensor in operands or (on_the_way and _is_tame(store.value))) and _can_report(node, store, target):
                 halves.add(tensor)
-    return _stored_as_half(graph, halves)
+
+    def reporting(node: Node) -> Node:
+        mute = _is_half(node) and any(map(is_watched, node.operands)) and not fits_bindings(node, target)
+        return node.replace(precision=DType.F32) if mute else node
+
+    return graph.with_nodes(map(reporting, _stored_as_half(graph, halves).nodes))
+
+
+def _can_report(node: Node, store: Store, target: Target) -> bool:
+    narrowed = dataclasses.replace(store, value=ops.narrow(store.value))
+    return fits_bindings(node.replace(stores=tuple(narrowed if x is store else x for x in node.stores)), target)
 
 
 def store_state_as_half(segments: Sequence[Graph]) -> list[Graph]:
@@ -96,11 +124,32 @@ def store_state_as_half(segments: Sequence[Graph]) -> list[Graph]:
         elsewhere = {load.tensor for load in loads(*node.expressions[len(operands) :])}
         rounded.update(x.whole for x in plain)
         exact.update(x.whole for x in elsewhere | ({load.tensor for load in node.loads} - plain))
-    states = (x for x in rounded - exact if x.role is Role.STATE and x.dtype is DType.F32 and _fits_half(x))
-    wholes = {x: _halved(x) for x in states}
+    states = (x for x in rounded - exact if x.role is Role.STATE and x.dtype is DType.F32)
+    wholes = {x: _halved(x) for x in states if contents_of(x).fits_half()}
     parts = {x for node in nodes for x in node.reads + node.writes if x.whole in wholes}
     halves = {x: dataclasses.replace(x, dtype=DType.F16, data=None, part_of=wholes[x.whole]) for x in parts}
-    return [_with_halves(graph, halves) for graph in segments]
+    return [_with_halves(_with_finite_state(graph), halves) for graph in segments]
+
+
+def _with_finite_state(graph: Graph) -> Graph:
+    """After an overflow, state gets zeros for infinities and NaNs. A later call may mask those, but 0 * NaN is NaN."""
+    unspoilt = ops.eq(STATUS[(3,)], 0)
+    states = {x.whole for node in graph.nodes for x in node.writes if x.role is Role.STATE and x.dtype.is_float}
+    finite = {x for x in states if contents_of(x).peak < math.inf}  # The others mean their infinities.
+
+    def cleaned(store: Store) -> Store:
+        if store.tensor.whole not in finite:
+            return store
+        keep = (ops.apply("abs", store.value) < math.inf) | unspoilt
+        return dataclasses.replace(store, value=ops.where(keep, store.value, 0))
+
+    def guarded(node: Node) -> Node:
+        if all(x.role is not Role.STATE for x in node.writes):
+            return node
+        node = node.replace(stores=tuple(map(cleaned, node.stores)))
+        return node.replace(reports=STATUS in node.reads)
+
+    return graph.with_nodes(map(guarded, graph.nodes))
 
 
 def _is_half(node: Node) -> bool:
@@ -114,9 +163,7 @@ def _plain_sources(operand: Scalar) -> list[Tensor]:
 
 
 def _read_exactly(node: Node) -> list[Tensor]:
-    steps = list(walk(*node.expressions))
-    sensitive = [x.value for step in steps for i in step.indices if isinstance(i, Expr) for x in i.lookups]
-    sensitive += [step for step in steps if isinstance(step, Apply) and step.op in _ROUNDING_SENSITIVE]
+    sensitive = [x for step in walk(*node.expressions) for x in read_in_steps(step)]
     sensitive += node.operands if not _is_half(node) else ()
     return [*(load.tensor for load in loads(*sensitive)), *(store.base for store in node.stores if store.base)]
 
@@ -126,10 +173,23 @@ def _only_feeds(reader: Node, halves: set[Tensor]) -> bool:
     return bool(reader.writes) and halves.issuperset(reader.writes) and not sums
 
 
-def _amplifies(value: Scalar) -> bool:
-    if value in (PEAK, WEIGHTS):
-        return True
-    return isinstance(value, Apply) and value.op in ("exp", "pow", "div", "mul") and len(set(value.arguments)) == 1
+def _is_tame(value: Scalar) -> bool:
+    """Whether it is a template's result with no more than a bias and an activation: no mask, and no power of it."""
+    if _has_large_literal(value) or value in (PEAK, WEIGHTS) or any(map(_may_be_mask, loads(value))):
+        return False
+    return not (
+        isinstance(value, Apply) and value.op in ("exp", "pow", "div", "mul") and len(set(value.arguments)) == 1
+    )
+
+
+def _has_large_literal(value: Scalar) -> bool:
+    literals = (x.value for x in walk(value) if isinstance(x, Const) and x.dtype.is_float)
+    return any(LARGEST_HALF < abs(x) < math.inf for x in literals)
+
+
+def _may_be_mask(load: Load) -> bool:
+    tensor = load.tensor
+    return tensor.dtype.is_float and (tensor.role is not Role.CONSTANT or contents_of(tensor).peak > LARGEST_HALF)
 
 
 def _stored_as_half(graph: Graph, tensors: set[Tensor]) -> Graph:

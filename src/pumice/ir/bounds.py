@@ -1,0 +1,114 @@
+"""The least and the greatest that a scalar's finite values can be, as far as its expression alone shows."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pumice.ir import ops
+from pumice.ir.graph import Role
+from pumice.ir.scalar import Apply, Const, Load, Reduce, Scalar, loads, walk
+from pumice.plan.dtypes import DType
+
+LARGEST_HALF = 65504.0
+
+
+class Bounds(NamedTuple):
+    low: float
+    high: float
+
+    @property
+    def peak(self) -> float:
+        return max(-self.low, self.high)
+
+    @property
+    def fits_half(self) -> bool:
+        return self.peak <= LARGEST_HALF
+
+
+ANY, HALF = Bounds(-math.inf, math.inf), Bounds(-LARGEST_HALF, LARGEST_HALF)
+
+_WHATEVER_THE_ARGUMENT = {
+    **dict.fromkeys(("sin", "cos", "tanh", "erf", "normal_cdf"), Bounds(-1, 1)),
+    **dict.fromkeys(("log", "log1p", "log2", "log10"), Bounds(-1075, 1024)),
+    **dict.fromkeys(("exp", "fast_exp", "sqrt", "rsqrt"), Bounds(0, math.inf)),
+    "atan2": Bounds(-math.pi, math.pi),
+}
+
+
+def bounds(value: Scalar, loaded: Bounds = ANY) -> dict[Scalar, Bounds]:
+    """Of the value and each of its parts, if the floats that it loads are within `loaded`."""
+    found: dict[Scalar, Bounds] = {}
+    for step in walk(value):
+        own = loaded if isinstance(step, Load) and step.dtype.is_float else _of_step(step, found)
+        whole = _of_dtype(step.dtype)
+        found[step] = own if whole.low <= own.low <= own.high <= whole.high else whole
+    return found
+
+
+def may_overflow(value: Scalar) -> bool:
+    """Whether only a run can tell that it fits a half."""
+    if isinstance(value, Apply) and value.op == "narrow":
+        (value,) = value.arguments
+    return not bounds(value)[value].fits_half
+
+
+def is_watched(operand: Scalar) -> bool:
+    """As `may_overflow`, for a template's operand. Weights, packed or not, were judged while compiling."""
+    return not is_weight(operand) and may_overflow(operand)
+
+
+def is_weight(value: Scalar) -> bool:
+    """Whether it is computed from constants, which data may choose among, as it does among experts."""
+    read = [load for load in loads(value) if load.dtype not in (DType.I32, DType.I64)]
+    return bool(read) and all(load.tensor.role is Role.CONSTANT for load in read)
+
+
+def as_extremum(step: Apply) -> tuple[str, Sequence[Scalar]]:
+    """The step's name and arguments, with a clamp that is spelled as a choice given as a minimum or a maximum."""
+    match step:
+        case Apply("select", (Apply("lt" | "le", (a, b)), chosen, otherwise)) if {a, b} == {chosen, otherwise}:
+            return "min" if chosen is a else "max", (a, b)
+    return step.op, step.arguments
+
+
+def _of_dtype(dtype: DType) -> Bounds:
+    if dtype.is_float:
+        return HALF if dtype is DType.F16 else ANY
+    return Bounds(*ops.integer_range(dtype))
+
+
+def _of_step(step: Scalar, found: dict[Scalar, Bounds]) -> Bounds:
+    if isinstance(step, Const):
+        return Bounds(step.value, step.value)
+    if isinstance(step, Reduce) and step.kind in ("min", "max"):
+        return found[step.body]
+    if not isinstance(step, Apply):
+        return ANY
+    op, arguments = as_extremum(step)
+    match op, *(found[x] for x in arguments):
+        case "cast", x:
+            return x
+        case "select", _, a, b:
+            return Bounds(min(a.low, b.low), max(a.high, b.high))
+        case "min", a, b:
+            return Bounds(*map(min, a, b))
+        case "max", a, b:
+            return Bounds(*map(max, a, b))
+        case "neg", x:
+            return Bounds(-x.high, -x.low)
+        case "abs", x:
+            return Bounds(0, x.peak)
+        case "add", a, b:
+            return Bounds(a.low + b.low, a.high + b.high)
+        case "sub", a, b:
+            return Bounds(a.low - b.high, a.high - b.low)
+        case "mul", a, b:
+            return _product(a, b)
+        case "div" | "fast_div", a, b if b.low > 0 and step.dtype.is_float:
+            return _product(a, Bounds(1 / b.high, 1 / b.low))
+    return _WHATEVER_THE_ARGUMENT.get(op, ANY)
+
+
+def _product(a: Bounds, b: Bounds) -> Bounds:
+    corners = [x * y if x and y else 0.0 for x in a for y in b]
+    return Bounds(min(corners), max(corners))

@@ -1,0 +1,172 @@
+"""Estimates how large a graph's values are, to within a few powers of two, from its constants alone.
+
+An estimate only chooses where halves are not even tried. Whatever does become a half is still tested as it runs.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from pumice.ir.bounds import LARGEST_HALF, as_extremum, bounds
+from pumice.ir.graph import RESULT, Attention, Graph, MatMul, Node, Role, Tensor
+from pumice.ir.index import is_size
+from pumice.ir.ranges import typical
+from pumice.ir.scalar import Apply, Const, IndexValue, Load, Reduce, Scalar
+from pumice.plan.dtypes import DType
+
+SMALLEST_NORMAL = 2.0**-14
+"""Halves below this have fewer bits, and some devices take them for zero."""
+
+WIDE = 1e12
+"""Stands for values that may be of any size."""
+
+HUGE = 1e8
+"""An estimate this large comes from WIDE or from a mask, and not from the ordinary growth of activations."""
+
+PACKED_LEVEL = 8.0
+"""The size of a quantized weight before it is scaled."""
+
+_FAINT = 4 * SMALLEST_NORMAL  # Weights about this size have too many subnormals among them.
+_WHOLE_HALVES = 2048  # Every whole number up to this is a half.
+_SAMPLE = 1 << 16
+_FARTHEST = 1e100
+_INTEGERS = {DType.I8: 64.0, DType.U8: 64.0, DType.I16: 4096.0, DType.U32: 2.0**24}
+
+
+class Contents(NamedTuple):
+    """What a float constant, or a state at first, is like."""
+
+    peak: float  # Infinite if any value is not finite.
+    size: float  # The root mean square of the finite values.
+    median: float  # Of the magnitudes that are not zero.
+    faint_line: bool  # It is a small tensor, and some row or column of it is all too small for halves.
+    counts: bool  # It holds only whole numbers, of which a half would change some.
+
+    def fits_half(self, factor: float = 1.0) -> bool:
+        """`factor` is what its values are typically multiplied by before they are rounded."""
+        return self.peak <= LARGEST_HALF and self.median * factor >= _FAINT and not (self.faint_line or self.counts)
+
+    @property
+    def keeps_units(self) -> bool:
+        """Whether halves hold its values to better than one."""
+        return self.peak <= _WHOLE_HALVES
+
+
+def contents_of(tensor: Tensor) -> Contents:
+    assert tensor.data is not None
+    data = tensor.data
+    if not data.size:
+        return Contents(0.0, 0.0, math.inf, faint_line=False, counts=False)
+    values = _as_torch(data, tensor.dtype)
+    peak = float(torch.maximum(values.amax(), -values.amin()))
+    step = -(-data.size // _SAMPLE) | 1  # Odd, so that it does not keep to a few columns.
+    sample = _as_torch(data.flat[::step], tensor.dtype).double().abs()
+    finite = sample[sample.isfinite()]
+    sizes = finite[finite > 0]
+    median = float(sizes.median()) if sizes.numel() else math.inf
+    counts = peak > _WHOLE_HALVES and bool((finite == finite.round()).all() and (values.half() != values).any())
+    size = float(finite.square().mean().sqrt()) if finite.numel() else 0.0
+    return Contents(math.inf if math.isnan(peak) else peak, size, median, step == 1 and _has_faint_line(values), counts)
+
+
+def _as_torch(data: NDArray[np.generic], dtype: DType) -> torch.Tensor:
+    values = torch.from_numpy(data)
+    return values.view(torch.bfloat16) if dtype is DType.BF16 else values
+
+
+def _has_faint_line(values: torch.Tensor) -> bool:
+    values = values.abs().squeeze()
+    if values.dim() < 2:
+        return False
+    peaks = torch.cat([values.movedim(dim, 0).flatten(1).amax(1) for dim in range(values.dim())])
+    return bool(((peaks > 0) & (peaks < SMALLEST_NORMAL)).any())
+
+
+class Magnitudes:
+    """`given` is that of inputs and state. Nodes are entered in their order."""
+
+    def __init__(self, given: float = 1.0) -> None:
+        self._given = given
+        self.contents: Callable[[Tensor], Contents] = functools.cache(contents_of)
+        self._tensors: dict[Tensor, float] = {}
+
+    def __getitem__(self, tensor: Tensor) -> float:
+        if tensor.role is Role.CONSTANT and tensor.dtype.is_float:
+            return self.contents(tensor).size
+        return self._tensors.get(tensor, self._given) if tensor.dtype.is_float else _INTEGERS.get(tensor.dtype, 1.0)
+
+    def enter(self, node: Node, result: float = 1.0) -> None:
+        """`result` is that of a template."""
+        for store in node.stores:
+            kept = self._tensors.get(store.base, 0.0) if store.base else 0.0
+            self._tensors[store.tensor] = max(self.of(store.value, result), kept)
+
+    def of(self, value: Scalar, result: float = 1.0) -> float:
+        found: dict[Scalar, float] = {}
+        for step, (low, high) in bounds(value).items():
+            limit = max(-low, high)
+            # A sigmoid is about one however large its argument is, though its denominator is not.
+            squashed = isinstance(step, Apply) and step.op in ("div", "fast_div") and limit <= LARGEST_HALF
+            estimate = result if step is RESULT else limit if squashed else self._of_step(step, found)
+            found[step] = min(estimate, limit, _FARTHEST)
+        return found[value]
+
+    def _of_step(self, step: Scalar, found: dict[Scalar, float]) -> float:
+        match step:
+            case Const():
+                return abs(step.value) if math.isfinite(step.value) else 0.0
+            case Load():
+                return self[step.tensor]
+            case IndexValue():
+                return abs(typical(step.index)) if is_size(step.index) else 1.0
+            case Reduce(kind="add"):
+                return found[step.body] * typical(step.var.extent)
+            case Apply(dtype=dtype) if dtype.is_float:
+                return _of_operation(step, found)
+            case Reduce(kind="min" | "max"):
+                return found[step.body]
+        return _INTEGERS.get(step.dtype, 1.0)
+
+
+def _of_operation(step: Apply, found: dict[Scalar, float]) -> float:
+    op, arguments = as_extremum(step)
+    sizes = [found[x] for x in arguments]
+    match op, *arguments:
+        case "sub", Apply("bitcast"), _:
+            return PACKED_LEVEL
+        case ("min" | "max", x, Const() as limit) | ("min" | "max", Const() as limit, x):
+            raises = (limit.value > 0) == (op == "max")
+            return max(sizes) if raises else found[x]
+        case "pow", _, Const() as power if sizes[0] and abs(power.value * math.log(sizes[0])) < math.log(_FARTHEST):
+            return float(sizes[0] ** power.value)
+    match op, *sizes:
+        case "select", _, a, b:
+            return max(a, b)
+        case "mul", a, b:
+            return a * b
+        case "mad", a, b, c:
+            return max(a * b, c)
+        case "div" | "fast_div", a, b:
+            return a / b if b else 1.0
+        case "sqrt", x:
+            return math.sqrt(x)
+        case "rsqrt", x:
+            return 1 / math.sqrt(x) if x else 1.0
+        case "exp" | "fast_exp" | "pow", x, *_:
+            return max(x, 1.0)
+        case "log" | "log2" | "log10" | "cos" | "normal_cdf" | "atan2" | "bitcast", *_:
+            return 1.0
+    return max(sizes)
+
+
+def bounded_results(graph: Graph) -> set[Tensor]:
+    """What is of an ordinary size however large the inputs and products are, as the result of a norm is."""
+    magnitudes = Magnitudes(WIDE)
+    for node in graph.nodes:
+        magnitudes.enter(node, WIDE if isinstance(node, MatMul | Attention) else 1.0)
+    return {x for x in graph.writer if magnitudes[x] < HUGE}
