@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-HALF_MAX = 65504.0
+HALF = torch.finfo(torch.float16)
 MASKED = 1e30  # Beyond this a number only stands for "minus infinity" in a mask.
 _OUTLIER = 10  # One element may be off by this many tolerances of the largest.
 
@@ -42,7 +42,7 @@ def compare(got: object, want: object, tolerance: float) -> Difference:
     exact, unequal = not b.is_floating_point(), int((a != b).sum())
     tolerance = tolerance if exact else max(tolerance, 8 * torch.finfo(b.dtype).eps)
     a, b = a.double(), b.double()
-    alike = (a == b) | (a.isnan() & b.isnan()) | ((b <= -MASKED) & (a <= -HALF_MAX))
+    alike = (a == b) | (a.isnan() & b.isnan()) | ((b <= -MASKED) & (a <= -HALF.max))
     error = torch.where(alike, 0, (a - b).abs())
     if broken := int((~error.isfinite()).sum()):
         return Difference(torch.inf, torch.inf, f"has {broken} of {b.numel()} values wrongly infinite or NaN")

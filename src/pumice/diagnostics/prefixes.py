@@ -25,7 +25,7 @@ from torch.export.graph_signature import (
 )
 from torch.utils import _pytree as pytree
 
-aten = torch.ops.aten
+from pumice.frontend.operators import aten
 
 _SORTS = {aten.sort.default: aten.sort.stable, aten.argsort.default: aten.argsort.stable}
 
