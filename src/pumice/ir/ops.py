@@ -9,6 +9,7 @@ type is done in 32 bits and converted back, so it wraps or rounds as in PyTorch.
     and or xor not shl shr        logical on bool; shifts count from 0 to the width - 1, and shr keeps the sign
     eq lt le isnan                give bool
     select cast bitcast
+    from_words                    an int64 from its low and its high word
 
 Any other name is a function of that name in `kernels/shaders/math.slang`, whose result has its operands' dtype.
 """
@@ -21,7 +22,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from pumice.ir.algebra import unflatten
-from pumice.ir.index import INT32_MAX, Expr, Index, Lookup, Var, product, terms
+from pumice.ir.index import INT32_MAX, Div, Expr, Index, Lookup, Mod, Var, product, terms
 from pumice.ir.ranges import clamp, interval, known_le, known_within
 from pumice.ir.scalar import Apply, Const, Fold, IndexValue, Number, Operand, Placeholder, Reduce, ReduceKind, Scalar
 from pumice.plan.dtypes import DType
@@ -81,7 +82,21 @@ def scalar(value: Operand, dtype: DType) -> Scalar:
     """A number, an index or another scalar as a scalar of the given dtype."""
     if isinstance(value, Scalar):
         return cast(value, dtype)
-    return cast(IndexValue(value, DType.I32), dtype) if isinstance(value, Expr) else const(value, dtype)
+    if not isinstance(value, Expr):
+        return const(value, dtype)
+    # A position that moves with a loop lies in some tensor, so it fits whatever its range says.
+    narrow = value.free or dtype is DType.I32 or _fits(value)
+    return cast(IndexValue(value, DType.I32) if narrow else _wide(value), dtype)
+
+
+def _wide(index: Expr) -> Scalar:
+    """An index as an int64. The host works out a size, and sends it as two words."""
+    if not index.is_size:
+        factors = ([scalar(x, DType.I64) for x in (*atoms, coefficient)] for atoms, coefficient in terms(index))
+        return functools.reduce(operator.add, (functools.reduce(operator.mul, x) for x in factors))
+    # Nothing is simplified, since it is each atom that a kernel is sent.
+    low = Div(Mod(Mod(index, 2**32) + 2**31, 2**32) - 2**31, 1)
+    return Apply("from_words", (IndexValue(low, DType.I32), IndexValue(Div(index, 2**32), DType.I32)), DType.I64)
 
 
 def as_index(value: Scalar) -> Index | None:
@@ -114,9 +129,15 @@ def cast(value: Scalar, dtype: DType) -> Scalar:
         if dtype in (DType.I32, DType.I64):
             return IndexValue(value.index, dtype)
         value = IndexValue(value.index, DType.I32)
-    elif isinstance(value, Apply) and value.op == "cast" and _holds(value.dtype, value.arguments[0].dtype):
+    elif isinstance(value, Apply) and _converts_as_its_operand(value, dtype):
         return cast(value.arguments[0], dtype)
     return Apply("cast", (value,), dtype)
+
+
+def _converts_as_its_operand(value: Apply, dtype: DType) -> bool:
+    if value.op == "from_words":
+        return computed_in(dtype) is DType.I32
+    return value.op == "cast" and _holds(value.dtype, value.arguments[0].dtype)
 
 
 def _holds(wide: DType, narrow: DType) -> bool:

@@ -107,7 +107,7 @@ class Const(Scalar, metaclass=Interned):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class IndexValue(Scalar, metaclass=Interned):
-    """An index as an int32 or int64 value. It is computed in 32 bits either way."""
+    """An index as an int32 or int64 value. It is computed in 32 bits either way: `ops.scalar` knows when it may be."""
 
     index: Index
     dtype: DType

@@ -54,7 +54,7 @@ def elementwise(function: Callable[..., Scalar], *arguments: Any, within: DType 
 
 def operand(x: Value | Operand, dtype: DType, at: Position) -> Scalar:
     """An operand at a position of the result, promoted to `dtype` and then widened."""
-    element = x[at[len(at) - x.rank :]] if isinstance(x, Value) else x
+    element = x[at[len(at) - x.rank :]] if isinstance(x, Value) else _number(x)
     # As in PyTorch, a number that scales a half tensor is not first rounded to half.
     if not dtype.is_float or (isinstance(x, Value) and x.rank > 0):
         element = ops.scalar(element, dtype)
@@ -62,7 +62,12 @@ def operand(x: Value | Operand, dtype: DType, at: Position) -> Scalar:
 
 
 def as_value(x: Value | Operand, dtype: DType) -> Value:
-    return x.to(dtype) if isinstance(x, Value) else generate((), dtype, lambda _: x)
+    return x.to(dtype) if isinstance(x, Value) else generate((), dtype, lambda _: _number(x))
+
+
+def _number(x: Operand) -> Operand:
+    """A size is an int64 to PyTorch, and wraps as one if it is converted."""
+    return ops.scalar(x, DType.I64) if isinstance(x, Expr) else x
 
 
 def promoted_dtype(operands: Iterable[Any]) -> DType:

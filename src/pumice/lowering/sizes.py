@@ -18,10 +18,14 @@ from pumice.plan.dtypes import DType
 
 _ROUNDINGS = ("TruncToInt", "FloorToInt", "floor", "CeilToInt", "ceiling")
 _SAMPLED_SIZES = 4096
+_INT64_MAX = 2**63 - 1
 
 
 class Sizes:
-    """Translates the expressions of one exported program, given each symbol's range."""
+    """Translates the expressions of one exported program, given each symbol's range.
+
+    A symbol that is first met in a tensor's shape fits 32 bits. Any other, such as an integer argument, may need 64.
+    """
 
     def __init__(self, ranges: Mapping[Any, tuple[int | None, int | None]], fixed: Mapping[str, int]) -> None:
         self._ranges = ranges
@@ -29,14 +33,12 @@ class Sizes:
         self._symbols: dict[Any, Index] = {}
         self._reals: dict[Any, Scalar] = {}
 
-    def index(self, number: Any) -> Index:
+    def index(self, number: Any, most: int = _INT64_MAX) -> Index:
         """An integer, or a Boolean as 0 or 1."""
         if isinstance(number, int):
             return int(number)
-        node = number.node
-        for symbol in node.expr.free_symbols - self._symbols.keys():
-            self._symbols[symbol] = self._symbol(symbol, node.shape_env)
-        return self._translate(node.expr)
+        self._meet(number.node.expr, number.node.shape_env, most)
+        return self._translate(number.node.expr)
 
     def number(self, number: Any) -> Index | float | Scalar:
         """What a lowering is given for a Python number that may depend on sizes."""
@@ -71,6 +73,11 @@ class Sizes:
         self._symbols[number.node.expr] = index
         return index
 
+    def symbol_for(self, name: str, number: Any) -> Symbol:
+        """A new name for an integer that the host works out."""
+        low, high = bounds_of(number.node.shape_env.bound_sympy(number.node.expr))
+        return _bounded(name, low, high, number.node.hint or 0, _INT64_MAX)
+
     def fix_layout(self, example: torch.Tensor) -> None:
         """An input arrives without its strides and offset, so those that no size decides stay the example's."""
         for number in (*example.stride(), example.storage_offset()):
@@ -84,26 +91,35 @@ class Sizes:
         return [self._symbols[symbol] for symbol in sorted(expr.free_symbols, key=str)]
 
     def shape(self, tensor: torch.Tensor) -> tuple[Index, ...]:
-        return tuple(map(self.index, tensor.shape))
+        return tuple(self.index(extent, INT32_MAX) for extent in tensor.shape)
 
-    def _symbol(self, symbol: Any, environment: Any) -> Index:
+    def _meet(self, expr: Any, environment: Any, most: int) -> None:
+        """Gives an index to each symbol that is new, unless it is inside something that the host supplies whole."""
+        if expr in self._symbols or expr in self._reals:
+            return
+        if expr.is_Symbol:
+            self._symbols[expr] = self._symbol(expr, environment, most)
+        for operand in expr.args:
+            self._meet(operand, environment, most)
+
+    def _symbol(self, symbol: Any, environment: Any, most: int) -> Index:
         if symbol.name in self._fixed:
             return self._fixed[symbol.name]
         if not symbol.is_integer:
             raise Declined("depends on a number that only the host has")
         low, high = self._ranges.get(symbol) or bounds_of(environment.var_to_range[symbol])
-        low, high = -INT32_MAX if low is None else low, INT32_MAX if high is None else min(high, INT32_MAX)
         examples = (
             environment.backed_var_to_val if hasattr(environment, "backed_var_to_val") else environment.var_to_val
         )
-        example = int(examples.get(symbol, 256))
-        return Symbol(symbol.name, low, high, min(max(example, low), high))
+        return _bounded(symbol.name, low, high, int(examples.get(symbol, 256)), most)
 
     def _translate(self, expr: Any) -> Index:
         if expr.is_Integer or expr in (sympy.true, sympy.false):
             return int(expr) if expr.is_Integer else int(bool(expr))
-        if expr.is_Symbol:
+        if expr in self._symbols:
             return self._symbols[expr]
+        if expr.is_Symbol:
+            raise Declined("depends on a number that only the host has")
         name = type(expr).__name__
         if name in _ROUNDINGS:
             return self._rounded(expr, up="eil" in name)
@@ -157,18 +173,17 @@ class Sizes:
             a, b = (a * c, b * d) if name == "Mul" else (a * d + c * b, b * d) if name == "Add" else (a * d, b * c)
         return a, b
 
-    def real(self, number: Any) -> Scalar:
+    def real(self, number: Any, dtype: DType = DType.F32) -> Scalar:
         """A float that depends on sizes, worked out on the device."""
-        for symbol in number.node.expr.free_symbols - self._symbols.keys() - self._reals.keys():
-            self._symbols[symbol] = self._symbol(symbol, number.node.shape_env)
-        return self._real(number.node.expr)
+        self._meet(number.node.expr, number.node.shape_env, _INT64_MAX)
+        return self._real(number.node.expr, dtype)
 
-    def _real(self, expr: Any) -> Scalar:
+    def _real(self, expr: Any, dtype: DType) -> Scalar:
         if expr in self._reals:
-            return self._reals[expr]
+            return ops.cast(self._reals[expr], dtype)
         if expr.is_Number or expr.is_integer:
-            return ops.scalar(float(expr) if expr.is_Number else self._translate(expr), DType.F32)
-        name, operands = type(expr).__name__, [self._real(operand) for operand in expr.args]
+            return ops.scalar(float(expr) if expr.is_Number else self._translate(expr), dtype)
+        name, operands = type(expr).__name__, [self._real(operand, dtype) for operand in expr.args]
         if name in ("Add", "Mul", "Max", "Min"):
             return functools.reduce(functools.partial(ops.apply, name.lower()), operands)
         if name == "ToFloat":
@@ -183,6 +198,11 @@ class Sizes:
 def bounds_of(value_range: Any) -> tuple[int | None, int | None]:
     low, high = (int(x) if isinstance(x, sympy.Integer) else None for x in (value_range.lower, value_range.upper))
     return low, high
+
+
+def _bounded(name: str, low: int | None, high: int | None, example: int, most: int) -> Symbol:
+    low, high = -most if low is None else max(low, -most), most if high is None else min(high, most)
+    return Symbol(name, low, high, min(max(example, low), high))
 
 
 def _at_most(a: Index, b: Index) -> Index:
