@@ -25,6 +25,7 @@ class Feature(Enum):
     INTEGER_DOT = "shaderIntegerDotProduct"
     MATRIX = "cooperativeMatrix"
     MATRIX2 = "cooperativeMatrix2NV"  # Every part of VK_NV_cooperative_matrix2.
+    FLOAT64_CONTROLS = "shaderSignedZeroInfNanPreserveFloat64"
 
 
 @dataclass(frozen=True)

@@ -79,7 +79,7 @@ class Description:
         compute = vk.SHADER_STAGE_COMPUTE_BIT
         stages = self.read("supportedStages") or self.read("subgroupSupportedStages")
         operations = self.read("supportedOperations") or self.read("subgroupSupportedOperations")
-        present[Feature.FLOAT_CONTROLS] = self.read("shaderSignedZeroInfNanPreserveFloat32")
+        present |= {feature: self.read(feature.value) for feature in (Feature.FLOAT_CONTROLS, Feature.FLOAT64_CONTROLS)}
         present[Feature.SUBGROUP_PINNING] &= bool(self.read("requiredSubgroupSizeStages") & compute)
         present[Feature.SUBGROUP_OPS] = stages & compute and operations & _SUBGROUP_OPERATIONS == _SUBGROUP_OPERATIONS
         present[Feature.MATRIX] = present[Feature.MATRIX] and bool(self.matrix_shapes())

@@ -79,6 +79,7 @@ FLAGS = {
     Feature.INTEGER_DOT: Flags(_DOT, ("shaderIntegerDotProduct",)),
     Feature.MATRIX: Flags(_MATRIX, ("cooperativeMatrix",)),
     Feature.MATRIX2: Flags(_MATRIX2, tuple(f"cooperativeMatrix{part}" for part in _MATRIX2_PARTS)),
+    Feature.FLOAT64_CONTROLS: Flags(FLOAT_CONTROLS),
 }
 
 ALWAYS = (
@@ -93,6 +94,7 @@ ALWAYS = (
 _PREREQUISITES = {
     Feature.MATRIX: {Feature.MEMORY_MODEL, Feature.FLOAT16, Feature.STORAGE16},
     Feature.MATRIX2: {Feature.MATRIX},
+    Feature.FLOAT64_CONTROLS: {Feature.FLOAT_CONTROLS, Feature.FLOAT64},
 }
 
 

@@ -10,7 +10,7 @@ static const float LOWEST = -3.402823466e38;
 groupshared uint4 tile[TILE_VECTORS];
 
 // The difference comes first: a mask of the lowest float would overflow if it were scaled.
-float weigh(float score, float peak) { return exp2((score - peak) * math::LOG2_E); }
+float weigh(float score, float peak) { return math::fast_exp(math::exact_sub(score, peak)); }
 
 // A vector of an operand is fetched, and only later waited for and worked out.
 interface IOperand
