@@ -85,7 +85,8 @@ def generate_check(node: Check, target: Target, number: int) -> Launch:
             value = node.value if node.value.dtype is DType.I64 else ops.cast(node.value, DType.I32)
             high = value >> (32 if value.dtype is DType.I64 else 31)
             for word, name in enumerate(body.values([ops.cast(x, DType.I32) for x in (value, high)]), start=1):
-                body.line(f"{status}[{word}] = uint({name});")
+                # Other kernels of the wave may be reporting overflows there.
+                body.line(f"InterlockedExchange({status}[{word}], uint({name}), earlier);")
     _define_main(kernel, body)
     invocations = min(128, target.limits.invocations)
     return kernel.finish("check", groups=ceil_div(flat.extent, invocations), invocations=invocations)
