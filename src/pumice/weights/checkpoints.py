@@ -1,0 +1,163 @@
+"""A program's tensors under the model's own names, and how a state dict replaces them."""
+
+import difflib
+import functools
+import json
+import os
+import warnings
+import weakref
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import safetensors
+import torch
+
+from pumice.errors import FileFormatError, InputError, PumiceWarning
+from pumice.plan.spool import Spool, mapped
+from pumice.runtime.tensors import DeviceTensor
+from pumice.weights.references import Reference, in_bytes, in_memory, preserved
+
+_SAFETENSORS_TYPES = {
+    "BOOL": torch.bool, "U8": torch.uint8, "I8": torch.int8, "U16": torch.uint16, "I16": torch.int16,
+    "U32": torch.uint32, "I32": torch.int32, "U64": torch.uint64, "I64": torch.int64, "F16": torch.float16,
+    "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64, "C64": torch.complex64,
+    "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2,
+}  # fmt: skip
+
+
+class Keys(NamedTuple):
+    """What `load_state_dict` returns, as in PyTorch."""
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    references: Mapping[str, Reference]  # By the name of the source.
+    names: Mapping[str, str]  # The source for each key of the model's state dict, in its order. Tied keys have one.
+    mutable: frozenset[str] = frozenset()  # The sources that running the model in PyTorch changes.
+
+    def updated(self, state: Any, *, strict: bool) -> tuple["Checkpoint", Keys]:
+        entries = _entries(state)
+        given = {name: _reference(name, entries[name], self.references[x]) for name, x in self._known(entries)}
+        sources = {self.names[name]: name for name in given}  # As in PyTorch, the last of several tied keys wins.
+        keys = Keys(
+            [name for name, source in self.names.items() if source not in sources],
+            [name for name in entries if name not in self.names and not str(name).endswith("_extra_state")],
+        )
+        if strict and any(keys):
+            raise InputError(_mismatch(keys, self.names))
+        for name, reference in given.items():
+            last = sources[self.names[name]]
+            if name != last and reference.digest != given[last].digest:
+                message = f"{name} and {last} are one tensor in the model, but differ here. Both become {last}."
+                warnings.warn(message, PumiceWarning, stacklevel=4)
+        return self.holding({source: given[name] for source, name in sources.items()}), keys
+
+    def holding(self, references: Mapping[str, Reference]) -> "Checkpoint":
+        """With these tensors as they are now: a later change to one can be told."""
+        spool = Spool()
+        held = {name: preserved(x, spool) if name in self.mutable else x for name, x in references.items()}
+        for reference in held.values():
+            _ = reference.digest
+        return replace(self, references={**self.references, **held})
+
+    def _known(self, entries: Mapping[str, Any]) -> list[tuple[str, str]]:
+        return [(name, source) for name, source in self.names.items() if name in entries]
+
+
+def _entries(state: Any) -> Mapping[str, Any]:
+    if isinstance(state, str | os.PathLike):
+        return read_safetensors(Path(state))
+    if not isinstance(state, Mapping):
+        advice = " Call .state_dict() on it." if isinstance(state, torch.nn.Module) else ""
+        raise InputError(
+            f"load_state_dict takes a dict of tensors or the path of a safetensors file, not a {type(state).__name__}."
+            + advice
+        )
+    return state
+
+
+def _reference(name: str, value: Any, old: Reference) -> Reference:
+    new = value if isinstance(value, Reference) else in_memory(_tensor(name, value, old.dtype))
+    if new.shape != old.shape:
+        raise InputError(
+            f"{name} has the shape {list(new.shape)}, but the program was compiled for {list(old.shape)}. Compile a "
+            "model of the new shape."
+        )
+    if new.dtype is not old.dtype:
+        raise InputError(f"{name} has the dtype {new.dtype}, but the program was compiled for {old.dtype}. Convert it.")
+    if new.open().layout is not old.open().layout:
+        raise InputError(f"{name} is {new.open().layout}, but the program was compiled for {old.open().layout}.")
+    return new
+
+
+def _tensor(name: str, value: Any, dtype: torch.dtype) -> torch.Tensor:
+    if isinstance(value, DeviceTensor):
+        value = value.torch()
+    elif isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
+        array = np.asarray(value)
+        if not array.dtype.isnative or min(array.strides, default=0) < 0:
+            array = np.array(array, array.dtype.newbyteorder("="), order="C")
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # It may be read-only, and is only read.
+            value = torch.from_numpy(array)
+        if (value.dtype, dtype) == (torch.float32, torch.bfloat16):  # NumPy's float32 stands for bfloat16.
+            value = value.to(dtype)
+    if not isinstance(value, torch.Tensor):
+        raise InputError(f"{name} must be a torch tensor or a NumPy array of numbers, not a {type(value).__name__}.")
+    if value.is_meta:
+        raise InputError(f"{name} is on the meta device and has no values.")
+    if value.is_nested or type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise InputError(f"{name} is a {type(value).__name__} with no data of its own. Give a plain tensor.")
+    return value if type(value) in (torch.Tensor, torch.nn.Parameter) else value.as_subclass(torch.Tensor)
+
+
+def _mismatch(keys: Keys, names: Iterable[str]) -> str:
+    def listed(found: list[str]) -> str:
+        return ", ".join(map(str, found[:6])) + (f" and {len(found) - 6} more" if len(found) > 6 else "")
+
+    missing, unexpected = keys
+    lacks = f"The state dict lacks {listed(missing)}. " if missing else ""
+    extra = f"The model has no {listed(unexpected)}. " if unexpected else ""
+    near = difflib.get_close_matches(str(unexpected[0]), missing or list(names), 1) if unexpected else []
+    guess = f"Is {unexpected[0]} meant to be {near[0]}? " if near else ""
+    return f"{lacks}{extra}{guess}Pass strict=False to load only the names that match."
+
+
+class _OpenFile:
+    """It stays open, so its bytes are still there if another file takes its name."""
+
+    def __init__(self, path: Path) -> None:
+        self.file = path.open("rb")
+        weakref.finalize(self, self.file.close).atexit = False
+
+    def part(self, start: int, stop: int) -> Any:
+        return mapped(self.file, start, stop - start)
+
+
+def read_safetensors(path: Path) -> dict[str, Reference]:
+    """No tensor is read. The library checks the file, but would keep every page that was ever touched."""
+    try:
+        opened = _OpenFile(path)
+        with safetensors.safe_open(path, "numpy"):
+            length = int.from_bytes(opened.file.read(8), "little")
+            table = json.loads(opened.file.read(length))
+    except OSError as error:
+        raise FileFormatError(f"Cannot read {path}: {error.strerror or error}. Check the path.") from None
+    except safetensors.SafetensorError as error:
+        raise FileFormatError(
+            f"{path} is not a safetensors file, or is damaged ({error}). Give the dict that torch.load reads from a "
+            "checkpoint of PyTorch's."
+        ) from None
+    table.pop("__metadata__", None)
+    found = {}
+    for name, entry in table.items():
+        if entry["dtype"] not in _SAFETENSORS_TYPES:
+            raise InputError(f"{name} in {path} has the dtype {entry['dtype']}, which Pumice does not read.")
+        part = functools.partial(opened.part, *(8 + length + offset for offset in entry["data_offsets"]))
+        found[name] = in_bytes(part, entry["shape"], _SAFETENSORS_TYPES[entry["dtype"]])
+    return found
