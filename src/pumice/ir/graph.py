@@ -1,11 +1,11 @@
-"""The graph of one method: tensors, and the nodes that write them. Each tensor is written by one node."""
+"""The graph of one method: tensors, and the nodes that write them. `verify` has the rules of each stage."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from enum import Enum
+from enum import Enum, IntEnum
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from pumice.ir import ops
 from pumice.ir.algebra import flatten
 from pumice.ir.index import INT32_MAX, Expr, Index, Shape, Var, product
-from pumice.ir.rewrite import Rewriter
-from pumice.ir.scalar import Load, Placeholder, Scalar, loads
+from pumice.ir.rewrite import Rewriter, substitute
+from pumice.ir.scalar import Fold, Load, Placeholder, Reduce, Scalar, walk
 from pumice.plan.dtypes import DType
 from pumice.plan.model import STATUS_BYTES, Origin
 from pumice.plan.tree import Tree
@@ -34,6 +34,18 @@ PEAK, WEIGHTS = Placeholder("peak", DType.F32), Placeholder("weights", DType.F32
 
 ALL_KEYS = ops.const(INT32_MAX, DType.I32)
 UNSCALED = ops.const(1, DType.F32)
+
+
+class Stage(IntEnum):
+    """How far a graph has come on its way to dispatches."""
+
+    FUNCTIONAL = 0  # Tensors are values, each made by one store. A base is only what a store starts from.
+    IN_PLACE = 1  # A store overwrites its base, which nothing reads afterwards.
+    FLAT = 2  # Every tensor has one dimension.
+    CUT = 3  # Tensors are parts that fit a binding, and several nodes may write one.
+
+    def __str__(self) -> str:
+        return self.name.lower().replace("_", "-")
 
 
 class Role(Enum):
@@ -133,6 +145,11 @@ class Node:
         return flatten(self.axes, [axis.extent for axis in self.axes])
 
     @property
+    def size(self) -> Index:
+        """How many positions it has."""
+        return product(axis.extent for axis in self.axes)
+
+    @property
     def operands(self) -> tuple[Scalar, ...]:
         return tuple(getattr(self, field) for field in self.OPERANDS)
 
@@ -142,8 +159,17 @@ class Node:
         return *own, *(x for store in self.stores for x in store.expressions)
 
     @cached_property
+    def steps(self) -> list[Scalar]:
+        """Each distinct subexpression, operands before their users."""
+        return list(walk(*self.expressions))
+
+    @cached_property
     def loads(self) -> list[Load]:
-        return loads(*self.expressions)
+        return [step for step in self.steps if isinstance(step, Load)]
+
+    @property
+    def has_loops(self) -> bool:
+        return any(isinstance(step, Reduce | Fold) for step in self.steps)
 
     @cached_property
     def reads(self) -> tuple[Tensor, ...]:
@@ -153,6 +179,11 @@ class Node:
     @property
     def writes(self) -> tuple[Tensor, ...]:
         return tuple(dict.fromkeys(store.tensor for store in self.stores))
+
+    @property
+    def overwrites(self) -> tuple[Tensor, ...]:
+        """What is no longer as it was once it has run in place."""
+        return tuple(dict.fromkeys(store.base for store in self.stores if store.base))
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
@@ -174,6 +205,10 @@ class Loops(Node):
         store = self.stores[0]
         plain = len(self.stores) == 1 and store.base is None and store.guard is ops.TRUE
         return plain and store.index == self.axes and store.tensor.shape == tuple(x.extent for x in self.axes)
+
+    def at(self, index: Sequence[Index]) -> Scalar:
+        """One element of what a definition writes."""
+        return substitute(self.stores[0].value, dict(zip(self.axes, index, strict=True)))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -245,6 +280,10 @@ class Check(Node):
 
     EXPRESSIONS = ("failed", "value")
 
+    @property
+    def overwrites(self) -> tuple[Tensor, ...]:
+        return (STATUS,)
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class HostCall(Node):
@@ -274,6 +313,7 @@ class Graph:
     nodes: tuple[Node, ...]
     updates: tuple[tuple[Tensor, Tensor], ...] = ()  # Each state that the method changes, and its new value.
     notes: tuple[str, ...] = ()
+    stage: Stage = Stage.FUNCTIONAL
 
     def with_nodes(self, nodes: Iterable[Node]) -> Graph:
         return dataclasses.replace(self, nodes=tuple(nodes))
@@ -284,6 +324,7 @@ class Graph:
 
     @cached_property
     def writer(self) -> dict[Tensor, Node]:
+        """The last, where there are several."""
         return {tensor: node for node in self.nodes for tensor in node.writes}
 
     @cached_property
@@ -318,3 +359,7 @@ class Condition:
 
 def define(tensor: Tensor, axes: tuple[Var, ...], value: Scalar, origins: tuple[Origin, ...] = ()) -> Loops:
     return Loops(axes=axes, stores=(Store(tensor, axes, value),), origins=origins)
+
+
+def joint_origins(*nodes: Node) -> tuple[Origin, ...]:
+    return tuple(dict.fromkeys(origin for node in nodes for origin in node.origins))

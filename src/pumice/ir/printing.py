@@ -19,7 +19,7 @@ def show(value: Scalar) -> str:
 
 def show_graph(graph: Graph) -> str:
     lines = [line for node in graph.nodes for line in _show_node(node)]
-    return "\n".join([*lines, *(f"state {old} := {new}" for old, new in graph.updates), ""])
+    return "\n".join([f"# {graph.stage}", *lines, *(f"state {old} := {new}" for old, new in graph.updates), ""])
 
 
 def _show_node(node: Node) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from pumice.ir.graph import STATUS, Check, Graph, Node, Tensor
+from pumice.ir.graph import Graph, Node, Tensor
 
 
 def waves(graph: Graph) -> list[list[Node]]:
@@ -27,12 +27,9 @@ def _dependencies(graph: Graph) -> dict[Node, list[Node]]:
     writer: dict[Tensor, Node] = {}
     readers: dict[Tensor, list[Node]] = defaultdict(list)
     for node in graph.nodes:
-        # A check both reads and overwrites the status, as an update in place does its base.
-        status = [STATUS] if isinstance(node, Check) else []
-        overwritten = [store.base for store in node.stores if store.base] + status
-        needs[node] = [writer[x] for x in (*node.reads, *node.writes, *status) if x in writer]
-        needs[node] += [reader for x in overwritten for reader in readers.pop(x, ())]
+        needs[node] = [writer[x] for x in node.reads + node.writes + node.overwrites if x in writer]
+        needs[node] += [reader for x in node.overwrites for reader in readers.pop(x, ())]
         for tensor in node.reads:
             readers[tensor].append(node)
-        writer.update(dict.fromkeys((*node.writes, *status), node))
+        writer.update(dict.fromkeys(node.writes + node.overwrites, node))
     return needs

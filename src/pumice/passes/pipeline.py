@@ -1,9 +1,13 @@
-"""The passes, in order."""
+"""The passes, in order. A stage in the list says whose rules the passes after it must leave true."""
 
+import dataclasses
+import os
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from pumice.ir.graph import Graph, HostCall, Node, Signature
+from pumice.errors import LoweringError
+from pumice.ir.graph import Graph, HostCall, Node, Signature, Stage
+from pumice.ir.verify import InvalidGraph, verify
 from pumice.options import Options
 from pumice.passes.attention import expand_softmax, recognise_attention
 from pumice.passes.fusion.epilogues import merge_epilogues
@@ -25,7 +29,7 @@ from pumice.passes.prune import prune
 from pumice.passes.reductions import reduce_thin_products, split_long_reductions
 from pumice.passes.repeats import share_definitions
 from pumice.passes.split_keys import split_long_keys
-from pumice.plan.target import Target
+from pumice.plan.target import Limits, Target
 
 Pass = Callable[[Graph], Graph]
 
@@ -48,17 +52,20 @@ def method_passes(target: Target, options: Options, has_template: Callable[[Node
     yield prune
 
 
-def segment_passes(target: Target, options: Options) -> Iterator[Pass]:
+def segment_passes(target: Target, options: Options) -> Iterator[Pass | Stage]:
     yield partial(stage_inputs, target=target)
     if options.fuse:
         yield partial(inline_producers, target=target)
         yield partial(merge_epilogues, target=target)
         yield prune
     if options.precision == "fp16":
-        yield store_halves
+        yield partial(store_halves, target=target)
     yield checks_first
+    yield Stage.IN_PLACE
     yield protect_bases
+    yield Stage.FLAT
     yield lay_out
+    yield Stage.CUT
     yield partial(split_large_tensors, target=target)
     if options.fuse:
         yield partial(merge_gated_products, target=target)
@@ -80,16 +87,39 @@ def optimise(
 ) -> list[Graph | HostCall]:
     """A method's stages, each segment with one node for each dispatch. `observe` sees the result of every pass."""
 
-    def run(graph: Graph, passes: Iterator[Pass]) -> Graph:
+    def run(graph: Graph, passes: Iterator[Pass | Stage], after: str) -> Graph:
+        _check_pass(after, graph, target)
         for step in passes:
-            graph = step(graph)
-            observe(getattr(step, "func", step).__name__, graph)
+            if isinstance(step, Stage):
+                graph = dataclasses.replace(graph, stage=step)
+            else:
+                graph, name = step(graph), getattr(step, "func", step).__name__
+                observe(name, graph)
+                _check_pass(name, graph, target)
         return graph
 
-    stages = partition(run(graph, method_passes(target, options, has_template)), signature.inputs)
-    return [run(x, segment_passes(target, options)) if isinstance(x, Graph) else x for x in stages]
+    stages = partition(run(graph, method_passes(target, options, has_template), "lowering"), signature.inputs)
+    return [run(x, segment_passes(target, options), "partition") if isinstance(x, Graph) else x for x in stages]
 
 
-def optimise_together(segments: list[Graph], options: Options) -> list[Graph]:
-    """What depends on all of a program's methods."""
-    return store_state_as_half(segments) if options.precision == "fp16" else segments
+def optimise_together(segments: list[Graph], options: Options, target: Target | None = None) -> list[Graph]:
+    """What depends on all of a program's methods, and then the one check that every compilation gets."""
+    segments = store_state_as_half(segments) if options.precision == "fp16" else segments
+    try:
+        for segment in segments:
+            verify(segment, target.limits if target else Limits(buffer_range=1 << 62))
+    except InvalidGraph as error:
+        raise LoweringError(
+            f"The program could give wrong results: {error}. That is a bug in Pumice. Please report it, and meanwhile "
+            "try fuse=False."
+        ) from None
+    return segments
+
+
+def _check_pass(name: str, graph: Graph, target: Target) -> None:
+    """For Pumice's own tests. It raises no LoweringError, since the compiler recovers from some of those."""
+    if os.environ.get("PUMICE_CHECK_PASSES") == "1":
+        try:
+            verify(graph, target.limits)
+        except InvalidGraph as error:
+            raise InvalidGraph(f"after {name}, {error}") from None

@@ -3,7 +3,6 @@
 from collections import defaultdict
 
 from pumice.ir.graph import Graph, Loops, Node, Role, Tensor
-from pumice.ir.rewrite import substitute
 from pumice.passes.in_place import replace_tensors
 
 
@@ -27,4 +26,4 @@ def share_definitions(graph: Graph) -> Graph:
 
 
 def _alike(a: Loops, b: Loops) -> bool:
-    return substitute(a.stores[0].value, dict(zip(a.axes, b.axes, strict=True))) is b.stores[0].value
+    return a.at(b.axes) is b.stores[0].value
