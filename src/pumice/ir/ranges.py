@@ -137,6 +137,11 @@ def map_atoms(index: Index, replace: Callable[[Atom], Index]) -> Index:
 
 def evaluate(index: Index, values: Mapping[Atom, int]) -> int:
     """The value where the given atoms are as given, other sizes are at their hints, and all else is at its least."""
+    return index if isinstance(index, int) else _evaluate(index, values, {})
+
+
+def _evaluate(index: Index, values: Mapping[Atom, int], known: dict[Index, int]) -> int:
+    """Views share their parts, so without `known` a chain of them would take exponential time."""
     match index:
         case int():
             return index
@@ -145,13 +150,16 @@ def evaluate(index: Index, values: Mapping[Atom, int]) -> int:
         case Var():
             return values.get(index, 0)
         case Lookup():
-            return evaluate(index.low, values)
+            return _evaluate(index.low, values, known)
+        case _ if index in known:
+            return known[index]
         case Binary():
-            a, b = evaluate(index.left, values), evaluate(index.right, values)
+            a, b = _evaluate(index.left, values, known), _evaluate(index.right, values, known)
             if isinstance(index, Min | Max):
                 return min(a, b) if isinstance(index, Min) else max(a, b)
             return 0 if b == 0 else a // b if isinstance(index, Div) else a % b
-    return sum(c * math.prod(evaluate(atom, values) for atom in atoms) for atoms, c in index.terms)
+    known[index] = sum(c * math.prod(_evaluate(atom, values, known) for atom in atoms) for atoms, c in index.terms)
+    return known[index]
 
 
 def hint(size: Index) -> int:

@@ -14,6 +14,7 @@ from pumice.ir.algebra import unflatten
 from pumice.ir.bindings import part_length
 from pumice.ir.graph import RESULT, UNSCALED, Check, Condition, Loops, MatMul, Node, Role, Softmax, Store, Tensor
 from pumice.ir.index import Index, Shape, Var, is_size, product, terms, variables
+from pumice.ir.nesting import is_tangled
 from pumice.ir.ranges import extremes, known_le
 from pumice.ir.rewrite import substitute
 from pumice.ir.scalar import Apply, Fold, Load, Reduce, Scalar, walk
@@ -87,7 +88,7 @@ def result(number: int = 0) -> Spec:
 
 
 def settle(value: Value, *, pinned: bool = False) -> Value:
-    """Gives a value a node of its own, unless it is a view or mere arithmetic on positions.
+    """Gives a value a node of its own, unless it is a view or mere arithmetic on positions, and not yet tangled.
 
     Fusion decides later whether it is ever stored; `pinned` says that it must be. Every operator's result is
     settled. Do the same to a costly value that a lowering reads more than once, such as a reduction.
@@ -98,7 +99,7 @@ def settle(value: Value, *, pinned: bool = False) -> Value:
     body = value[axes]
     if isinstance(body, Load) and body.children and part_length(body.tensor, current().target.limits):
         pinned = True  # A gather from a tensor of several bindings may need masked passes of its own.
-    elif isinstance(body, Load) or (not pinned and _is_free(body)):
+    elif (isinstance(body, Load) or (not pinned and _is_free(body))) and not is_tangled(body):
         return Value(
             value.shape, value.dtype, lambda at: substitute(body, dict(zip(axes, at, strict=True))), value.data
         )

@@ -3,10 +3,25 @@
 from collections.abc import Callable
 
 from pumice.ir import ops
-from pumice.ir.graph import RESULT, SCORE, Attention, Graph, Loops, MatMul, Node, Softmax, Store, Tensor, define
+from pumice.ir.graph import (
+    RESULT,
+    SCORE,
+    Attention,
+    Graph,
+    Loops,
+    MatMul,
+    Node,
+    Softmax,
+    Store,
+    Tensor,
+    define,
+    joint_origins,
+)
 from pumice.ir.index import Index, Var, free
+from pumice.ir.length import LONGEST_IN_TEMPLATE, length
+from pumice.ir.nesting import is_tangled
 from pumice.ir.rewrite import Rewriter, substitute
-from pumice.ir.scalar import Apply, Fold, Load, Reduce, ReduceKind, Scalar, loads, walk
+from pumice.ir.scalar import Apply, Load, ReduceKind, Scalar, loads
 from pumice.plan.dtypes import DType
 
 _DEEPEST = 16  # Pointwise operators between the first product and the softmax.
@@ -33,7 +48,7 @@ def _match(second: MatMul, graph: Graph) -> Attention | None:
     if at[softmax.along] != j or any(j in free(index) for axis, index in at.items() if axis is not softmax.along):
         return None
     found = _scores(substitute(softmax.logit, at), i, j, graph)
-    if found is None or weights.dtype is not DType.F32:
+    if found is None or weights.dtype is not DType.F32 or length(found[0]) > LONGEST_IN_TEMPLATE:
         return None
     logit, product, first = found
     d = Var(first.k.extent, "d")
@@ -55,7 +70,7 @@ def _match(second: MatMul, graph: Graph) -> Attention | None:
         safe=softmax.safe,
         exact=first.exact or second.exact,
         stores=second.stores,
-        origins=tuple(dict.fromkeys(first.origins + softmax.origins + second.origins)),
+        origins=joint_origins(first, softmax, second),
     )
 
 
@@ -72,17 +87,13 @@ def _through_copies(value: Scalar, graph: Graph) -> Scalar:
 
 def _definition(load: Load, graph: Graph) -> Scalar | None:
     node = graph.writer.get(load.tensor)
-    if not isinstance(node, Loops) or not node.is_definition or node.pinned:
-        return None
-    body = node.stores[0].value
-    if any(isinstance(step, Reduce | Fold) for step in walk(body)):
-        return None
-    return substitute(body, dict(zip(node.axes, load.index, strict=True)))
+    plain = isinstance(node, Loops) and node.is_definition and not node.pinned and not node.has_loops
+    return node.at(load.index) if isinstance(node, Loops) and plain and not is_tangled(load) else None
 
 
 def _scores(logit: Scalar, i: Var, j: Var, graph: Graph) -> tuple[Scalar, Load, MatMul] | None:
     """The logit written out as far back as the last product that it comes from, with the load of that product."""
-    order = graph.order
+    order, searched = graph.order, set[Tensor]()
 
     def search(value: Scalar, depth: int) -> tuple[Scalar, Load, MatMul] | None:
         made = [x for x in loads(value) if x.tensor in graph.writer and j in x.free and (i in x.free or i.extent == 1)]
@@ -91,7 +102,8 @@ def _scores(logit: Scalar, i: Var, j: Var, graph: Graph) -> tuple[Scalar, Load, 
                 continue
             if isinstance(node := graph.writer[load.tensor], MatMul):
                 return value, load, node
-            body = _definition(load, graph) if depth else None
+            body = _definition(load, graph) if depth and load.tensor not in searched else None
+            searched.add(load.tensor)
             if body is not None and (found := search(body, depth - 1)):
                 return Rewriter({load: found[0]})(value), found[1], found[2]
         return None
