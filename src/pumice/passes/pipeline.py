@@ -45,7 +45,7 @@ def method_passes(target: Target, options: Options, has_template: Callable[[Node
     if options.precision == "fp16":
         yield choose_half_products
     if options.fuse:
-        yield fold_norms
+        yield partial(fold_norms, target=target)
     yield partial(reduce_thin_products, has_template=has_template)
     yield partial(split_long_reductions, target=target)
     yield commit_state

@@ -7,22 +7,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from pumice.ir import ops
 from pumice.ir.algebra import flatten, unflatten
-from pumice.ir.bindings import fits_bindings
-from pumice.ir.graph import Graph, Loops, Node, Tensor
-from pumice.ir.index import Atom, Div, Index, Mod, Var, polynomial, product, terms, total
+from pumice.ir.graph import Graph, Loops, Node, Tensor, joint_origins
+from pumice.ir.index import Atom, Div, Index, Mod, Var, polynomial, terms, total
 from pumice.ir.rewrite import Rewriter
-from pumice.ir.scalar import Fold, Reduce, Scalar, walk
+from pumice.ir.scalar import Scalar
+from pumice.passes.fusion.legality import Fuser
 from pumice.plan.target import Target
-
-_MOST_STEPS = 2500
-_MOST_TEMPLATE_STEPS = 600  # A template repeats its epilogue for every element that a thread holds.
 
 
 @dataclass(frozen=True)
 class _Made:
-    """A tensor that some kernel writes once at each of its positions."""
+    """A tensor that some kernel has a value for at each of its positions."""
 
     value: Scalar
     position: Callable[[Sequence[Index]], Index]  # From an index of the tensor to that position, flattened.
@@ -31,63 +27,53 @@ class _Made:
 @dataclass(eq=False)
 class _Kernel:
     node: Node
-    position: int  # In the order of running.
-    depth: int  # The longest chain of kernels before it.
-    read: bool = False  # Whether another kernel reads it, after which it cannot be moved.
+    depth: int = 0  # The longest chain of kernels before it.
 
 
 def merge_epilogues(graph: Graph, target: Target) -> Graph:
+    fuser = Fuser(graph, target)
     writer: dict[Tensor, _Kernel] = {}
     made: dict[Tensor, _Made] = {}
-    kernels: list[_Kernel] = []
-    for position, node in enumerate(graph.nodes):
-        producers = sorted({writer[x] for x in node.reads if x in writer}, key=lambda x: -x.position)
+
+    def join(node: Node, kernel: _Kernel, latest: _Kernel) -> bool:
+        if kernel.depth < latest.depth or not (found := _joined(node, kernel.node, made)):
+            return False
+        joined, result = found
+        host, moved = (kernel.node, node) if kernel is latest else (node, kernel.node)
+        if not fuser.fuse(joined, host, [moved]):
+            return False
+        kernel.node, made[node.writes[0]] = joined, result
+        return True
+
+    for node in graph.nodes:
+        producers = sorted({writer[x] for x in node.reads if x in writer}, key=lambda x: -fuser.place(x.node))
         # The end of the longest chain is best, since the other producers can then run beside that chain.
-        hosts = sorted((x for x in producers if x is producers[0] or not x.read), key=lambda x: -x.depth)
-        kernel = next(
-            (x for x in hosts if x.depth >= producers[0].depth and _join(node, x, writer, made, target)), None
-        )
+        kernel = next((x for x in sorted(producers, key=lambda x: -x.depth) if join(node, x, producers[0])), None)
         if kernel is None:
-            kernel = _Kernel(node, position, 0)
-            kernels.append(kernel)
+            kernel = _Kernel(node)
             for store in node.stores:
-                if store.index == node.axes and store.guard is ops.TRUE and not store.base:
+                if store.index == node.axes:
                     made[store.tensor] = _Made(store.value, partial(flatten, shape=store.tensor.shape))
-        elif kernel is not producers[0]:
-            kernel.position = position
-        for other in producers:
-            if other is not kernel:
-                other.read, kernel.depth = True, max(kernel.depth, other.depth + 1)
+        kernel.depth = max((kernel.depth, *(x.depth + 1 for x in producers if x is not kernel)))
         writer.update(dict.fromkeys(node.writes, kernel))
-    return graph.with_nodes(kernel.node for kernel in sorted(kernels, key=lambda x: x.position))
+    return fuser.graph
 
 
-def _join(
-    node: Node, kernel: _Kernel, writer: dict[Tensor, _Kernel], made: dict[Tensor, _Made], target: Target
-) -> bool:
-    producer = kernel.node
-    if not isinstance(node, Loops) or not node.is_definition:
-        return False
-    (store,) = node.stores
-    shared = [load for load in node.loads if writer.get(load.tensor) is kernel]
-    extents = [axis.extent for axis in producer.axes]
-    if any(load.tensor not in made for load in shared) or product(extents) != store.tensor.numel:
-        return False
-    if any(isinstance(step, Reduce | Fold) for step in walk(store.value)):
-        return False
+def _joined(node: Node, producer: Node, made: dict[Tensor, _Made]) -> tuple[Node, _Made] | None:
+    """The producer with the node's store as well, and how it then makes that tensor."""
+    if not isinstance(node, Loops) or not node.is_definition or node.has_loops:
+        return None
+    (store,), written = node.stores, set(producer.writes)
+    shared = [load for load in node.loads if load.tensor in written]
+    if any(load.tensor not in made for load in shared) or producer.size != node.size:
+        return None
     position, *others = {made[load.tensor].position(load.index) for load in shared}
     axes = None if others else invert(position, node.axes, producer.position)
     if axes is None:
-        return False
+        return None
     moved = store.rewritten(Rewriter(axes | {load: made[load.tensor].value for load in shared}))
-    origins = tuple(dict.fromkeys(producer.origins + node.origins))
-    joined = producer.replace(stores=(*producer.stores, moved), origins=origins)
-    steps = sum(1 for _ in walk(*(x.value for x in joined.stores)))
-    if steps > (_MOST_TEMPLATE_STEPS if producer.operands else _MOST_STEPS) or not fits_bindings(joined, target):
-        return False
-    kernel.node = joined
-    made[store.tensor] = _Made(moved.value, lambda at: Rewriter(dict(zip(node.axes, at, strict=True))).index(position))
-    return True
+    joined = producer.replace(stores=(*producer.stores, moved), origins=joint_origins(producer, node))
+    return joined, _Made(moved.value, lambda at: Rewriter(dict(zip(node.axes, at, strict=True))).index(position))
 
 
 @dataclass(frozen=True)

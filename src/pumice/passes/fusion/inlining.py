@@ -8,18 +8,18 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from pumice.ir.bindings import bindings_needed
 from pumice.ir.graph import Attention, Check, Graph, Loops, Node, Role, Tensor
 from pumice.ir.index import Expr, Index, Symbol, Var, free
 from pumice.ir.ranges import evaluate, typical
-from pumice.ir.rewrite import Rewriter, substitute
+from pumice.ir.rewrite import Rewriter
 from pumice.ir.scalar import Apply, Fold, Load, Reduce, Scalar, loads, walk
+from pumice.passes.fusion.legality import Fuser, Outline
+from pumice.passes.prune import prune
 from pumice.plan.model import Origin
 from pumice.plan.target import Target
 
 _LONG_REDUCTION = 16  # From here on threads share a reduction, so it cannot be done just anywhere.
 _LONGEST_ROW = 16384  # Elements that one workgroup writes, when there are too few rows to fill the device.
-_MOST_STEPS = 1500  # In one kernel. Compile time and registers grow with it.
 _MOST_USES = 6
 _TRIVIAL = 4  # Steps: a scale, a conversion or a mask.
 
@@ -27,8 +27,7 @@ _TRIVIAL = 4  # Steps: a scale, a conversion or a mask.
 @dataclass(eq=False)
 class _Kernel:
     node: Node
-    tensors: set[Tensor]
-    steps: int
+    outline: Outline
     rows: frozenset[Var] = frozenset()  # The axes that its reductions depend on.
     row_work: int = 0  # The length of those reductions, added up.
     expansions: dict[Scalar, Scalar] = field(default_factory=dict)
@@ -72,42 +71,46 @@ class _Definition:
 
 
 def inline_producers(graph: Graph, target: Target) -> Graph:
-    definitions = _definitions(graph)
+    fuser = Fuser(graph, target)
+    definitions = _definitions(graph, fuser)
     uses: dict[Tensor, dict[_Use, None]] = defaultdict(dict)
-    kernels: list[_Kernel] = []
+    kernels: dict[Node, _Kernel] = {}
 
     def note(kernel: _Kernel, found: Iterable[Load], operand: bool) -> None:
         for load in found:
             uses[load.tensor][_Use(kernel, load, operand)] = None
 
+    def inlined(definition: _Definition) -> bool:
+        node = definition.node
+        own = list(uses[node.stores[0].tensor])
+        if not _worth_inlining(definition, own, target):
+            return False
+        bodies = {use: node.at(use.load.index) for use in own}
+        outlines = {use.kernel: use.kernel.outline for use in own}
+        for use, body in bodies.items():
+            outlines[use.kernel] = outlines[use.kernel].computing(use.load, body, in_operand=use.operand)
+        if not all(fuser.allows(outline, kernel.node, copied=[node]) for kernel, outline in outlines.items()):
+            return False
+        for use, body in bodies.items():
+            kernel = use.kernel
+            kernel.outline, kernel.expansions[use.load] = outlines[kernel], body
+            kernel.origins += node.origins
+            _add_rows(kernel, walk(body))
+            note(kernel, loads(body), use.operand)
+        return True
+
     for node in reversed(graph.nodes):
-        tensor = node.stores[0].tensor if node.stores else None
-        if tensor in definitions and tensor and _worth_inlining(definitions[tensor], list(uses[tensor]), target):
-            for use in uses.pop(tensor):
-                body = substitute(node.stores[0].value, dict(zip(node.axes, use.load.index, strict=True)))
-                _absorb(use, body, definitions[tensor])
-                note(use.kernel, loads(body), use.operand)
-            continue
-        kernel = _Kernel(node, {*node.reads, *node.writes}, sum(1 for _ in walk(*node.expressions)))
-        _add_rows(kernel, node.expressions)
-        kernels.append(kernel)
-        note(kernel, loads(*node.operands), operand=True)
-        note(kernel, loads(*node.expressions[len(node.operands) :]), operand=False)
-    return graph.with_nodes(map(_finished, reversed(kernels)))
+        definition = definitions.get(node.stores[0].tensor) if node.stores else None
+        if not (definition and inlined(definition)):
+            kernel = kernels[node] = _Kernel(node, Outline.of(node))
+            _add_rows(kernel, node.steps)
+            note(kernel, loads(*node.operands), operand=True)
+            note(kernel, loads(*node.expressions[len(node.operands) :]), operand=False)
+    return prune(graph.with_nodes(_finished(kernels[node]) if node in kernels else node for node in graph.nodes))
 
 
-def _absorb(use: _Use, body: Scalar, definition: _Definition) -> None:
-    kernel = use.kernel
-    kernel.expansions[use.load] = body
-    kernel.steps += definition.steps
-    kernel.tensors.discard(use.load.tensor)
-    kernel.tensors.update(definition.node.reads)
-    kernel.origins += definition.node.origins
-    _add_rows(kernel, (body,))
-
-
-def _add_rows(kernel: _Kernel, values: Iterable[Scalar]) -> None:
-    for step in walk(*values):
+def _add_rows(kernel: _Kernel, steps: Iterable[Scalar]) -> None:
+    for step in steps:
         if isinstance(step, Reduce) and step.free.issubset(kernel.node.axes):
             kernel.rows |= {axis for axis in kernel.node.axes if axis in step.free}
             kernel.row_work += _length(step)
@@ -120,18 +123,17 @@ def _finished(kernel: _Kernel) -> Node:
     return kernel.node.rewritten(Rewriter(expansions=kernel.expansions)).replace(origins=origins)
 
 
-def _definitions(graph: Graph) -> dict[Tensor, _Definition]:
-    """The tensors that could be computed where they are read."""
-    needed = {store.base for node in graph.nodes for store in node.stores} | {new for _, new in graph.updates}
+def _definitions(graph: Graph, fuser: Fuser) -> dict[Tensor, _Definition]:
+    """The tensors that need not be stored, if they are computed where they are read."""
+    needed = {base for node in graph.nodes for base in node.overwrites}
     found: dict[Tensor, _Definition] = {}
     for node in graph.nodes:
-        if not isinstance(node, Loops) or not node.is_definition or node.pinned:
+        if not isinstance(node, Loops) or not fuser.may_copy(node):
             continue
         tensor = node.stores[0].tensor
         if tensor.role is not Role.TEMPORARY or tensor in needed:
             continue
-        steps = list(walk(node.stores[0].value))
-        rounds = [_length(step) for step in steps if isinstance(step, Reduce | Fold)]
+        rounds = [_length(step) for step in node.steps if isinstance(step, Reduce | Fold)]
         reduction = sum(rounds)
         epilogue = continues = False
         made = [x for x in node.reads if x in graph.writer]
@@ -141,7 +143,7 @@ def _definitions(graph: Graph) -> dict[Tensor, _Definition]:
             continues = before is not None and len(graph.readers[last]) == 1
             epilogue = before.epilogue or before.reduction > 0 if before else bool(graph.writer[last].operands)
             reduction = before.reduction if before else 0
-        arithmetic = sum(isinstance(step, Apply | Load) for step in steps)
+        arithmetic = sum(isinstance(step, Apply | Load) for step in node.steps)
         variable_loads = sum(load.tensor.role is not Role.CONSTANT for load in node.loads)
         work, rows = arithmetic * max(rounds, default=1), frozenset(_statistic_axes(node, found))
         found[tensor] = _Definition(node, arithmetic, work, reduction, epilogue, variable_loads, continues, rows)
@@ -161,11 +163,6 @@ def _worth_inlining(definition: _Definition, uses: list[_Use], target: Target) -
     node = definition.node
     tensor = node.stores[0].tensor
     kernels = {use.kernel for use in uses}
-    for kernel in kernels:
-        added = definition.steps * sum(use.kernel is kernel for use in uses)
-        tensors = kernel.tensors - {tensor} | set(node.reads)
-        if kernel.steps + added > _MOST_STEPS or bindings_needed(kernel.node, tensors, target) > target.limits.bindings:
-            return False
     looping = definition.work > definition.steps
     if not uses or isinstance(node.stores[0].value, Load):
         return True

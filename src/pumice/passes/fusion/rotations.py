@@ -7,12 +7,12 @@ and updates in place have been settled.
 
 from pumice.ir import ops
 from pumice.ir.algebra import known_multiple
-from pumice.ir.bindings import fits_bindings
-from pumice.ir.graph import NEXT_RESULT, RESULT, UNSCALED, Graph, Loops, MatMul, Node, Role, Store
-from pumice.ir.index import Var, constant_term, product
+from pumice.ir.graph import NEXT_RESULT, RESULT, UNSCALED, Graph, Loops, MatMul, Store, joint_origins
+from pumice.ir.index import Var, constant_term
 from pumice.ir.rewrite import Rewriter
-from pumice.ir.scalar import Fold, Load, Reduce, walk
+from pumice.ir.scalar import Load
 from pumice.passes.fusion.epilogues import invert
+from pumice.passes.fusion.legality import Fuser
 from pumice.plan.target import Target
 
 _MOST_STEPS = 60
@@ -20,35 +20,28 @@ _RUN = 4  # Each half of a head is still stored as vectors.
 
 
 def merge_rotations(graph: Graph, target: Target) -> Graph:
-    overwritten = {store.base for node in graph.nodes for store in node.stores}
-    replaced: dict[Node, Node | None] = {}
+    fuser = Fuser(graph, target)
     for node in graph.nodes:
-        if not isinstance(node, MatMul) or not _is_plain(node) or not overwritten.isdisjoint(node.reads + node.writes):
-            continue
-        reader, *others = graph.readers[node.writes[0]]
-        if others or reader in replaced or not isinstance(reader, Loops):
-            continue
-        if (joined := _joined(node, reader)) and fits_bindings(joined, target):
-            replaced |= {node: None, reader: joined}
-    return graph.with_nodes(filter(None, (replaced.get(node, node) for node in graph.nodes)))
+        if isinstance(node, MatMul) and _is_plain(node):
+            for reader in fuser.readers(node.writes[0])[:1]:
+                if isinstance(reader, Loops) and (joined := _joined(node, reader)):
+                    fuser.fuse(joined, reader, [node])
+    return fuser.graph
 
 
 def _is_plain(node: MatMul) -> bool:
-    """Whether it only writes its results, in their own order, to one whole temporary."""
-    (store, *others), offset = node.stores, node.position
-    whole = store.tensor.role is Role.TEMPORARY and store.tensor.whole.numel == product(x.extent for x in node.axes)
-    return whole and not others and store.guard is ops.TRUE and store.index == (offset,) and node.scale is UNSCALED
+    """Whether it only writes its results, in their own order."""
+    return [store.index for store in node.stores] == [(node.position,)] and node.scale is UNSCALED
 
 
 def _joined(node: MatMul, reader: Loops) -> MatMul | None:
     (made,), (batch, m, n) = node.stores, node.axes
-    steps = list(walk(*reader.expressions))
-    if len(steps) > _MOST_STEPS or any(isinstance(x, Reduce | Fold) for x in steps):
-        return None
     offsets = [load.index[0] for load in reader.loads if load.tensor is made.tensor]
+    if not offsets or reader.size != node.size or len(reader.steps) > _MOST_STEPS or reader.has_loops:
+        return None
     apart = max(abs(constant_term(offset)) for offset in offsets)
     axes = invert(offsets[0] - constant_term(offsets[0]), reader.axes, node.position)
-    if axes is None or product(axis.extent for axis in reader.axes) != made.tensor.numel:
+    if axes is None:
         return None
     stores = [store.rewritten(Rewriter(axes)) for store in reader.stores]
     if not apart:
@@ -67,8 +60,7 @@ def _joined(node: MatMul, reader: Loops) -> MatMul | None:
         )
     else:
         return None
-    origins = tuple(dict.fromkeys(node.origins + reader.origins))
-    return None if made.tensor in joined.reads else joined.replace(origins=origins)
+    return joined.replace(origins=joint_origins(node, reader))
 
 
 def _reading(stores: list[Store], made: list[Store]) -> tuple[Store, ...]:

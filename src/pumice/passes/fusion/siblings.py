@@ -8,12 +8,12 @@ from collections.abc import Hashable, Sequence
 
 from pumice.ir import ops
 from pumice.ir.algebra import known_multiple
-from pumice.ir.bindings import fits_bindings
-from pumice.ir.graph import NEXT_RESULT, RESULT, UNSCALED, Graph, MatMul, Node, Role, Store, Tensor
+from pumice.ir.graph import NEXT_RESULT, RESULT, UNSCALED, Graph, MatMul, Node, Role, Store, Tensor, joint_origins
 from pumice.ir.index import CommonAxes, Index, Var, total
 from pumice.ir.ranges import step
 from pumice.ir.rewrite import Rewriter
 from pumice.ir.scalar import Load, Scalar, loads
+from pumice.passes.fusion.legality import Fuser
 from pumice.passes.ordering import waves
 from pumice.plan.target import Target
 
@@ -25,67 +25,57 @@ _RUN = 8  # Results are stored this many at a time, and such a run must belong t
 
 def merge_gated_products(graph: Graph, target: Target) -> Graph:
     """A product that is only read by its sibling's epilogue, element for element, is never stored."""
-    overwritten = {store.base for node in graph.nodes for store in node.stores}
-    replaced: dict[Node, Node | None] = {}
-    for gate in filter(_is_mergeable, graph.nodes):
-        store, *others = gate.stores
-        readers = graph.readers.get(store.tensor, ())
-        if others or len(readers) != 1 or store.tensor.role is not Role.TEMPORARY or store.guard is not ops.TRUE:
-            continue
-        if store.tensor.numel != store.tensor.whole.numel:
-            continue
-        if store.base or gate in replaced or readers[0] in replaced or not overwritten.isdisjoint(gate.reads):
-            continue
-        if (pair := _paired(gate, readers[0], target)) and fits_bindings(pair, target):
-            replaced |= {gate: None, readers[0]: pair}
-    return graph.with_nodes(filter(None, (replaced.get(node, node) for node in graph.nodes)))
+    fuser = Fuser(graph, target)
+    for gate in graph.nodes:
+        if gate in fuser and isinstance(gate, MatMul) and _is_mergeable(gate) and len(gate.stores) == 1:
+            for value in fuser.readers(gate.writes[0])[:1]:
+                if isinstance(value, MatMul) and (pair := _paired(gate, value, target)):
+                    fuser.fuse(pair, value, [gate])
+    return fuser.graph
 
 
-def _paired(gate: Node, value: Node, target: Target) -> MatMul | None:
-    assert isinstance(gate, MatMul)
-    if not isinstance(value, MatMul) or not _is_mergeable(value) or _extents(gate) != _extents(value):
+def _paired(gate: MatMul, value: MatMul, target: Target) -> MatMul | None:
+    if value.paired or not _is_mergeable(value) or _extents(gate) != _extents(value):
         return None
     gate = _on_axes(gate, value, value.axes[2]).replace(axes=value.axes, k=value.k)
-    (store,) = gate.stores
-    made = Load(store.tensor, store.index)
-    elsewhere = any(x.tensor is store.tensor and x is not made for x in value.loads) or made in loads(*value.operands)
-    if elsewhere or gate.a is not value.a or gate.precision is not value.precision:
+    if gate.a is not value.a or gate.precision is not value.precision:
         return None
+    (store,) = gate.stores
     batch, m, n = value.axes
     column, joined_column = Var(2 * n.extent, "n"), Var(2 * n.extent, "n")
     if (weights := _joined_weights([gate, value], joined_column, target)) is None:
         return None
     halved, even = Rewriter({n: column // 2}), ops.less(column % 2, 1)
-    joined = Rewriter({made: store.value, RESULT: NEXT_RESULT})
+    joined = Rewriter({Load(store.tensor, store.index): store.value, RESULT: NEXT_RESULT})
     return value.replace(
         axes=(batch, m, column),
         b=Rewriter({joined_column: column % 2 * n.extent + column // 2})(weights),
         stores=tuple(x.rewritten(joined).rewritten(halved).guarded(even) for x in value.stores),
-        origins=tuple(dict.fromkeys(gate.origins + value.origins)),
+        origins=joint_origins(gate, value),
         paired=True,
     )
 
 
 def merge_sibling_products(graph: Graph, target: Target) -> Graph:
     """Independent products go side by side, where they share tiles of the left operand and fill the device together."""
-    nodes: list[Node] = []
+    ordered = [sorted(wave, key=_is_mergeable) for wave in waves(graph)]
+    fuser = Fuser(graph.with_nodes(node for wave in ordered for node in wave), target)
+
+    def merge(family: Sequence[MatMul]) -> bool:
+        merged = _side_by_side(family, target)
+        return merged is not None and fuser.fuse(merged, family[0], family[1:])
+
     common = CommonAxes()
-    for wave in waves(graph):
+    for wave in ordered:
         families: dict[Hashable, list[MatMul]] = defaultdict(list)
         for node in wave:
             if isinstance(node, MatMul) and _is_mergeable(node):
                 families[_left_operand(node, common), node.paired].append(node)
-            else:
-                nodes.append(node)
         for family in families.values():
             while family:
-                merged = (
-                    _side_by_side(family[:count], target) for count in range(min(len(family), _MOST_SIBLINGS), 1, -1)
-                )
-                node = next((x for x in merged if x and fits_bindings(x, target)), family[0])
-                nodes.append(node)
-                family = [x for x in family if x.writes[0] not in node.writes]
-    return graph.with_nodes(nodes) if len(nodes) < len(graph.nodes) else graph
+                counts = range(min(len(family), _MOST_SIBLINGS), 1, -1)
+                del family[: next((count for count in counts if merge(family[:count])), 1)]
+    return graph if all(node in fuser for node in graph.nodes) else fuser.graph
 
 
 def _side_by_side(family: Sequence[MatMul], target: Target) -> MatMul | None:
@@ -99,7 +89,7 @@ def _side_by_side(family: Sequence[MatMul], target: Target) -> MatMul | None:
         own = ops.within(column - start, node.axes[2].extent)
         stores += (store.guarded(own) for store in _on_axes(node, first, column - start).stores)
         start += node.axes[2].extent
-    origins = tuple(dict.fromkeys(origin for node in family for origin in node.origins))
+    origins = joint_origins(*family)
     return first.replace(axes=(*first.axes[:2], column), b=weights, stores=tuple(stores), origins=origins)
 
 

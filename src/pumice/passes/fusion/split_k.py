@@ -9,36 +9,37 @@ import functools
 import math
 import operator
 
-from pumice.ir import ops
 from pumice.ir.algebra import flatten, unflatten
 from pumice.ir.bindings import fits_bindings
-from pumice.ir.graph import RESULT, Graph, Loops, MatMul, Node, Role, Store, Tensor
-from pumice.ir.index import Var, product
+from pumice.ir.graph import RESULT, Graph, Loops, MatMul, Node, Store, Tensor
+from pumice.ir.index import Var
 from pumice.ir.rewrite import Rewriter
 from pumice.ir.scalar import Load, Scalar
+from pumice.passes.fusion.legality import Fuser
 from pumice.plan.dtypes import DType
 from pumice.plan.target import Target
 
 _LONGER_NORM = 0.16  # What adding the parts costs a norm, in dispatches.
 _TILE_SIDES = 16, 96
+_MOST_LOADS = 4  # Of the sums, in their reader. Each adds up the parts again.
 _GRAIN = 64  # A part is a whole number of a kernel's steps.
 
 
 def split_deep_products(graph: Graph, target: Target) -> Graph:
     if target.software:
         return graph
+    products = (node for node in graph.nodes if isinstance(node, MatMul))
+    splits = {node: split for node in products if (split := _split(node, target, _LONGER_NORM))}
+    fuser = Fuser(graph.with_nodes(x for node in graph.nodes for x in splits.get(node, (node,))), target)
     replaced: dict[Node, tuple[Node, ...]] = {}
-    for node in graph.nodes:
-        if not isinstance(node, MatMul) or _parts(node, target, _LONGER_NORM) == 1:
-            continue
-        partial, sums = _split(node, _parts(node, target, _LONGER_NORM))
-        reader = min(graph.readers.get(node.writes[0], ()), key=graph.order.__getitem__, default=None)
-        joined = reader and reader not in replaced and _joined(sums, reader, graph)
-        if reader and joined and fits_bindings(joined, target):
-            replaced |= {node: (partial,), reader: (joined,)}
-        elif (parts := _parts(node, target, 1)) > 1 and fits_bindings(sums, target):
-            replaced[node] = _split(node, parts)
-    return graph.with_nodes(x for node in graph.nodes for x in replaced.get(node, (node,)))
+    for node, (partial, sums) in splits.items():
+        reader, *others = fuser.readers(sums.writes[0]) or [None]
+        # A norm takes the parts of one product, and sums that may yet be taken back take none.
+        joined = reader in graph.order and isinstance(reader, Loops) and _joined(sums, reader, kept=bool(others))
+        if not (reader and joined and fuser.fuse(joined, reader, [sums])):
+            alone = _split(node, target, 1)
+            replaced |= {partial: alone if alone and fits_bindings(alone[1], target) else (node,), sums: ()}
+    return graph.with_nodes(x for node in fuser.graph.nodes for x in replaced.get(node, (node,)))
 
 
 def _parts(node: MatMul, target: Target, dispatches: float) -> int:
@@ -61,10 +62,13 @@ def _parts(node: MatMul, target: Target, dispatches: float) -> int:
     return min((1, *(x for x in choices if 4 * x * batch * m * n <= target.limits.buffer_range)), key=cost)
 
 
-def _split(node: MatMul, parts: int) -> tuple[MatMul, Loops]:
+def _split(node: MatMul, target: Target, dispatches: float) -> tuple[MatMul, Loops] | None:
+    """The product in parts and their sums, if that pays where the sums cost so many dispatches."""
+    if (parts := _parts(node, target, dispatches)) == 1:
+        return None
     batch, m, n = node.axes
     extents = [axis.extent for axis in node.axes]
-    tensor = Tensor(f"{node.writes[0]}_parts", (parts * product(extents),), DType.F32)
+    tensor = Tensor(f"{node.writes[0]}_parts", (parts * node.size,), DType.F32)
     outer, k = Var(parts * batch.extent, "b"), Var(node.k.extent // parts, "k")
     part, inner = unflatten(outer, (parts, batch.extent))
     rewrite = Rewriter({batch: inner, node.k: part * k.extent + k})
@@ -72,30 +76,24 @@ def _split(node: MatMul, parts: int) -> tuple[MatMul, Loops]:
     partial = node.rewritten(rewrite).replace(axes=(outer, m, n), k=k, stores=(store,))
     terms = (tensor[(flatten((i, *node.axes), (parts, *extents)),)] for i in range(parts))
     summed = Rewriter({RESULT: functools.reduce(operator.add, terms)})
-    return partial, Loops(axes=node.axes, stores=tuple(x.rewritten(summed) for x in node.stores), origins=node.origins)
+    sums = Loops(axes=node.axes, stores=tuple(x.rewritten(summed) for x in node.stores), origins=node.origins)
+    return (partial, sums) if fits_bindings(partial, target) else None
 
 
-def _joined(sums: Loops, reader: Node, graph: Graph) -> Loops | None:
-    """The first reader of the sums, working them out itself and storing them for any others."""
+def _joined(sums: Loops, reader: Loops, *, kept: bool) -> Loops | None:
+    """The first reader of the sums, working them out itself, and storing them if they are to be `kept`."""
     store, *others = sums.stores
-    tensor, extents = store.tensor, [axis.extent for axis in sums.axes]
-    plain = not others and not store.base and store.guard is ops.TRUE and store.index == (sums.position,)
-    if not plain or not isinstance(reader, Loops) or tensor.role is not Role.TEMPORARY:
+    own = Load(store.tensor, (reader.position,))
+    if others or store.index != (sums.position,) or own not in reader.loads or reader.size != store.tensor.numel:
         return None
-    if product(extents) != tensor.whole.numel:  # It was cut, and other nodes write the rest.
-        return None
-    own = Load(tensor, (reader.position,))
-    if own not in reader.loads or product(axis.extent for axis in reader.axes) != tensor.whole.numel:
-        return None
-    found = [load for load in reader.loads if load.tensor is tensor]
-    overwritten = {x.base for node in graph.nodes for x in node.stores}
-    if len(found) > 4 or any(load.children for load in found) or not overwritten.isdisjoint((tensor, *sums.reads)):
+    found = [load for load in reader.loads if load.tensor is store.tensor]
+    if len(found) > _MOST_LOADS or any(load.children for load in found):
         return None
 
     def value(load: Load) -> Scalar:
-        return Rewriter(dict(zip(sums.axes, unflatten(load.index[0], extents), strict=True)))(store.value)
+        at = unflatten(load.index[0], [axis.extent for axis in sums.axes])
+        return Rewriter(dict(zip(sums.axes, at, strict=True)))(store.value)
 
     joined = reader.rewritten(Rewriter({load: value(load) for load in found}))
-    needed = len(graph.readers[tensor]) > 1
-    kept = (dataclasses.replace(store, index=own.index, value=value(own)),) if needed else ()
-    return joined.replace(stores=joined.stores + kept)
+    stored = dataclasses.replace(store, index=own.index, value=value(own))
+    return joined.replace(stores=(*joined.stores, stored)) if kept else joined

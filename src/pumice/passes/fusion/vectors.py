@@ -6,70 +6,74 @@ its squares on the way costs far less than a dispatch of its own, which is what 
 
 import functools
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
-from pumice.ir.graph import RESULT, Graph, Loops, MatMul, Node, Tensor
+from pumice.ir.graph import RESULT, Graph, Loops, MatMul, Tensor
 from pumice.ir.index import Var
-from pumice.ir.rewrite import Rewriter, substitute
-from pumice.ir.scalar import Apply, Fold, Load, Reduce, Scalar, walk
+from pumice.ir.nesting import is_tangled
+from pumice.ir.rewrite import Rewriter
+from pumice.ir.scalar import Apply, Fold, Reduce, Scalar, loads, walk
+from pumice.passes.fusion.legality import Fuser
 from pumice.plan.dtypes import DType
+from pumice.plan.target import Target
 
 _MOST_STEPS = 48  # Enough for a layer norm.
 
 
-def fold_norms(graph: Graph) -> Graph:
-    norms = _norm_parts(graph)
-
-    def written_out(load: Load) -> Scalar:
-        if load.tensor not in norms:
-            return load
-        node = norms[load.tensor]
-        return expand(substitute(node.stores[0].value, dict(zip(node.axes, load.index, strict=True))))
-
-    def expand(value: Scalar) -> Scalar:
-        return Rewriter(on_load=written_out)(value)
-
-    def folded(node: Node) -> Node:
-        if not isinstance(node, MatMul) or node.precision is DType.I8 or any(x.extent != 1 for x in node.axes[:2]):
-            return node
-        row = expand(node.a)
-        steps = list(walk(row))
-        reductions = [x for x in steps if isinstance(x, Reduce)]
-        if (
-            not reductions
-            or len(steps) > _MOST_STEPS
-            or any(x.free or x.var.extent != node.k.extent for x in reductions)
-        ):
-            return node
-        # With the scale outside the sum, the squares and the products are added in one pass.
-        factors = list(_factors(row, node.k))
-        inside = [x for x in factors if node.k in x.free]
-        if not inside:
-            return node
-        scaled = Rewriter(
-            {RESULT: functools.reduce(operator.mul, (x for x in factors if node.k not in x.free), RESULT)}
-        )
-        return node.replace(
-            a=functools.reduce(operator.mul, inside), stores=tuple(x.rewritten(scaled) for x in node.stores)
-        )
-
-    return graph.with_nodes(map(folded, graph.nodes))
+def fold_norms(graph: Graph, target: Target) -> Graph:
+    rows = [x for x in graph.nodes if isinstance(x, MatMul) and all(axis.extent == 1 for axis in x.axes[:2])]
+    if not rows:
+        return graph
+    fuser = Fuser(graph, target)
+    norms = _norm_parts(graph, fuser)
+    for node in rows:
+        row, copied = _written_out(node.a, norms)
+        if node.precision is not DType.I8 and (folded := _folded(node, row)):
+            fuser.fuse(folded, node, copied=copied)
+    return fuser.graph
 
 
-def _norm_parts(graph: Graph) -> dict[Tensor, Loops]:
+def _written_out(row: Scalar, norms: Mapping[Tensor, Loops]) -> tuple[Scalar, list[Loops]]:
+    """The row in terms of what its norm reads, and the nodes that it then repeats."""
+    bodies: dict[Scalar, Scalar] = {}
+    copied: list[Loops] = []
+    waiting = loads(row)
+    while waiting and len(bodies) < _MOST_STEPS:
+        if (load := waiting.pop()).tensor in norms and load not in bodies and not is_tangled(load):
+            copied.append(norms[load.tensor])
+            bodies[load] = copied[-1].at(load.index)
+            waiting += loads(bodies[load])
+    return Rewriter(expansions=bodies)(row), copied
+
+
+def _folded(node: MatMul, row: Scalar) -> MatMul | None:
+    steps = list(walk(row))
+    reductions = [x for x in steps if isinstance(x, Reduce)]
+    if not reductions or len(steps) > _MOST_STEPS or any(x.free or x.var.extent != node.k.extent for x in reductions):
+        return None
+    # With the scale outside the sum, the squares and the products are added in one pass.
+    factors = list(_factors(row, node.k))
+    inside = [x for x in factors if node.k in x.free]
+    if not inside:
+        return None
+    scaled = Rewriter({RESULT: functools.reduce(operator.mul, (x for x in factors if node.k not in x.free), RESULT)})
+    stores = tuple(store.rewritten(scaled) for store in node.stores)
+    return node.replace(a=functools.reduce(operator.mul, inside), stores=stores)
+
+
+def _norm_parts(graph: Graph, fuser: Fuser) -> dict[Tensor, Loops]:
     """Reductions to a single number, what is computed for them alone, and what follows from them until a product."""
     definitions = {
         node.stores[0].tensor: node
         for node in graph.nodes
-        if isinstance(node, Loops) and node.is_definition and not node.pinned
-        if not any(isinstance(x, Fold) for x in walk(node.stores[0].value))
+        if isinstance(node, Loops) and fuser.may_copy(node) and not any(isinstance(x, Fold) for x in node.steps)
     }
     parts: dict[Tensor, Loops] = {}
     length: dict[Tensor, int] = {}  # Of the longest chain of parts that ends here.
     for tensor, node in definitions.items():
         made = [x for x in node.reads if x in graph.writer]
         chain = 1 + max((length.get(x, 0) for x in made), default=0)
-        reduces = any(isinstance(x, Reduce) for x in walk(node.stores[0].value))
+        reduces = node.has_loops
         if chain > _MOST_STEPS // 4:
             continue
         if reduces and tensor.numel == 1:
