@@ -9,7 +9,7 @@ from pumice.ir.index import Var
 from pumice.ir.ranges import known_le, maximum
 from pumice.ir.rewrite import substitute
 from pumice.ir.scalar import Placeholder, Scalar, loads, walk
-from pumice.kernels.attention_tiles import MatrixTiling, Problem, RegisterTiling, Tiling, matrix_shape, ranked
+from pumice.kernels.attention_tiles import MatrixTiling, Problem, RegisterTiling, Tiling, matrix_shape, merges, ranked
 from pumice.kernels.builder import KernelBuilder, at_each, stores_at_each
 from pumice.kernels.launch import Launch
 from pumice.kernels.reductions import has_shuffles
@@ -48,6 +48,8 @@ def generate_attention(node: Attention, target: Target, tiling: Tiling) -> Launc
         BOUNDED=node.visible is not ALL_KEYS,
         OFTEN_IDLE=any(store.value is PEAK for store in node.stores),
     )
+    kernel.define(f"#define LEAN {tiling.is_lean(target):d}")
+    kernel.define(f"#define PART_LOOP {'loop' if tiling.is_lean(target) else 'unroll'}")
     if isinstance(tiling, MatrixTiling):
         depth, width = _matrix_constants(kernel, problem, tiling)
         kernel.constants(RAGGED=not known_multiple(node.j.extent, group.step), BIASED=_bias(node) is not None)
@@ -74,7 +76,8 @@ def generate_attention(node: Attention, target: Target, tiling: Tiling) -> Launc
     steps = ceil_div(node.j.extent, group.step)
     if target.software and not known_le(steps, _FEW_STEPS):
         kernel.define("#define unroll ForceUnroll")  # Loops that the driver left as they are would count too.
-    kernel.loops((steps + 1) * _rounds_in_step(tiling) + group.rows * width)
+    merging = 2 * group.parts * merges(problem, group) if tiling.is_lean(target) else 0
+    kernel.loops((steps + 1) * _rounds_in_step(tiling, target) + group.rows * width + merging)
     return kernel.finish(
         skeleton,
         groups=batch.extent * blocks,
@@ -89,10 +92,10 @@ def _matrix_constants(kernel: KernelBuilder, problem: Problem, tiling: MatrixTil
     """Also gives the padded sizes of a key and a value."""
     shape = matrix_shape(kernel.target)
     assert shape and kernel.target.subgroup_size
-    depth, width = (-(-head // shape.n) for head in (problem.depth, problem.width))
+    depth, width = -(-problem.depth // shape.n), tiling.slices * tiling.own_tiles(problem, shape)
     kernel.define(f"#define IN_REGISTERS {tiling.in_registers:d}")
     kernel.constants(M=shape.m, N=shape.n, SUBGROUP=kernel.target.subgroup_size, DEPTH_TILES=depth, WIDTH_TILES=width)
-    kernel.constants(BANDS=tiling.bands, KEY_TILES=tiling.key_tiles)
+    kernel.constants(BANDS=tiling.bands, KEY_TILES=tiling.key_tiles, SLICES=tiling.slices)
     return depth * shape.n, width * shape.n
 
 
@@ -100,14 +103,18 @@ def _register_constants(kernel: KernelBuilder, problem: Problem, tiling: Registe
     """Also gives the padded sizes of a key and a value."""
     depth, width = tiling.slice(problem.depth), tiling.slice(problem.width)
     kernel.define(f"#define SHUFFLES {has_shuffles(kernel.target):d}")
+    kernel.define(f"#define EXCHANGES {tiling.exchanges(kernel.target):d}")
     kernel.constants(LANES=tiling.lanes, TEAM_ROWS=tiling.team_rows, KEY_SLICE=depth, VALUE_SLICE=width)
     kernel.constants(SPLITS=tiling.splits, CHUNK=tiling.chunk, STAGED=tiling.staged > 0)
     return 4 * tiling.lanes * depth, 4 * tiling.lanes * width
 
 
-def _rounds_in_step(tiling: Tiling) -> int:
+def _rounds_in_step(tiling: Tiling, target: Target) -> int:
     """With the loops over a tile's elements, if the driver does not unroll them."""
-    return 32 * tiling.bands * (tiling.key_tiles + 1) if isinstance(tiling, MatrixTiling) else max(tiling.staged, 1) + 2
+    if isinstance(tiling, MatrixTiling):
+        return 32 * tiling.bands * (tiling.key_tiles + 1)
+    in_chunk = 2 * (tiling.chunk + 1) + (tiling.lanes + 1) * tiling.exchanges(target) if tiling.is_lean(target) else 0
+    return max(tiling.staged, 1) * (1 + in_chunk) + 2
 
 
 def _bias(node: Attention) -> Scalar | None:

@@ -9,14 +9,15 @@ from typing import TypeAlias
 
 from pumice.ir.graph import ALL_KEYS, Attention
 from pumice.ir.ranges import interval, typical
+from pumice.ir.scalar import loads
 from pumice.kernels.reductions import has_shuffles
 from pumice.plan.dtypes import DType
-from pumice.plan.target import Feature, MatrixShape, Target
+from pumice.plan.target import Core, Feature, MatrixShape, Target
 
 _VECTOR_BYTES = 16
 _SPARE_BYTES = 16  # For the word in which a workgroup agrees where its keys end.
 _TYPICAL_FILL = 256
-_REGISTERS = 65536  # In one core of a desktop GPU.
+_USABLE_SHARED_BYTES = 216 << 10  # Of an H100's core.
 _MOST_HELD = 256  # Floats of queries and results in one thread. More would only spill, and take long to compile.
 
 
@@ -30,6 +31,7 @@ class Problem:
     depth: int
     width: int
     half: bool
+    loads: int = 1  # That an element of a key or a value takes: more where it is computed.
 
     @staticmethod
     def of(node: Attention) -> "Problem":
@@ -38,7 +40,8 @@ class Problem:
         if queries == 1 and node.visible is not ALL_KEYS:  # A cache is planned for by what it holds.
             keys = min(keys, _TYPICAL_FILL)
         depth, width = (max(interval(x.extent)[1], 1) for x in (node.d, e))
-        return Problem(heads, queries, keys, depth, width, node.precision is DType.F16)
+        most_loads = max(len(loads(node.key)), len(loads(node.value)), 1)
+        return Problem(heads, queries, keys, depth, width, node.precision is DType.F16, most_loads)
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,7 @@ class Workgroup:
         return (self.tile_vectors + self.scratch_vectors) * _VECTOR_BYTES + _SPARE_BYTES
 
     def fits(self, target: Target) -> bool:
-        return self.invocations <= target.limits.invocations and self.shared_bytes <= target.limits.shared_bytes
+        return self.invocations <= target.most_threads and self.shared_bytes <= target.limits.shared_bytes
 
 
 @dataclass(frozen=True)
@@ -77,16 +80,24 @@ class RegisterTiling:
         """How many vectors of a head each lane takes."""
         return _ceil(head, 4 * self.lanes)
 
+    def exchanges(self, target: Target) -> bool:
+        """Whether a team adds its slices in shared memory, for want of shuffles."""
+        return self.lanes > 1 and not has_shuffles(target)
+
+    def is_lean(self, target: Target) -> bool:
+        return target.lean or self.exchanges(target)
+
     def workgroup(self, problem: Problem, target: Target) -> Workgroup:
         rows, threads = self.teams * self.team_rows, self.teams * self.lanes
         subgroup = _shuffle_width(target)
         parts = self.splits // (math.gcd(self.splits, subgroup // threads) if subgroup % threads == 0 else 1)
         step = self.splits * self.chunk * max(self.staged, 1)
         staging = step * self.lanes * (self.slice(problem.depth) + self.slice(problem.width)) if self.staged else 0
-        room = (target.limits.shared_bytes - _SPARE_BYTES) // _VECTOR_BYTES // (parts * rows) - 1
+        scratch = threads * self.splits if self.exchanges(target) else 0
+        room = ((target.limits.shared_bytes - _SPARE_BYTES) // _VECTOR_BYTES - scratch) // (parts * rows) - 1
         vectors = self.lanes * _largest_divisor(self.slice(problem.width), room // self.lanes)
         tile = max(staging, parts * rows * (vectors + 1))
-        return Workgroup(threads * self.splits, rows, step, parts, vectors, vectors + 1, tile)
+        return Workgroup(threads * self.splits, rows, step, parts, vectors, vectors + 1, tile, scratch)
 
 
 @dataclass(frozen=True)
@@ -98,18 +109,28 @@ class MatrixTiling:
     splits: int
     key_tiles: int
     in_registers: bool  # Uses NV matrix 2.
+    slices: int = 1  # Subgroups that share the columns of the same rows.
+
+    def is_lean(self, target: Target) -> bool:
+        return target.lean
+
+    def own_tiles(self, problem: Problem, shape: MatrixShape) -> int:
+        """Of a band's results, in one subgroup."""
+        return _ceil(problem.width, shape.n * self.slices)
 
     def workgroup(self, problem: Problem, target: Target) -> Workgroup:
         shape = matrix_shape(target)
         assert shape and target.subgroup_size
         rows, step = self.subgroups * self.bands * shape.m, self.splits * self.key_tiles * shape.n
-        key_stride, value_stride = (_ceil(head, shape.n) * shape.n // 8 + 1 for head in (problem.depth, problem.width))
-        floats, subgroups = shape.n // 4, self.subgroups * self.splits
-        scratch = 0 if self.in_registers else subgroups * shape.m * (floats + 1)
+        own = self.own_tiles(problem, shape)
+        key_stride, value_stride = (x * shape.n // 8 + 1 for x in (_ceil(problem.depth, shape.n), self.slices * own))
+        floats, subgroups = shape.n // 4, self.subgroups * self.splits * self.slices
+        scratch = 0 if self.in_registers else (subgroups + target.lean) * shape.m * (floats + 1)
         room = ((target.limits.shared_bytes - _SPARE_BYTES) // _VECTOR_BYTES - scratch) // (self.splits * rows)
-        vectors = floats * _largest_divisor(_ceil(problem.width, shape.n), (room - 1) // floats - 1)
+        vectors = floats * self.slices * _largest_divisor(own, ((room - 1) // floats - 1) // self.slices)
         stride = vectors + floats + 1
-        tile = max(rows * key_stride, step * (key_stride + value_stride), self.splits * rows * stride)
+        operands = rows * key_stride, step * (key_stride + value_stride)
+        tile = max(sum(operands) if target.lean else max(operands), self.splits * rows * stride)
         return Workgroup(subgroups * target.subgroup_size, rows, step, self.splits, vectors, stride, tile, scratch)
 
 
@@ -127,27 +148,34 @@ def matrix_shape(target: Target) -> MatrixShape | None:
 
 
 def register_tilings(problem: Problem, target: Target) -> Iterator[RegisterTiling]:
-    subgroup, head = _shuffle_width(target), max(problem.depth, problem.width)
-    chunks = (4,) if problem.queries == 1 else (4, 8)  # A lone query is better served by twice the threads.
-    for lanes, team_rows, chunk, staged in itertools.product((1, 2, 4, 8, 16, 32), (1, 2, 4), chunks, (0, 1, 2, 4)):
+    subgroup, head, shuffles = _shuffle_width(target), max(problem.depth, problem.width), has_shuffles(target)
+    widest = min(subgroup if shuffles else 32, 32, max(head // 2 - 1, 1))
+    for lanes, team_rows, chunk, staged in itertools.product((1, 2, 4, 8, 16, 32), (1, 2, 4), (4, 8), (0, 1, 2, 4)):
         held = 4 * team_rows * (_ceil(problem.depth, 4 * lanes) + _ceil(problem.width, 4 * lanes))
-        widest = min(subgroup, 32, max(head // 2 - 1, 1))
+        if lanes > widest or team_rows > (lanes if shuffles else 1) or held > _MOST_HELD:
+            continue
         # With one query nothing is reused, and all that counts is how many loads are under way at once.
-        if not team_rows <= lanes <= widest or held > _MOST_HELD or (problem.queries == 1 and 2 * lanes <= widest):
+        if problem.queries == 1 and (chunk > 4 or (shuffles and 2 * lanes <= widest)):
             continue
         for teams, splits in itertools.product((1, 2, 4, 8, 16, 18, 20, 24, 32, 64), (1, 2, 4, 8, 16, 32, 64)):
-            threads = lanes * teams * splits
+            tiling, threads = RegisterTiling(lanes, team_rows, teams, splits, chunk, staged), lanes * teams * splits
             shares = teams > 1 if staged else teams <= 4 or lanes == 1  # Staging pays where teams share their keys.
-            if 32 <= threads <= 512 and threads % subgroup == 0 and shares:
-                yield RegisterTiling(lanes, team_rows, teams, splits, chunk, staged)
+            if (
+                32 <= threads <= 512
+                and threads % subgroup == 0
+                and shares
+                and not (chunk > 4 and tiling.is_lean(target))
+            ):
+                yield tiling
 
 
 def matrix_tilings(problem: Problem, target: Target) -> Iterator[MatrixTiling]:
     if max(problem.depth, problem.width) > _MOST_HELD or not matrix_shape(target):
         return
     for subgroups, bands, splits, key_tiles in itertools.product(range(1, 9), (1, 2), (1, 2, 3, 4, 8), (1, 2, 4)):
-        if subgroups * splits <= 16:
-            yield MatrixTiling(subgroups, bands, splits, key_tiles, target.has(Feature.MATRIX2))
+        for slices in (1, 2, 3, 4, 6, 8) if target.core.fragment_percent > 100 else (1,):
+            if subgroups * splits * slices <= 16:
+                yield MatrixTiling(subgroups, bands, splits, key_tiles, target.has(Feature.MATRIX2), slices)
 
 
 @dataclass(frozen=True)
@@ -159,54 +187,72 @@ class _Effort:
     registers: float
 
 
-def _matrix_effort(tiling: MatrixTiling, problem: Problem, group: Workgroup) -> _Effort:
-    steps, head = _ceil(problem.keys, group.step), problem.depth + problem.width
-    staged = group.step * head / group.invocations
-    tile = 50 + 1.1 * head + (0 if tiling.in_registers else 270)
+def _matrix_effort(tiling: MatrixTiling, problem: Problem, group: Workgroup, target: Target) -> _Effort:
+    shape = matrix_shape(target)
+    assert shape and target.subgroup_size
+    steps, head = _ceil(problem.keys, group.step), problem.depth + problem.width / tiling.slices
+    staged = group.step * (problem.depth + problem.width) / group.invocations
+    slowness = Core.matrix_products / target.core.matrix_products * target.core.products / Core.products
+    tile = 50 + 1.1 * head * slowness + (0 if tiling.in_registers else 270)
     work = steps * (tiling.bands * (tiling.key_tiles * tile + 150) + tiling.key_tiles * head / 8 + 7.4 * staged)
-    work += _merges(problem, group) * (330 + 4 * group.parts) + 130
-    held = tiling.bands * (problem.depth / 4 + problem.width / 2 + 12 * tiling.key_tiles) + staged / 2
-    crowding = max((held + 40) / min(255, _REGISTERS / group.invocations) - 0.7, 0)
+    work += merges(problem, group) * (330 + 4 * group.parts) + 130
+    # The words of a tile of floats in one thread, as a share of the H100's eight.
+    size = shape.m * shape.n / target.subgroup_size / 8 * target.core.fragment_percent / 100
+    if target.lean:
+        held = size * tiling.bands * (12 * tiling.own_tiles(problem, shape) + 10 * tiling.key_tiles + 8)
+    else:
+        held = size * tiling.bands * (problem.depth / 4 + problem.width / 2 / tiling.slices + 12 * tiling.key_tiles)
+    registers = held + staged / 2 + 40
+    crowding = 0 if target.lean else max(registers / target.registers_for(group.invocations) - 0.7, 0)
     work *= (1 + 3.5 * crowding) * (1.1 if tiling.bands > 1 else 1)
-    return _Effort(work, 0.2 * work + 110 * steps + 2600, held + 40)
+    return _Effort(work, 0.2 * work + (870 if target.lean else 110) * steps + 2600, registers)
 
 
-def _register_effort(tiling: RegisterTiling, problem: Problem, group: Workgroup) -> _Effort:
+def _register_effort(tiling: RegisterTiling, problem: Problem, group: Workgroup, target: Target) -> _Effort:
     steps, chunks = _ceil(problem.keys, group.step), _ceil(problem.keys, tiling.splits * tiling.chunk)
-    vectors, rows = tiling.slice(problem.depth) + tiling.slice(problem.width), tiling.team_rows
+    slices, rows = (tiling.slice(problem.depth), tiling.slice(problem.width)), tiling.team_rows
+    vectors = sum(slices)
     staged = group.step * (problem.depth + problem.width) / group.invocations if tiling.staged else 0
     load = 7.5 if tiling.staged else 6 + 48 / tiling.lanes + max(vectors * tiling.chunk - 16, 0) / 2
-    key = vectors * (6.6 * rows + load) + 2 * rows + 5 * tiling.lanes.bit_length()
+    adding = 3 * tiling.lanes + 10 if tiling.exchanges(target) else 5 * tiling.lanes.bit_length()
+    key = vectors * (6.6 * rows + load) + 2 * rows + adding
     work = chunks * (tiling.chunk * key + 2 * vectors * rows) + 14 * steps * staged
-    work += _merges(problem, group) * (115 + 2 * group.parts) + 490
-    registers = 4 * vectors * rows + (staged or 2 * tiling.chunk * vectors) + 40
-    work *= max(registers / min(255, _REGISTERS / group.invocations), 1) ** 2
+    work += merges(problem, group) * (115 + 2 * group.parts) + 490
+    if tiling.is_lean(target):
+        read = 4 * max(slices) * (1 if tiling.staged else problem.loads) + 1.5 * staged * problem.loads
+        registers = 4 * vectors * rows + read + 4 * rows + 26
+    else:
+        registers = 4 * vectors * rows + (staged or 2 * tiling.chunk * vectors) + 40
+    work *= max(registers / target.registers_for(group.invocations), 1) ** 2
     return _Effort(work, 0.5 * work + steps * (60 if tiling.staged else 870) + 900, registers)
 
 
-def _effort(tiling: Tiling, problem: Problem, group: Workgroup) -> _Effort:
+def _effort(tiling: Tiling, problem: Problem, group: Workgroup, target: Target) -> _Effort:
     if isinstance(tiling, MatrixTiling):
-        return _matrix_effort(tiling, problem, group)
-    return _register_effort(tiling, problem, group)
+        return _matrix_effort(tiling, problem, group, target)
+    return _register_effort(tiling, problem, group, target)
 
 
-def _spills(tiling: Tiling, problem: Problem, target: Target) -> bool:
+def spills(tiling: Tiling, problem: Problem, target: Target) -> bool:
+    """Whether a thread is likely to need more registers than it can have."""
     group = tiling.workgroup(problem, target)
-    return _effort(tiling, problem, group).registers > min(255, _REGISTERS / group.invocations)
+    return _effort(tiling, problem, group, target).registers > target.registers_for(group.invocations)
 
 
-def _merges(problem: Problem, group: Workgroup) -> int:
+def merges(problem: Problem, group: Workgroup) -> int:
+    """How many vectors of the result a thread adds up from their parts."""
     return _ceil(group.rows * group.pass_vectors, group.invocations) * _ceil(problem.width, 4 * group.pass_vectors)
 
 
 def estimate(tiling: Tiling, problem: Problem, target: Target) -> float:
     """Roughly the cycles it takes: the busiest core's work and one thread's waiting, which overlap in part."""
-    group = tiling.workgroup(problem, target)
-    effort = _effort(tiling, problem, group)
+    group, core = tiling.workgroup(problem, target), target.core
+    effort = _effort(tiling, problem, group, target)
     rounds = _ceil(problem.heads * _ceil(problem.queries, group.rows), target.cores)
-    by_registers = _REGISTERS // (group.invocations * min(effort.registers, 255))
-    resident = max(min(by_registers, 4.5 * target.limits.shared_bytes // group.shared_bytes), 1)
-    busy = effort.work * _ceil(rounds * _ceil(group.invocations, 32), 4)
+    by_registers = core.registers // (group.invocations * min(effort.registers, target.registers))
+    by_memory = _USABLE_SHARED_BYTES * core.shared_bytes // Core.shared_bytes // group.shared_bytes
+    resident = max(min(by_registers, by_memory), 1)
+    busy = effort.work * _ceil(rounds * _ceil(group.invocations, 32) * 32, core.products)
     return math.hypot(busy, effort.waiting * max(rounds / resident, 1))
 
 
@@ -220,7 +266,7 @@ def ranked(problem: Problem, target: Target) -> list[Tiling]:
     fitting = that_fit(matrix_tilings(problem, target)) if problem.half and problem.queries > 1 else []
     fitting = fitting or that_fit(register_tilings(problem, target))
     # Unrolled code that spills is slow, and NVIDIA's driver has been seen to miscompile it.
-    fitting = [tiling for tiling in fitting if not _spills(tiling, problem, target)] or fitting
+    fitting = [tiling for tiling in fitting if not spills(tiling, problem, target)] or fitting
     if target.software:  # It spends longer compiling a kernel than running it.
         return sorted(fitting, key=lambda tiling: (_code_size(tiling, problem), estimate(tiling, problem, target)))
     return sorted(fitting, key=lambda tiling: estimate(tiling, problem, target))
@@ -228,7 +274,7 @@ def ranked(problem: Problem, target: Target) -> list[Tiling]:
 
 def _code_size(tiling: Tiling, problem: Problem) -> int:
     if isinstance(tiling, MatrixTiling):
-        return tiling.bands * tiling.key_tiles + tiling.splits + abs(tiling.subgroups - 4)
+        return tiling.bands * tiling.key_tiles + tiling.splits * tiling.slices + abs(tiling.subgroups - 4)
     vectors = tiling.slice(problem.depth) + tiling.slice(problem.width)
     return tiling.chunk * vectors * (tiling.team_rows + tiling.staged) + tiling.splits + 8
 

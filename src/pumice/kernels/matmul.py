@@ -35,17 +35,19 @@ def _tiled_as(node: MatMul, target: Target) -> tuple[Target, int, bool]:
 
 def problem(node: MatMul, target: Target) -> Problem:
     batch, rows, columns, depth = (max(typical(axis.extent), 1) for axis in (*node.axes, node.k))
-    a, b = (_loads_in_a_vector(node, operand, target) for operand in node.operands)
+    a, b = (_words_of_loads(node, operand, target) or [1] for operand in node.operands)
+    addends = len(loads(*(x for store in node.stores for x in store.expressions)))
     _, packing, half = _tiled_as(node, target)
-    return Problem(batch, rows, columns, -(-depth // packing), half, (a, b))
+    return Problem(batch, rows, columns, -(-depth // packing), half, (len(a), len(b)), (sum(a), sum(b)), addends)
 
 
-def _loads_in_a_vector(node: MatMul, operand: Scalar, target: Target) -> int:
+def _words_of_loads(node: MatMul, operand: Scalar, target: Target) -> list[int]:
+    """Of each that a vector of the operand takes."""
     width = _vector(node)
     vector = Var(ceil_div(node.k.extent, width))
     body = KernelBuilder(node, target).emitter((*node.axes, vector))
     body.prepare(loads(*at_each([operand], [{node.k: vector * width + i} for i in range(width)])))
-    return max(len(body.units), 1)
+    return [-(-unit.size // 4) for unit in body.units]
 
 
 def generate_matmul(node: MatMul, target: Target, tiling: Tiling) -> Launch:
@@ -75,7 +77,7 @@ def _generate(node: MatMul, target: Target, tiling: Tiling) -> Launch:
     down, across = ceil_div(m.extent, tiling.rows), ceil_div(n.extent, tiling.columns)
     results = tiling.rows * tiling.columns // footprint.invocations
     narrow = all(store.tensor.dtype.itemsize < 4 for store in node.stores)
-    width = 8 if narrow and results >= 8 * footprint.passes and tiling.columns % 8 == 0 else 4
+    width = 8 if narrow and not target.lean and results >= 8 * footprint.passes and tiling.columns % 8 == 0 else 4
     kernel.constants(
         M=m.extent,
         N=n.extent,
@@ -89,7 +91,8 @@ def _generate(node: MatMul, target: Target, tiling: Tiling) -> Launch:
         DOWN=tiling.down,
         ACROSS=tiling.across,
         SLICES=tiling.slices,
-        STAGES=min(tiling.stages, max(interval(steps)[1], 1)),
+        AHEAD=tiling.stages > 0,
+        STAGES=max(min(tiling.stages, interval(steps)[1]), 1),
         BUFFERS=tiling.buffers,
         VECTOR=_vector(node) // packing,
         A_ALONG_ROWS=_along_rows(node.a, m, node.k),
@@ -99,7 +102,8 @@ def _generate(node: MatMul, target: Target, tiling: Tiling) -> Launch:
         RESULT_PADDING=footprint.result_padding,
         PASSES=footprint.passes,
         WIDTH=width,
-        EARLY=footprint.passes == 1 and results <= 16,
+        LEAN=target.lean,
+        EARLY=not target.lean and footprint.passes == 1 and results <= 16,
     )
     _define_operand(kernel, "a", node, m, tiling.depth * packing)
     _define_operand(kernel, "b", node, n, tiling.depth * packing)
@@ -112,7 +116,8 @@ def _generate(node: MatMul, target: Target, tiling: Tiling) -> Launch:
     if shape:
         kernel.constants(FRAGMENT_M=shape.m, FRAGMENT_N=shape.n, FRAGMENT_K=shape.k)
     kernel.define(f"#define STEP_LOOP {'unroll' if _unrolls(node, target, footprint, steps) else 'loop'}")
-    kernel.loops(steps)
+    kernel.define(f"#define DEPTH_LOOP {'loop' if target.lean else 'unroll'}")
+    kernel.loops(steps * (1 + tiling.depth // 4 if target.lean else 1))
     return kernel.finish(
         "matmul",
         groups=batch.extent * down * across,
@@ -130,12 +135,11 @@ def _unrolls(node: MatMul, target: Target, footprint: Footprint, steps: Index) -
     which gathered its operands and had to spill hundreds of them.
     """
     t = footprint.tiling
-    if t.form != "matrix" or target.software or not isinstance(steps, int) or steps > _UNROLLED_STEPS:
+    if t.form != "matrix" or target.software or target.lean or not isinstance(steps, int) or steps > _UNROLLED_STEPS:
         return False
     words = t.rows * t.columns * t.slices + t.stages * (t.rows + t.columns) * t.depth // 2
-    return words <= round(_UNROLLED_SHARE * target.registers) * footprint.invocations and problem(
-        node, target
-    ).loads == (1, 1)
+    room = round(_UNROLLED_SHARE * target.registers) * footprint.invocations * 100 // target.core.fragment_percent
+    return words <= room and problem(node, target).loads == (1, 1)
 
 
 def _vector(node: MatMul) -> int:

@@ -3,27 +3,27 @@
 A core takes its workgroups in waves of as many as its registers and shared memory hold. A step of a wave takes about as
 long as the slowest of: the core's loads, its arithmetic, its traffic in shared memory, one worker's own instructions,
 and the wait for memory. The rates were fitted together to 3,500 timings on an H100, so none is a measurement by itself.
-Only their ratios matter here; the numbers of cores, threads and bytes come from the target.
+Only their ratios matter here. For another device they are scaled by how its `Core` compares with an H100's.
 """
 
 import functools
 import itertools
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pumice.kernels.matmul_tiling import UNIT, Footprint, Form, Problem, Tiling
 from pumice.plan.dtypes import DType
-from pumice.plan.target import SOFTWARE_LOOP_LIMIT, Target
+from pumice.plan.target import SOFTWARE_LOOP_LIMIT, Core, Target
 
 _CANDIDATES = 6
+_THREADS = 8  # Their row in the table of a `space`.
 _ALIKE = 2  # Candidates of one tile's shape.
-_CORE_REGISTERS = 65536
-_CORE_SHARED_BYTES = 200_000
-_THREAD_REGISTERS = 255
+_USABLE_SHARED_BYTES = 200_000  # Of an H100's core.
+_BOOKKEEPING = 24  # Registers for positions, addresses and counters.
 _GATHER_CODE = 40  # Nanoseconds to fetch the instructions of one gathered element, when a kernel first runs.
 
 
@@ -49,6 +49,16 @@ class _Rates:
     staged_registers: tuple[float, float]  # For each word of a step: at least, and more for each stage.
     operand_registers: float  # For each row and column of a worker.
     spill: float  # How fast a kernel slows as it runs out of registers.
+
+    def on(self, core: Core, *, matrix: bool) -> "_Rates":
+        moving, computing = Core.bandwidth / core.bandwidth, Core.products / core.products
+        multiplying = Core.matrix_products / core.matrix_products if matrix else computing
+        factors = (
+            dict.fromkeys(("loaded_byte", "loaded_row", "shared_byte"), moving)
+            | dict.fromkeys(("vector", "gather", "result", "partial"), computing)
+            | dict.fromkeys(("product", "worker_product"), multiplying)
+        )
+        return replace(self, **{name: getattr(self, name) * factor for name, factor in factors.items()})
 
 
 _MATRIX = _Rates(
@@ -102,6 +112,8 @@ def ranked(problem: Problem, target: Target) -> tuple[Tiling, ...]:
     chosen: list[Tiling] = []
     shapes: Counter[tuple[int, int]] = Counter()
     times = nanoseconds(problem, target)
+    if target.family != "nvidia":  # There, the fitted times already say what a spill costs.
+        times = _within_budget(times, problem, target)
     for number in np.argsort(times, kind="stable")[: np.isfinite(times).sum()]:
         tiling = tilings[number]
         shapes[tiling.rows, tiling.columns] += 1
@@ -110,6 +122,35 @@ def ranked(problem: Problem, target: Target) -> tuple[Tiling, ...]:
         if len(chosen) == _CANDIDATES:
             break
     return tuple(chosen)
+
+
+def _within_budget(times: NDArray[np.float64], problem: Problem, target: Target) -> NDArray[np.float64]:
+    """Rules out the tilings that would spill. If all would, those that come closest stay."""
+    threads = space(target, problem.half)[1][_THREADS]
+    excess = live_registers(problem, target) - np.minimum(target.registers, target.core.registers / threads)
+    return np.where(excess <= max(excess[np.isfinite(times)].min(), 0), times, np.inf)
+
+
+def live_registers(problem: Problem, target: Target) -> NDArray[np.float64]:
+    """For each tiling of the target's `space`, the most words that a thread holds at once."""
+    tilings, table = space(target, problem.half)
+    rows, columns, depth, down, across, slices, stages, _, threads, _, passes = table
+    sums = rows * columns * slices / threads
+    if tilings[0].form == "matrix":
+        shape = target.fragment(DType.F16)
+        assert shape and target.subgroup_size
+        operands = (shape.m + columns / across) * shape.k / 2 / target.subgroup_size
+        sums, operands = (x * target.core.fragment_percent / 100 for x in (sums, operands))
+    else:
+        operands = 4 * rows / down + (4 if target.lean else 16)
+    vectors = [np.ceil(side * depth / (8 if problem.half else 4) / threads) for side in (rows, columns)]
+    fetched = sum(count * words for count, words in zip(vectors, problem.words, strict=True))
+    # Compilers work out what they can of each load's address before the loop.
+    addresses = sum(count * (1 + loads) for count, loads in zip(vectors, problem.loads, strict=True))
+    looping = addresses + np.where(stages > 0, operands + stages * fetched, np.maximum(operands, fetched))
+    results = 4 if target.lean else 2 * rows * columns / threads / passes
+    live: NDArray[np.float64] = _BOOKKEEPING + sums + np.maximum(looping, results * (2 + problem.addends))
+    return live
 
 
 def _for_software(problem: Problem, target: Target) -> Tiling:
@@ -125,7 +166,8 @@ def nanoseconds(problem: Problem, target: Target) -> NDArray[np.float64]:
     tilings, table = space(target, problem.half)
     rows, columns, depth, down, across, slices, stages, buffers, threads, shared, passes = table
     matrix = tilings[0].form == "matrix"
-    rates, itemsize = _MATRIX if matrix else _SCALAR, 2 if problem.half else 4
+    core = target.core
+    rates, itemsize = (_MATRIX if matrix else _SCALAR).on(core, matrix=matrix), 2 if problem.half else 4
     groups = np.ceil(problem.batch * np.ceil(problem.rows / rows) * np.ceil(problem.columns / columns) / target.cores)
     steps = np.ceil(problem.depth / depth)
     loaded, products = (rows + columns) * depth * itemsize, rows * columns * depth
@@ -134,17 +176,22 @@ def nanoseconds(problem: Problem, target: Target) -> NDArray[np.float64]:
     staged = (rates.staged_registers[0] + rates.staged_registers[1] * stages) * (loaded / 4 + gathers)
     registers = 4 + (rows * columns * slices + staged) / threads
     registers += rates.operand_registers * (rows / down + columns / across)
-    room = _CORE_REGISTERS / (np.minimum(registers, _THREAD_REGISTERS) * threads)
-    resident = np.clip(np.minimum(room, _CORE_SHARED_BYTES / shared), 1, groups)
-    crowding = np.maximum(registers / np.minimum(_THREAD_REGISTERS, _CORE_REGISTERS / threads) - 0.8, 0)
+    crowding = np.maximum(registers / np.minimum(target.registers, core.registers / threads) - 0.8, 0)
+    if target.lean:  # Its loops leave a compiler no way to take more than it must.
+        registers, crowding = live_registers(problem, target), np.zeros_like(crowding)
+    room = core.registers / (np.minimum(registers, target.registers) * threads)
+    shared_room = _USABLE_SHARED_BYTES * (core.shared_bytes / Core.shared_bytes) / shared
+    resident = np.clip(np.minimum(room, shared_room), 1, groups)
 
     read = (rows * across + columns * down) * depth * (2 if matrix else 4)
     limits = (
         resident * (loaded * rates.loaded_byte + (rows + columns) * rates.loaded_row + gathers * rates.gather),
         resident * (products * rates.product + loaded / UNIT * rates.vector + gathers * rates.gather),
         resident * (read + 2 * loaded) * rates.shared_byte,
-        products / (threads / 32) * rates.worker_product + rates.barrier * (3 - buffers),
-        rates.latency / stages**rates.overlap,
+        products / (threads / 32) * rates.worker_product
+        + rates.barrier * (3 - buffers)
+        + rates.latency * (stages == 0),
+        rates.latency / np.maximum(stages, 1) ** rates.overlap,
     )
     # With two buffers or few threads, drivers more often misjudge the registers and spill.
     risk = (1 + rates.spill * crowding) * (1 + 0.09 * (buffers - 1) + 0.04 * (threads < 128))
@@ -176,8 +223,7 @@ def _tilings(target: Target, half: bool, matrix: bool) -> Iterator[Tiling]:
     else:
         form, width, grain, most_threads = "scalar", 1, 4, 256
         counts, spans = (4, 8, 16), [(i, j) for i in (2, 4, 7, 8) for j in (4, 8)]
-    # Vulkan does not say how many registers a thread may have. Devices with little shared memory also have few.
-    most_registers = 192 if target.limits.shared_bytes > 1 << 15 else 64
+    in_flight = (0, 1) if target.lean else (1, 2, 3) if shape else (1, 2)
     for down, across, slices in itertools.product(counts, counts, (1, 2, 4, 8, 16)):
         threads = down * across * slices * width
         if not 64 <= threads <= most_threads:
@@ -185,9 +231,11 @@ def _tilings(target: Target, half: bool, matrix: bool) -> Iterator[Tiling]:
         for (rows, columns), depth in itertools.product(spans, (16, 32, 64, 128, 256)):
             vectors = (down * rows + across * columns) * depth / (8 if half else 4) / threads
             sums = rows * columns // width
-            too_long = form == "scalar" and sums * depth // slices > 1024
+            too_long = form == "scalar" and not target.lean and sums * depth // slices > 1024
             if depth % (slices * grain) or not 1 <= vectors <= 12 or too_long:
                 continue
-            for stages, buffers in itertools.product((1, 2, 3) if shape else (1, 2), (1, 2)):
-                if sums + 4 * stages * vectors <= min(most_registers, _CORE_REGISTERS // threads - 40):
+            for stages, buffers in itertools.product(in_flight, (1, 2)):
+                if sums + 4 * stages * vectors <= min(
+                    -(-3 * target.registers // 4), target.core.registers // threads - 40
+                ):
                     yield Tiling(form, down * rows, across * columns, depth, down, across, slices, stages, buffers)

@@ -24,7 +24,7 @@ class Tiling:
     down: int
     across: int
     slices: int = 1  # Sets of down x across workers, each of which takes a part of the depth.
-    stages: int = 1  # Steps whose loads are in flight.
+    stages: int = 1  # Steps whose loads are in flight while another is multiplied. Only a lean kernel may have none.
     buffers: int = 1  # Steps that shared memory holds. With two, a step has one barrier.
 
 
@@ -38,6 +38,8 @@ class Problem:
     depth: int
     half: bool
     loads: tuple[int, int] = (1, 1)  # That a vector of each operand takes: more where it is gathered or computed.
+    words: tuple[int, int] = (4, 4)  # The registers that those loads fill.
+    addends: int = 0  # Loads that the epilogue makes for each result.
 
 
 def as_floats(target: Target, *, grouped: bool) -> tuple[Target, int, bool]:
@@ -96,4 +98,5 @@ class Footprint:
     @property
     def fits(self) -> bool:
         limits = self.target.limits
-        return self.invocations <= limits.invocations and self.shared_units * UNIT <= limits.shared_bytes
+        threads = limits.invocations if self.tiling.form == "scalar" else self.target.most_threads
+        return self.invocations <= threads and self.shared_units * UNIT <= limits.shared_bytes

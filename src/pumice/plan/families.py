@@ -25,22 +25,24 @@ class Family:
         return replace(target, family=self.name, registers=self.registers // max(wider, 1), core=self.core)
 
 
-def _core(registers: int, shared_kib: int, products: int, matrix_products: int, bandwidth: int) -> Core:
+def _core(
+    registers: int, shared_kib: int, products: int, matrix_products: int, bandwidth: int, fragments: int = 100
+) -> Core:
     """Latencies are taken to be as many cycles as an H100's, so a slower core has less to do in one."""
     threads, work = (x * products // Core.products for x in (Core.threads, Core.dispatch_work))
-    return Core(registers, shared_kib << 10, threads, products, matrix_products, bandwidth, work)
+    return Core(registers, shared_kib << 10, threads, products, matrix_products, bandwidth, work, fragments)
 
 
 FAMILIES = {
     family.name: family
     for family in (
         Family("nvidia", 32, 255, Core()),
-        Family("rdna", 32, 256, _core(65536, 64, 64, 256, 128)),
+        Family("rdna", 32, 256, _core(65536, 64, 64, 256, 128, 130)),
         Family("gcn", 64, 256, _core(65536, 64, 64, 64, 128)),
         Family("xe", 8, 128, _core(114688, 64, 128, 128, 128), splits_registers=True),
-        Family("xe2", 16, 128, _core(131072, 128, 128, 1024, 128), splits_registers=True),
+        Family("xe2", 16, 128, _core(131072, 128, 128, 1024, 128, 200), splits_registers=True),
         Family("apple", 32, 128, _core(53248, 64, 128, 128, 128)),
-        Family("adreno", 64, 192, _core(49152, 32, 256, 256, 128)),
+        Family("adreno", 64, 128, _core(49152, 32, 256, 256, 128)),
         Family("mali", 16, 64, _core(65536, 32, 64, 64, 64)),
         # For a target that stands for many devices, the least of theirs.
         Family("desktop", 32, 128, _core(53248, 64, 128, 1024, 128)),

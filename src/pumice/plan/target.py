@@ -66,6 +66,7 @@ class Core:
     matrix_products: int = 2048  # And of halves, on the matrix units.
     bandwidth: int = 128  # Bytes in a cycle, from shared memory or the nearest cache.
     dispatch_work: int = 150_000  # Operations that it does, or bytes that it reads, in the time of one more dispatch.
+    fragment_percent: int = 100  # The registers that a cooperative matrix takes, against the words that it holds.
 
 
 @dataclass(frozen=True)
@@ -90,9 +91,18 @@ class Target:
         return min(self.limits.invocations, self.limits.subgroups * (self.subgroup_size or self.limits.invocations))
 
     @property
+    def lean(self) -> bool:
+        """Whether registers are so few that kernels should give up some unrolling and fetching ahead to save them."""
+        return self.registers <= 128
+
+    @property
     def busy_threads(self) -> int:
         """As many as keep the whole device at work."""
         return self.cores * self.core.threads
+
+    def registers_for(self, threads: int) -> float:
+        """Of each thread in a workgroup of this many, which must fit one core."""
+        return min(self.registers, self.core.registers / threads)
 
     def has(self, *features: Feature) -> bool:
         return self.features.issuperset(features)

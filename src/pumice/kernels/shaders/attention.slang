@@ -3,7 +3,7 @@
 // A team of LANES threads holds TEAM_ROWS queries and their results, each thread a slice of the head, so every key
 // and value that a thread reads serves TEAM_ROWS rows. Scores never touch memory: the team adds its slices with
 // shuffles, which leave each row's score with one lane. A lane's r-th row is the team's row r ^ lane, and so the same
-// shuffles do for every lane.
+// shuffles do for every lane. Without shuffles a team has one row, and adds its slices in shared memory.
 
 #include "attention_softmax.slang"
 
@@ -20,6 +20,30 @@ float from_lane(float x, int distance)
 #endif
     return x;
 }
+
+#if LEAN
+// A lane's vector of the key or value at `offset` in the step that begins at `start`.
+float4 read<Operand : IOperand, let AT : int, let VECTORS : int>(int batch, int start, int offset, int vector)
+{
+    return STAGED ? asfloat(tile[AT + offset * VECTORS + vector]) : load<Operand>(batch, start + offset, vector);
+}
+#endif
+
+#if EXCHANGES
+groupshared float4 slices[INVOCATIONS];
+
+float4 sum_over_team(float4 own, int thread)
+{
+    GroupMemoryBarrierWithGroupSync();
+    slices[thread] = own;
+    GroupMemoryBarrierWithGroupSync();
+    var sum = float4(0.0);
+    [loop]
+    for (int lane = 0; lane < LANES; lane++)
+        sum += slices[(thread & -LANES) + lane];
+    return sum;
+}
+#endif
 
 struct Rows
 {
@@ -44,7 +68,7 @@ struct Rows
         }
     }
 
-    // The product of the lane's first row with a key.
+    // The product of the lane's first row with a key, or of their slices if the team EXCHANGES those.
     [ForceInline]
     float product(float4 key[KEY_SLICE])
     {
@@ -66,14 +90,67 @@ struct Rows
             for (int r = 0; r < distance; r++)
                 dots[r] += from_lane(dots[r + distance], distance);
         [unroll]
-        for (int distance = TEAM_ROWS; distance < LANES; distance *= 2)
+        for (int distance = TEAM_ROWS; distance < (EXCHANGES ? 0 : LANES); distance *= 2)
             dots[0] += from_lane(dots[0], distance);
         return dots[0];
     }
 
+    [mutating] [ForceInline]
+    void add_value(float score, float4 value[VALUE_SLICE])
+    {
+        let weight = weigh(score, peak);
+        sum += weight;
+        [unroll]
+        for (int r = 0; r < TEAM_ROWS; r++)
+        {
+            let theirs = float4(from_lane(weight, r));
+            [unroll]
+            for (int v = 0; v < VALUE_SLICE; v++)
+                results[r][v] = mad(theirs, value[v], results[r][v]);
+        }
+    }
+
+#if LEAN
+    // Takes in four keys, from `offset` in the step that begins at `start`. Only one is ever in registers, and the
+    // scores move along a vector, since an index that varies would put them in memory.
+    [mutating] [ForceInline]
+    void attend(int batch, int row, int thread, int lane, int start, int offset)
+    {
+        var scores = float4(0.0);
+        [loop]
+        for (int c = 0; c < 4; c++)
+        {
+            float4 key[KEY_SLICE];
+            [unroll]
+            for (int v = 0; v < KEY_SLICE; v++)
+                key[v] = read<Keys, 0, KEY_VECTORS>(batch, start, offset + c, v * LANES + lane);
+            scores = float4(scores.yzw, product(key));
+        }
+#if EXCHANGES
+        scores = sum_over_team(scores, thread);
+#endif
+        [unroll]
+        for (int c = 0; c < 4; c++)
+        {
+            let j = start + offset + c;
+            scores[c] = select(j < KEYS, score(batch, row, j, scores[c], load_bias(batch, row, j)), -math::infinity());
+        }
+        raise_peak(max(max(peak, max(scores.x, scores.y)), max(scores.z, scores.w)));
+        [loop]
+        for (int c = 0; c < 4; c++)
+        {
+            float4 value[VALUE_SLICE];
+            [unroll]
+            for (int v = 0; v < VALUE_SLICE; v++)
+                value[v] = read<Values, VALUES_AT, VALUE_VECTORS>(batch, start, offset + c, v * LANES + lane);
+            add_value(scores.x, value);
+            scores = scores.yzwx;
+        }
+    }
+#else
     // Takes in CHUNK keys, from `offset` in the step that begins at `start`.
     [mutating] [ForceInline]
-    void attend(int batch, int row, int lane, int start, int offset)
+    void attend(int batch, int row, int thread, int lane, int start, int offset)
     {
         // What comes from far away is all asked for at once.
         Keys.Fetched keys[CHUNK][KEY_SLICE];
@@ -111,8 +188,6 @@ struct Rows
         [unroll]
         for (int c = 0; c < CHUNK; c++)
         {
-            let weight = weigh(scores[c], peak);
-            sum += weight;
             float4 value[VALUE_SLICE];
             [unroll]
             for (int v = 0; v < VALUE_SLICE; v++)
@@ -121,16 +196,10 @@ struct Rows
                 let at = VALUES_AT + (offset + c) * VALUE_VECTORS + vector;
                 value[v] = asfloat(STAGED ? tile[at] : Values.bits(values[c][v], batch, start + offset + c, vector));
             }
-            [unroll]
-            for (int r = 0; r < TEAM_ROWS; r++)
-            {
-                let theirs = float4(from_lane(weight, r));
-                [unroll]
-                for (int v = 0; v < VALUE_SLICE; v++)
-                    results[r][v] = mad(theirs, value[v], results[r][v]);
-            }
+            add_value(scores[c], value);
         }
     }
+#endif
 
     // Splits in one subgroup become one part without going through memory.
     [mutating] [ForceInline]
@@ -203,7 +272,7 @@ void main(uint3 id: SV_GroupID, uint3 local: SV_GroupThreadID)
         }
         for (int offset = 0; offset < STEP; offset += SPLITS * CHUNK)
             if (offset == 0 || start + offset < end)
-                rows.attend(place.batch, place.first_row + row, lane, start, offset + split * CHUNK);
+                rows.attend(place.batch, place.first_row + row, thread, lane, start, offset + split * CHUNK);
         if (STAGED)
             GroupMemoryBarrierWithGroupSync();
     }

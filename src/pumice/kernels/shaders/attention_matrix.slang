@@ -4,6 +4,9 @@
 // and sums all stay in accumulator tiles, in which a row's peak fills the row. Three things need to know how a tile
 // is spread over threads: an element's position, a reduction along rows, and turning scores into an operand.
 // NV matrix 2 does them in registers, and without it they go through shared memory.
+//
+// Where registers are few, SLICES subgroups work out the same scores, and each takes some of the result's columns. A
+// LEAN kernel also leaves its queries in shared memory, and fetches nothing ahead.
 
 #include "attention_softmax.slang"
 
@@ -23,6 +26,8 @@ static const int FLOATS = N / 4;  // And of an accumulator tile.
 static const int KEY_STRIDE = DEPTH_TILES * HALVES + 1;
 static const int VALUE_STRIDE = WIDTH_TILES * HALVES + 1;
 static const int VALUES_AT = STEP * KEY_STRIDE;
+static const int QUERIES_AT = LEAN ? VALUES_AT + STEP * VALUE_STRIDE : 0;
+static const int OWN_TILES = WIDTH_TILES / SLICES;  // Of a band's results, in one subgroup.
 
 float larger(float a, float b) { return max(a, b); }
 float added(float a, float b) { return a + b; }
@@ -54,6 +59,7 @@ float score_at(uint r, uint c, float product, float bias, int batch, int i, int 
 struct Layout
 {
     __init(int thread) {}
+    void recall() {}
 
     [ForceInline] Tile biases(int batch, int i, int j) { return each(bias_at, Tile(0.0), Tile(0.0), batch, i, j); }
     [ForceInline] Tile scores(int batch, int i, int j, Tile x, Tile biases) { return each(score_at, x, biases, batch, i, j); }
@@ -66,7 +72,8 @@ struct Layout
 #else
 
 static const int SCRATCH_STRIDE = FLOATS + 1;
-groupshared uint4 scratch[SUBGROUPS * M * SCRATCH_STRIDE];
+static const int SPARE_AT = SUBGROUPS * M * SCRATCH_STRIDE;  // A LEAN kernel keeps the positions there.
+groupshared uint4 scratch[SPARE_AT + (LEAN ? M * SCRATCH_STRIDE : 0)];
 
 // Each element holds its own row * N + column. As a member of Layout, it would crash Mesa's compiler for Intel.
 static Tile positions;
@@ -80,10 +87,20 @@ struct Layout
     {
         base = int(uint(thread) / SUBGROUP) * M * SCRATCH_STRIDE;
         lane = int(uint(thread) % SUBGROUP);
-        for (uint item = lane; item < M * FLOATS; item += SUBGROUP)
-            scratch[base + item / FLOATS * SCRATCH_STRIDE + item % FLOATS] = asuint(float4(4 * item + uint4(0, 1, 2, 3)));
+        let at = LEAN ? SPARE_AT : base;
+        for (uint item = LEAN ? thread : lane; item < M * FLOATS; item += LEAN ? INVOCATIONS : SUBGROUP)
+            scratch[at + item / FLOATS * SCRATCH_STRIDE + item % FLOATS] = asuint(float4(4 * item + uint4(0, 1, 2, 3)));
         GroupMemoryBarrierWithWaveSync();
-        positions = Tile.Load<BY_ROWS>(scratch, base, SCRATCH_STRIDE);
+        if (!LEAN)
+            positions = Tile.Load<BY_ROWS>(scratch, base, SCRATCH_STRIDE);
+    }
+
+    // Read afresh in each step, neither they nor what follows from them stay in registers.
+    [ForceInline]
+    void recall()
+    {
+        if (LEAN)
+            positions = Tile.Load<BY_ROWS>(scratch, SPARE_AT, SCRATCH_STRIDE);
     }
 
     [ForceInline] int row(int n) { return int(uint(positions[n]) / N); }
@@ -128,12 +145,12 @@ struct Layout
             for (int v = 1; v < FLOATS; v++)
                 all = PEAKS ? max(all, asfloat(scratch[first + v])) : all + asfloat(scratch[first + v]);
             let one = PEAKS ? max(max(all.x, all.y), max(all.z, all.w)) : all.x + all.y + (all.z + all.w);
-            scratch[first + FLOATS].x = asuint(one);
+            [unroll]
+            for (int v = 0; v < FLOATS; v++)
+                scratch[first + v] = asuint(one);
         }
         GroupMemoryBarrierWithWaveSync();
-        for (int n = 0; n < Tile.GetLength(); n++)
-            x[n] = asfloat(scratch[base + row(n) * SCRATCH_STRIDE + FLOATS].x);
-        return x;
+        return Tile.Load<BY_ROWS>(scratch, base, SCRATCH_STRIDE);
     }
 
     [ForceInline] Tile row_peaks(Tile x) { return along_rows<true>(x); }
@@ -168,6 +185,9 @@ Tile larger_of(Tile a, Tile b)
     return a;
 }
 
+[ForceInline]
+Left shared_queries(int row, int d) { return Left.Load<BY_ROWS>(tile, QUERIES_AT + row * KEY_STRIDE + d * HALVES, KEY_STRIDE); }
+
 [shader("compute")] [numthreads(INVOCATIONS, 1, 1)]
 void main(uint3 id: SV_GroupID, uint3 local: SV_GroupThreadID)
 {
@@ -177,38 +197,42 @@ void main(uint3 id: SV_GroupID, uint3 local: SV_GroupThreadID)
     let batch = place.batch;
     let thread = int(local.x);
     let split = int(local.x / SUBGROUP % PARTS);
-    let row = int(local.x / (SUBGROUP * PARTS)) * BANDS * M;
+    let slice = int(local.x / (SUBGROUP * PARTS) % SLICES);
+    let row = int(local.x / (SUBGROUP * PARTS * SLICES)) * BANDS * M;
     let offset = split * KEY_TILES * N;
 
     Staging<Queries, ROWS, DEPTH_TILES * HALVES> first_queries;
     Staging<Keys, STEP, DEPTH_TILES * HALVES> next_keys;
     Staging<Values, STEP, WIDTH_TILES * HALVES> next_values;
     first_queries.fetch(batch, place.first_row, thread);
-    next_keys.fetch(batch, 0, thread);
-    next_values.fetch(batch, 0, thread);
+    if (!LEAN)
+    {
+        next_keys.fetch(batch, 0, thread);
+        next_values.fetch(batch, 0, thread);
+    }
     let layout = Layout(thread);
     Tile biases[BANDS][KEY_TILES];
     [unroll]
-    for (int b = 0; b < BANDS; b++)
+    for (int b = 0; b < (LEAN ? 0 : BANDS); b++)
         [unroll]
         for (int t = 0; t < KEY_TILES; t++)
             biases[b][t] = layout.biases(batch, place.first_row + row + b * M, offset + t * N);
     let end = end_of_keys(place, thread);
 
-    first_queries.publish(batch, place.first_row, thread, 0, KEY_STRIDE);
+    first_queries.publish(batch, place.first_row, thread, QUERIES_AT, KEY_STRIDE);
     GroupMemoryBarrierWithGroupSync();
     Left queries[BANDS][DEPTH_TILES];
-    Tile results[BANDS][WIDTH_TILES];
+    Tile results[BANDS][OWN_TILES];
     Tile peaks[BANDS];
     Tile sums[BANDS];  // Added along rows only at the end.
     [unroll]
     for (int b = 0; b < BANDS; b++)
     {
         [unroll]
-        for (int d = 0; d < DEPTH_TILES; d++)
-            queries[b][d] = Left.Load<BY_ROWS>(tile, (row + b * M) * KEY_STRIDE + d * HALVES, KEY_STRIDE);
+        for (int d = 0; d < (LEAN ? 0 : DEPTH_TILES); d++)
+            queries[b][d] = shared_queries(row + b * M, d);
         [unroll]
-        for (int e = 0; e < WIDTH_TILES; e++)
+        for (int e = 0; e < OWN_TILES; e++)
             results[b][e] = Tile(0.0);
         peaks[b] = Tile(LOWEST);
         sums[b] = Tile(0.0);
@@ -217,10 +241,15 @@ void main(uint3 id: SV_GroupID, uint3 local: SV_GroupThreadID)
     for (int start = 0; start < end; start += STEP)
     {
         GroupMemoryBarrierWithGroupSync();
+        if (LEAN)
+        {
+            next_keys.fetch(batch, start, thread);
+            next_values.fetch(batch, start, thread);
+        }
         next_keys.publish(batch, start, thread, 0, KEY_STRIDE);
         next_values.publish(batch, start, thread, VALUES_AT, VALUE_STRIDE);
         GroupMemoryBarrierWithGroupSync();
-        let more = start + STEP < end;
+        let more = !LEAN && start + STEP < end;
         if (more)
         {
             next_keys.fetch(batch, start + STEP, thread);
@@ -236,9 +265,13 @@ void main(uint3 id: SV_GroupID, uint3 local: SV_GroupThreadID)
                 let keys = Right.Load<BY_COLUMNS>(tile, (offset + t * N) * KEY_STRIDE + d * HALVES, KEY_STRIDE);
                 [unroll]
                 for (int b = 0; b < BANDS; b++)
-                    scores[b][t] = coopMatMulAdd<float, false>(queries[b][d], keys, d == 0 ? Tile(0.0) : scores[b][t]);
+                {
+                    let band = LEAN ? shared_queries(row + b * M, d) : queries[b][d];
+                    scores[b][t] = coopMatMulAdd<float, false>(band, keys, d == 0 ? Tile(0.0) : scores[b][t]);
+                }
             }
 
+        layout.recall();
         Left weights[BANDS][KEY_TILES];
         [unroll]
         for (int b = 0; b < BANDS; b++)
@@ -247,7 +280,10 @@ void main(uint3 id: SV_GroupID, uint3 local: SV_GroupThreadID)
             let j = start + offset;
             [unroll]
             for (int t = 0; t < KEY_TILES; t++)
-                scores[b][t] = layout.scores(batch, i, j + t * N, scores[b][t], biases[b][t]);
+            {
+                let bias = LEAN ? layout.biases(batch, i, j + t * N) : biases[b][t];
+                scores[b][t] = layout.scores(batch, i, j + t * N, scores[b][t], bias);
+            }
             if (BIASED && more)
                 [unroll]
                 for (int t = 0; t < KEY_TILES; t++)
@@ -266,7 +302,7 @@ void main(uint3 id: SV_GroupID, uint3 local: SV_GroupThreadID)
             peaks[b] = higher;
             sums[b] = sums[b] * shrink;
             [unroll]
-            for (int e = 0; e < WIDTH_TILES; e++)
+            for (int e = 0; e < OWN_TILES; e++)
                 results[b][e] = results[b][e] * shrink;
             [unroll]
             for (int t = 0; t < KEY_TILES; t++)
@@ -280,9 +316,9 @@ void main(uint3 id: SV_GroupID, uint3 local: SV_GroupThreadID)
         [unroll]
         for (int t = 0; t < KEY_TILES; t++)
             [unroll]
-            for (int e = 0; e < WIDTH_TILES; e++)
+            for (int e = 0; e < OWN_TILES; e++)
             {
-                let at = VALUES_AT + (offset + t * N) * VALUE_STRIDE + e * HALVES;
+                let at = VALUES_AT + (offset + t * N) * VALUE_STRIDE + (e * SLICES + slice) * HALVES;
                 let values = Right.Load<BY_ROWS>(tile, at, VALUE_STRIDE);
                 [unroll]
                 for (int b = 0; b < BANDS; b++)
@@ -291,10 +327,14 @@ void main(uint3 id: SV_GroupID, uint3 local: SV_GroupThreadID)
     }
 
     GroupMemoryBarrierWithGroupSync();
+    layout.recall();
     [unroll]
     for (int b = 0; b < BANDS; b++)
-        layout.splice(peaks[b], 1, layout.row_sums(sums[b]))
-            .Store<BY_ROWS>(tile, part_row(split, row + b * M) + PASS_VECTORS, PART_STRIDE);
+    {
+        let totals = layout.splice(peaks[b], 1, layout.row_sums(sums[b]));
+        if (slice == 0)
+            totals.Store<BY_ROWS>(tile, part_row(split, row + b * M) + PASS_VECTORS, PART_STRIDE);
+    }
     [unroll]
     for (int first = 0; first < WIDTH_TILES; first += PASS_VECTORS / FLOATS)
     {
@@ -303,8 +343,9 @@ void main(uint3 id: SV_GroupID, uint3 local: SV_GroupThreadID)
         [unroll]
         for (int b = 0; b < BANDS; b++)
             [unroll]
-            for (int e = 0; e < PASS_VECTORS / FLOATS; e++)
-                results[b][first + e].Store<BY_ROWS>(tile, part_row(split, row + b * M) + e * FLOATS, PART_STRIDE);
+            for (int e = 0; e < PASS_VECTORS / FLOATS / SLICES; e++)
+                results[b][first / SLICES + e]
+                    .Store<BY_ROWS>(tile, part_row(split, row + b * M) + (e * SLICES + slice) * FLOATS, PART_STRIDE);
         GroupMemoryBarrierWithGroupSync();
         merge_parts(place, thread, first * FLOATS);
     }

@@ -108,12 +108,12 @@ void merge_parts(Place place, int thread, int first_vector)
         let row = int(uint(item) / PASS_VECTORS);
         let vector = int(uint(item) % PASS_VECTORS);
         var peak = LOWEST;
-        [unroll]
+        [PART_LOOP]
         for (int part = 0; part < PARTS; part++)
             peak = max(peak, asfloat(tile[part_row(part, row) + PASS_VECTORS].x));
         var sum = 0.0;
         var total = float4(0.0);
-        [unroll]
+        [PART_LOOP]
         for (int part = 0; part < PARTS; part++)
         {
             let own = asfloat(tile[part_row(part, row) + PASS_VECTORS].xy);

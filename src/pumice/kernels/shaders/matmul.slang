@@ -4,6 +4,9 @@
 // them. STAGES steps are in flight in registers, since a small product mostly waits for memory. Where a tile is too
 // small to share out, SLICES sets of workers each take a part of every step, and are added up in a fixed order.
 //
+// Where registers are few the kernel is LEAN: it loops over a step's depth and over its results, so that no compiler can
+// start all their loads at once. It may also do without fetching AHEAD, and leave the waiting to other workgroups.
+//
 // The generator supplies, for X in a, b:
 //   fetch_X(batch, row, step, vector)             starts the loads of VECTOR neighbours along the depth
 //   decode_X(fetched, batch, row, step, vector)   waits for them, and gives 4 floats, 8 halves or 16 bytes
@@ -130,6 +133,20 @@ float4 sum_of_slices(int slot)
     return float4(sum);
 }
 
+[ForceInline] void store_run(Tile tile, Run at, Fetched_columns columns, Fetched_elements elements)
+{
+    float4 x = sum_of_slices(at.slot), y = WIDTH == 8 ? sum_of_slices(at.slot + 1) : x;
+    store_results(columns, elements, tile.batch, at.row, at.run, x.x, x.y, x.z, x.w, y.x, y.y, y.z, y.w);
+}
+
+[ForceInline] void store_in_turn(Tile tile, int pass, int thread)
+{
+    [loop] for (int i = 0; i < RESULT_ROUNDS; i++) {
+        let at = Run(tile, pass, i, thread);
+        if (at.exists) store_run(tile, at, fetch_columns(tile.batch, at.run), fetch_elements(tile.batch, at.row, at.run));
+    }
+}
+
 struct Epilogue
 {
     Fetched_columns columns;
@@ -154,10 +171,7 @@ struct Epilogue
     {
         [unroll] for (int i = 0; i < RESULT_ROUNDS; i++) {
             let at = Run(tile, pass, i, thread);
-            if (at.exists) {
-                float4 x = sum_of_slices(at.slot), y = WIDTH == 8 ? sum_of_slices(at.slot + 1) : x;
-                store_results(columns, elements[i], tile.batch, at.row, at.run, x.x, x.y, x.z, x.w, y.x, y.y, y.z, y.w);
-            }
+            if (at.exists) store_run(tile, at, columns, elements[i]);
         }
     }
 };
@@ -172,7 +186,7 @@ void main(uint3 id: SV_GroupID, uint3 local: SV_GroupThreadID)
 
     Stage stages[STAGES];
     [ForceUnroll] for (int s = 0; s < STAGES; s++)
-        if (s < STEPS) stages[s].fetch(tile, s, thread);
+        if (AHEAD && s < STEPS) stages[s].fetch(tile, s, thread);
 
     // With few results to a thread, what is added to them is read now, which saves a trip to memory at the end.
     Epilogue next;
@@ -184,23 +198,25 @@ void main(uint3 id: SV_GroupID, uint3 local: SV_GroupThreadID)
             int step = first + s;
             if (STEPS % STAGES == 0 || step < STEPS) {
                 int buffer = (step & (BUFFERS - 1)) * (SHARED_OPERANDS / BUFFERS);
+                if (!AHEAD) stages[s].fetch(tile, step, thread);
                 stages[s].share(tile, step, thread, buffer);
                 GroupMemoryBarrierWithGroupSync();
-                if (step + STAGES < STEPS) stages[s].fetch(tile, step + STAGES, thread);
+                if (AHEAD && step + STAGES < STEPS) stages[s].fetch(tile, step + STAGES, thread);
                 worker.multiply(buffer, tile.batch, tile.left, step);
                 if (BUFFERS == 1) GroupMemoryBarrierWithGroupSync();
             }
         }
     }
 
-    if (!EARLY) next.start(tile, thread);
+    if (!LEAN && !EARLY) next.start(tile, thread);
     [loop] for (int pass = 0; pass < PASSES; pass++) {
         if (BUFFERS == 2 || pass > 0) GroupMemoryBarrierWithGroupSync();
         worker.share_results(pass);
         let epilogue = next;
-        if (pass + 1 < PASSES) next.fetch(tile, pass + 1, thread);
+        if (!LEAN && pass + 1 < PASSES) next.fetch(tile, pass + 1, thread);
         GroupMemoryBarrierWithGroupSync();
-        epilogue.store(tile, pass, thread);
+        if (LEAN) store_in_turn(tile, pass, thread);
+        else epilogue.store(tile, pass, thread);
     }
     report_overflows();
 }

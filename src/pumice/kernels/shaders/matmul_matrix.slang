@@ -46,7 +46,7 @@ struct Worker
     {
         int start = buffer + slice * (FRAGMENT_K / 8);
         int a_start = start + a_slot(down * FRAGMENT_M), b_start = start + b_slot(across * FRAGMENT_N);
-        [unroll] for (int unit = 0; unit < VECTORS; unit += SLICES * FRAGMENT_K / 8) {
+        [DEPTH_LOOP] for (int unit = 0; unit < VECTORS; unit += SLICES * FRAGMENT_K / 8) {
             FragmentB b[COLUMNS];
             [ForceUnroll] for (int j = 0; j < COLUMNS; j++) {
                 int at = b_start + a_slot(j * ACROSS * FRAGMENT_N) + unit;

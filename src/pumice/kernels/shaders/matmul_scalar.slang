@@ -32,6 +32,7 @@ int4 add_products(int4 sums, uint a, uint4 b)
 
 #else
 
+float add_product(float sum, uint a, uint b) { return mad(asfloat(a), asfloat(b), sum); }
 float4 add_products(float4 sums, uint a, uint4 b) { return mad(float4(asfloat(a)), asfloat(b), sums); }
 
 void put(int slot, float4 floats) { shared[slot] = asuint(floats); }
@@ -44,6 +45,9 @@ void put(int slot, uint4 halves)
 }
 
 #endif
+
+// Added to the bits of this, a small integer is a float without the slow conversion instruction.
+static const float BIAS = 12582912.0;
 
 struct Worker
 {
@@ -63,28 +67,52 @@ struct Worker
     [ForceInline] [mutating] void multiply(int buffer, int batch, int left, int step)
     {
         int a_start = buffer + a_slot(down) + slice, b_start = buffer + b_slot(4 * across) + slice;
-        [unroll] for (int unit = 0; unit < UNITS; unit += SLICES) {
+        [DEPTH_LOOP] for (int unit = 0; unit < UNITS; unit += SLICES) {
             uint4 a[ROWS];
             [unroll] for (int i = 0; i < ROWS; i++) a[i] = shared[a_start + a_slot(i * DOWN) + unit];
             [unroll] for (int j = 0; j < QUADS; j++) {
                 int at = b_start + j * ACROSS * (4 * UNITS + 1) + unit;
-                uint4 p = shared[at], q = shared[at + UNITS], r = shared[at + 2 * UNITS], s = shared[at + 3 * UNITS];
 #if SCALED
-                // Added to the bits of BIAS, a small integer is a float without the slow conversion instruction.
-                static const float BIAS = 12582912.0;
                 let factors = scales(batch, min(left / 4 + j * ACROSS + across, (N - 1) / 4), step, unit + slice);
-                [unroll] for (int i = 0; i < ROWS; i++) {
-                    var bits = int4(asint(BIAS));
-                    [unroll] for (int k = 0; k < 4; k++) bits = add_products(bits, a[i][k], uint4(p[k], q[k], r[k], s[k]));
-                    sums[i][j] = mad(asfloat(bits) - BIAS, factors, sums[i][j]);
-                }
 #else
-                [unroll] for (int k = 0; k < 4; k++)
-                    [unroll] for (int i = 0; i < ROWS; i++)
-                        sums[i][j] = add_products(sums[i][j], a[i][k], uint4(p[k], q[k], r[k], s[k]));
+                let factors = float4(1.0);
 #endif
+                if (LEAN)
+                    [unroll] for (int c = 0; c < 4; c++) add_column(j, c, a, shared[at + c * UNITS], factors[c]);
+                else
+                    add_quad(j, a, shared[at], shared[at + UNITS], shared[at + 2 * UNITS], shared[at + 3 * UNITS], factors);
             }
         }
+    }
+
+    [ForceInline] [mutating] void add_quad(int j, uint4 a[ROWS], uint4 p, uint4 q, uint4 r, uint4 s, float4 factors)
+    {
+#if SCALED
+        [unroll] for (int i = 0; i < ROWS; i++) {
+            var bits = int4(asint(BIAS));
+            [unroll] for (int k = 0; k < 4; k++) bits = add_products(bits, a[i][k], uint4(p[k], q[k], r[k], s[k]));
+            sums[i][j] = mad(asfloat(bits) - BIAS, factors, sums[i][j]);
+        }
+#else
+        [unroll] for (int k = 0; k < 4; k++)
+            [unroll] for (int i = 0; i < ROWS; i++)
+                sums[i][j] = add_products(sums[i][j], a[i][k], uint4(p[k], q[k], r[k], s[k]));
+#endif
+    }
+
+    // The same sums in the same order, with a quarter of the right operand in registers.
+    [ForceInline] [mutating] void add_column(int j, int c, uint4 a[ROWS], uint4 b, float factor)
+    {
+#if SCALED
+        [unroll] for (int i = 0; i < ROWS; i++) {
+            var bits = asint(BIAS);
+            [unroll] for (int k = 0; k < 4; k++) bits = add_product(bits, a[i][k], b[k]);
+            sums[i][j][c] = mad(asfloat(bits) - BIAS, factor, sums[i][j][c]);
+        }
+#else
+        [unroll] for (int k = 0; k < 4; k++)
+            [unroll] for (int i = 0; i < ROWS; i++) sums[i][j][c] = add_product(sums[i][j][c], a[i][k], b[k]);
+#endif
     }
 
     [ForceInline] void share_results(int pass)
