@@ -31,7 +31,7 @@ HUGE = 1e8
 PACKED_LEVEL = 8.0
 """The size of a quantized weight before it is scaled."""
 
-_FAINT = 4 * SMALLEST_NORMAL  # Weights about this size have too many subnormals among them.
+_FAINT = 8 * SMALLEST_NORMAL  # Weights that are mostly under this have too many subnormals among them.
 _WHOLE_HALVES = 2048  # Every whole number up to this is a half.
 _SAMPLE = 1 << 16
 _FARTHEST = 1e100
@@ -43,13 +43,13 @@ class Contents(NamedTuple):
 
     peak: float  # Infinite if any value is not finite.
     size: float  # The root mean square of the finite values.
-    median: float  # Of the magnitudes that are not zero.
+    upper: float  # The magnitude that nine in ten are under, zeros aside.
     faint_line: bool  # It is a small tensor, and some row or column of it is all too small for halves.
     counts: bool  # It holds only whole numbers, of which a half would change some.
 
     def fits_half(self, factor: float = 1.0) -> bool:
         """`factor` is what its values are typically multiplied by before they are rounded."""
-        return self.peak <= LARGEST_HALF and self.median * factor >= _FAINT and not (self.faint_line or self.counts)
+        return self.peak <= LARGEST_HALF and self.upper * factor >= _FAINT and not self.counts
 
     @property
     def keeps_units(self) -> bool:
@@ -68,10 +68,10 @@ def contents_of(tensor: Tensor) -> Contents:
     sample = _as_torch(data.flat[::step], tensor.dtype).double().abs()
     finite = sample[sample.isfinite()]
     sizes = finite[finite > 0]
-    median = float(sizes.median()) if sizes.numel() else math.inf
+    upper = float(sizes.quantile(0.9)) if sizes.numel() else math.inf
     counts = peak > _WHOLE_HALVES and bool((finite == finite.round()).all() and (values.half() != values).any())
     size = float(finite.square().mean().sqrt()) if finite.numel() else 0.0
-    return Contents(math.inf if math.isnan(peak) else peak, size, median, step == 1 and _has_faint_line(values), counts)
+    return Contents(math.inf if math.isnan(peak) else peak, size, upper, step == 1 and _has_faint_line(values), counts)
 
 
 def _as_torch(data: NDArray[np.generic], dtype: DType) -> torch.Tensor:

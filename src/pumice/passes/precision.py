@@ -27,6 +27,7 @@ from pumice.plan.target import Limits, Target
 _LARGE_TABLE = 1 << 16  # Elements. Smaller constants that only look-ups read are not worth their lost bits.
 _ORDINARY = 2.0**-6  # An operand of this size or more counts as one, so that errors of estimate never add up.
 _LARGEST_LEVEL = 255
+_SMALL_PRODUCT = 1 << 22  # Multiplications. Its dispatch takes longer than they do.
 _ROOMY = Target("", limits=Limits(bindings=64))
 
 
@@ -58,6 +59,8 @@ def choose_half_products(graph: Graph) -> Graph:
 def _judge_operands(node: MatMul | Attention, magnitudes: Magnitudes) -> tuple[bool, float]:
     """Whether halves can be expected to hold them, and the magnitude of the result."""
     half, factors = True, []
+    # A faint row or column is usually a unit that died in training, so it is only worth float32 where that is free.
+    small = isinstance(node, MatMul) and math.prod(typical(x.extent) for x in (*node.axes, node.k)) <= _SMALL_PRODUCT
     for operand in node.operands:
         size = magnitudes.of(operand)
         read = [load.tensor for load in loads(operand) if load.tensor.role is Role.CONSTANT]
@@ -67,7 +70,7 @@ def _judge_operands(node: MatMul | Attention, magnitudes: Magnitudes) -> tuple[b
             x.peak * (_LARGEST_LEVEL if packed else 1) > LARGEST_HALF for x in numbers
         ):
             return False, WIDE
-        half &= all(x.fits_half(PACKED_LEVEL if packed else 1) for x in numbers)
+        half &= all(x.fits_half(PACKED_LEVEL if packed else 1) and not (small and x.faint_line) for x in numbers)
         half &= size == 0 or SMALLEST_NORMAL <= size < HUGE
         factors.append(size if size < _ORDINARY or is_weight(operand) else 1.0)
     if isinstance(node, Attention):
