@@ -91,6 +91,8 @@ OVERFLOWS = {
     "one element of an odd row": (lambda m, x: m.a(F.pad(x[:, :15].exp(), (0, 1)))[:, :7] @ x[:7], 6, "linear"),
     "a gate": (gated, 1e3, "mul"),
     "a bfloat16 input": (lambda m, x: x.bfloat16() @ m.a.weight.bfloat16(), 1e6, "matmul"),
+    "a scaled look-up": (lambda m, x: m.a(m.b.weight[(x[0] > 9).long()] * 1e6), 1e3, "linear"),
+    "integers": (lambda m, x: m.a(x.int() * m.b.weight), 1e6, "linear"),
     "beside an infinity": (lambda m, x: m.a(x / torch.arange(16.0)[:, None].clamp(max=1))[1:], 1e6, "linear"),
 }
 
@@ -250,6 +252,23 @@ def test_verify_finds_an_overflow_that_only_reaches_the_state():
     assert not result and "overflow" in str(result) and result.module == "a"
     cured = pumice.compile(model, (x,), precision="fp16", keep_fp32=result.keep_fp32)
     assert all(error(cured(1e3 * x), model(1e3 * x)) < 1e-2 for _ in range(2))
+
+
+def test_the_cure_names_what_another_method_does_with_the_state():
+    x, last, layers = torch.randn(16, 16), torch.zeros(16, 16), {"a": linear(1e3), "b": linear()}
+    steps = {"write": lambda m, x: (m.last.copy_(m.a(x)), x + 1)[1], "read": lambda m, x: m.b(m.last) + x}
+    methods = {name: torch.export.export(Net(step, last=last, **layers), (x,)) for name, step in steps.items()}
+    _, cure = overflow_of(pumice.compile(methods, precision="fp16").method("write"), 1e3 * x)
+    cured = pumice.compile(methods, precision="fp16", keep_fp32=cure)
+    cured.method("write")(1e3 * x)
+    assert error(cured.method("read")(x), layers["b"](layers["a"](1e3 * x))) < 1e-2
+
+
+def test_ordinary_weights_are_halves_even_with_dead_units():
+    model = nn.Sequential(nn.Embedding(512, 256), linear(size=(256, 256)), nn.ReLU(), linear(0.1, (256, 256))).eval()
+    model[1].weight[:150] *= 1e-9
+    program = pumice.compile(model, (torch.randint(512, (128,)),), precision="fp16")
+    assert program.report().weight_bytes == 2 * sum(x.numel() for x in model.parameters())
 
 
 def test_verify_finds_an_underflow():

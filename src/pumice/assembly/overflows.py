@@ -16,11 +16,17 @@ _MOST_MODULES = 8  # A longer cure names operators instead.
 
 
 class Blame:
-    """Reads a method as it was lowered, where each node is still one operator's."""
+    """Reads methods as they were lowered, where each node is still one operator's."""
 
     def __init__(self, graph: Graph, kept: Sequence[object]) -> None:
         """`kept` is the `keep_fp32` that it is being compiled with."""
         self._graph, self._kept = graph, kept
+
+    @staticmethod
+    def together(methods: Sequence["Blame"]) -> "Blame":
+        """What one method leaves in a state, another may read."""
+        nodes = tuple(node for method in methods for node in method._graph.nodes)
+        return Blame(Graph(nodes, tuple(x for method in methods for x in method._graph.updates)), methods[0]._kept)
 
     def overflow(self, node: Node, site: Site) -> Overflow:
         """For a node after fusion."""
@@ -52,7 +58,9 @@ class Blame:
         for node in graph.nodes:
             sources = (x.tensor for x in node.loads if x.tensor in culprits and x.dtype.is_float)
             source = max(sources, key=lambda x: graph.order[graph.writer[x]], default=None)
-            hands_on = isinstance(node, Loops) and all(bounds(x.value, HALF)[x.value].fits_half for x in node.stores)
+            hands_on = isinstance(node, Loops) and all(
+                bounds(x.value, lambda _: HALF)[x.value].fits_half for x in node.stores
+            )
             culprits |= dict.fromkeys(node.writes, culprits[source] if source and hands_on else node.origins[0])
         return culprits
 

@@ -65,7 +65,8 @@ class PlanBuilder:
         self._kernels: dict[str, tuple[int, Launch]] = {}
 
     def plan(self, methods: Sequence[OptimisedMethod], precision: str, notes: Sequence[str]) -> model.Plan:
-        assembled = tuple(map(self._method, methods))
+        blame = Blame.together([method.blame for method in methods])
+        assembled = tuple(self._method(method, blame) for method in methods)
         for number, launch in self._kernels.values():
             self._dump(f"kernel{number}-{launch.name}.slang", launch.source.__str__)
         kernels = compile_kernels([launch for _, launch in self._kernels.values()], self._target, self._blobs)
@@ -80,7 +81,7 @@ class PlanBuilder:
             self._images.images,
         )
 
-    def _method(self, method: OptimisedMethod) -> model.Method:
+    def _method(self, method: OptimisedMethod, blame: Blame) -> model.Method:
         signature, values = method.signature, HostValues(self._blobs)
         inputs = values.supplied(signature.inputs)
         conditions = list(signature.conditions)
@@ -90,13 +91,13 @@ class PlanBuilder:
                 numbers = tuple(map(values.number, stage.inputs)), values.supplied(stage.outputs)
                 stages.append(model.HostCall(stage.origins[0], stage.reason, stage.arguments, *numbers, stage.function))
             else:
-                stages.append(self._segment(stage, method.blame, values, conditions))
+                stages.append(self._segment(stage, blame, values, conditions))
         if method.step:
             length, step = method.step
             (general,), (graph,) = stages, step.stages
             assert isinstance(general, model.Segment) and isinstance(graph, Graph)
             values.alias(host_tensors(step.signature), host_tensors(signature))
-            stages = [either(plan_size(length), general, self._segment(graph, step.blame, values, conditions, general))]
+            stages = [either(plan_size(length), general, self._segment(graph, blame, values, conditions, general))]
         outputs = tuple(map(values.number, signature.outputs))
         write_backs = tuple(
             model.WriteBack(values.number(old), values.number(new)) for old, new in signature.write_backs

@@ -1,15 +1,18 @@
 """The least and the greatest that a scalar's finite values can be, as far as its expression alone shows."""
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from pumice.ir import ops
-from pumice.ir.graph import Role
-from pumice.ir.scalar import Apply, Const, Load, Reduce, Scalar, loads, walk
+from pumice.ir.contents import LARGEST_HALF, peak_of
+from pumice.ir.graph import Role, Tensor
+from pumice.ir.scalar import Apply, Const, Load, Reduce, Scalar, walk
 from pumice.plan.dtypes import DType
 
-LARGEST_HALF = 65504.0
+LARGEST_LEVEL = 255
+"""Of a quantized weight, less its zero point."""
 
 
 class Bounds(NamedTuple):
@@ -35,11 +38,11 @@ _WHATEVER_THE_ARGUMENT = {
 }
 
 
-def bounds(value: Scalar, loaded: Bounds = ANY) -> dict[Scalar, Bounds]:
-    """Of the value and each of its parts, if the floats that it loads are within `loaded`."""
+def bounds(value: Scalar, loaded: Callable[[Tensor], Bounds] = lambda _: ANY) -> dict[Scalar, Bounds]:
+    """Of the value and each of its parts, given those of the float tensors that it loads."""
     found: dict[Scalar, Bounds] = {}
     for step in walk(value):
-        own = loaded if isinstance(step, Load) and step.dtype.is_float else _of_step(step, found)
+        own = loaded(step.tensor) if isinstance(step, Load) and step.dtype.is_float else _of_step(step, found)
         whole = _of_dtype(step.dtype)
         found[step] = own if whole.low <= own.low <= own.high <= whole.high else whole
     return found
@@ -49,18 +52,20 @@ def may_overflow(value: Scalar) -> bool:
     """Whether only a run can tell that it fits a half."""
     if isinstance(value, Apply) and value.op == "narrow":
         (value,) = value.arguments
-    return not bounds(value)[value].fits_half
+    # Most operands are plain halves, whose constants need not be read through.
+    return not (bounds(value)[value].fits_half or bounds(value, _of_contents)[value].fits_half)
 
 
-def is_watched(operand: Scalar) -> bool:
-    """As `may_overflow`, for a template's operand. Weights, packed or not, were judged while compiling."""
-    return not is_weight(operand) and may_overflow(operand)
+def _of_contents(tensor: Tensor) -> Bounds:
+    return Bounds(-peak_of(tensor), peak_of(tensor)) if tensor.role is Role.CONSTANT else ANY
 
 
-def is_weight(value: Scalar) -> bool:
-    """Whether it is computed from constants, which data may choose among, as it does among experts."""
-    read = [load for load in loads(value) if load.dtype not in (DType.I32, DType.I64)]
-    return bool(read) and all(load.tensor.role is Role.CONSTANT for load in read)
+def is_packed_level(step: Scalar) -> bool:
+    """Whether it is a quantized weight before its scale, as `lowering.packed` takes one out of a word."""
+    match step:
+        case Apply("sub", (Apply("bitcast", (Apply("or", dtype=DType.U32),)), _)):
+            return True
+    return False
 
 
 def as_extremum(step: Apply) -> tuple[str, Sequence[Scalar]]:
@@ -84,6 +89,8 @@ def _of_step(step: Scalar, found: dict[Scalar, Bounds]) -> Bounds:
         return found[step.body]
     if not isinstance(step, Apply):
         return ANY
+    if is_packed_level(step):
+        return Bounds(-LARGEST_LEVEL, LARGEST_LEVEL)
     op, arguments = as_extremum(step)
     match op, *(found[x] for x in arguments):
         case "cast", x:
@@ -99,11 +106,13 @@ def _of_step(step: Scalar, found: dict[Scalar, Bounds]) -> Bounds:
         case "abs", x:
             return Bounds(0, x.peak)
         case "add", a, b:
-            return Bounds(a.low + b.low, a.high + b.high)
+            return Bounds(*map(operator.add, a, b))
         case "sub", a, b:
             return Bounds(a.low - b.high, a.high - b.low)
         case "mul", a, b:
             return _product(a, b)
+        case "mad", a, b, c:
+            return Bounds(*map(operator.add, _product(a, b), c))
         case "div" | "fast_div", a, b if b.low > 0 and step.dtype.is_float:
             return _product(a, Bounds(1 / b.high, 1 / b.low))
     return _WHATEVER_THE_ARGUMENT.get(op, ANY)

@@ -3,24 +3,15 @@
 An estimate only chooses where halves are not even tried. Whatever does become a half is still tested as it runs.
 """
 
-import functools
 import math
-from collections.abc import Callable
-from typing import NamedTuple
 
-import numpy as np
-import torch
-from numpy.typing import NDArray
-
-from pumice.ir.bounds import LARGEST_HALF, as_extremum, bounds
+from pumice.ir.bounds import as_extremum, bounds, is_packed_level
+from pumice.ir.contents import LARGEST_HALF, contents_of
 from pumice.ir.graph import RESULT, Attention, Graph, MatMul, Node, Role, Tensor
 from pumice.ir.index import is_size
 from pumice.ir.ranges import typical
 from pumice.ir.scalar import Apply, Const, IndexValue, Load, Reduce, Scalar
 from pumice.plan.dtypes import DType
-
-SMALLEST_NORMAL = 2.0**-14
-"""Halves below this have fewer bits, and some devices take them for zero."""
 
 WIDE = 1e12
 """Stands for values that may be of any size."""
@@ -31,60 +22,8 @@ HUGE = 1e8
 PACKED_LEVEL = 8.0
 """The size of a quantized weight before it is scaled."""
 
-_FAINT = 8 * SMALLEST_NORMAL  # Weights that are mostly under this have too many subnormals among them.
-_WHOLE_HALVES = 2048  # Every whole number up to this is a half.
-_SAMPLE = 1 << 16
 _FARTHEST = 1e100
 _INTEGERS = {DType.I8: 64.0, DType.U8: 64.0, DType.I16: 4096.0, DType.U32: 2.0**24}
-
-
-class Contents(NamedTuple):
-    """What a float constant, or a state at first, is like."""
-
-    peak: float  # Infinite if any value is not finite.
-    size: float  # The root mean square of the finite values.
-    upper: float  # The magnitude that nine in ten are under, zeros aside.
-    faint_line: bool  # It is a small tensor, and some row or column of it is all too small for halves.
-    counts: bool  # It holds only whole numbers, of which a half would change some.
-
-    def fits_half(self, factor: float = 1.0) -> bool:
-        """`factor` is what its values are typically multiplied by before they are rounded."""
-        return self.peak <= LARGEST_HALF and self.upper * factor >= _FAINT and not self.counts
-
-    @property
-    def keeps_units(self) -> bool:
-        """Whether halves hold its values to better than one."""
-        return self.peak <= _WHOLE_HALVES
-
-
-def contents_of(tensor: Tensor) -> Contents:
-    assert tensor.data is not None
-    data = tensor.data
-    if not data.size:
-        return Contents(0.0, 0.0, math.inf, faint_line=False, counts=False)
-    values = _as_torch(data, tensor.dtype)
-    peak = float(torch.maximum(values.amax(), -values.amin()))
-    step = -(-data.size // _SAMPLE) | 1  # Odd, so that it does not keep to a few columns.
-    sample = _as_torch(data.flat[::step], tensor.dtype).double().abs()
-    finite = sample[sample.isfinite()]
-    sizes = finite[finite > 0]
-    upper = float(sizes.quantile(0.9)) if sizes.numel() else math.inf
-    counts = peak > _WHOLE_HALVES and bool((finite == finite.round()).all() and (values.half() != values).any())
-    size = float(finite.square().mean().sqrt()) if finite.numel() else 0.0
-    return Contents(math.inf if math.isnan(peak) else peak, size, upper, step == 1 and _has_faint_line(values), counts)
-
-
-def _as_torch(data: NDArray[np.generic], dtype: DType) -> torch.Tensor:
-    values = torch.from_numpy(data)
-    return values.view(torch.bfloat16) if dtype is DType.BF16 else values
-
-
-def _has_faint_line(values: torch.Tensor) -> bool:
-    values = values.abs().squeeze()
-    if values.dim() < 2:
-        return False
-    peaks = torch.cat([values.movedim(dim, 0).flatten(1).amax(1) for dim in range(values.dim())])
-    return bool(((peaks > 0) & (peaks < SMALLEST_NORMAL)).any())
 
 
 class Magnitudes:
@@ -92,12 +31,11 @@ class Magnitudes:
 
     def __init__(self, given: float = 1.0) -> None:
         self._given = given
-        self.contents: Callable[[Tensor], Contents] = functools.cache(contents_of)
         self._tensors: dict[Tensor, float] = {}
 
     def __getitem__(self, tensor: Tensor) -> float:
         if tensor.role is Role.CONSTANT and tensor.dtype.is_float:
-            return self.contents(tensor).size
+            return contents_of(tensor).size
         return self._tensors.get(tensor, self._given) if tensor.dtype.is_float else _INTEGERS.get(tensor.dtype, 1.0)
 
     def enter(self, node: Node, result: float = 1.0) -> None:
@@ -137,7 +75,7 @@ def _of_operation(step: Apply, found: dict[Scalar, float]) -> float:
     op, arguments = as_extremum(step)
     sizes = [found[x] for x in arguments]
     match op, *arguments:
-        case "sub", Apply("bitcast"), _:
+        case _ if is_packed_level(step):
             return PACKED_LEVEL
         case ("min" | "max", x, Const() as limit) | ("min" | "max", Const() as limit, x):
             raises = (limit.value > 0) == (op == "max")

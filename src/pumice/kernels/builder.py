@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from pumice.ir.algebra import ceil_div
-from pumice.ir.bounds import is_watched
+from pumice.ir.bounds import may_overflow
 from pumice.ir.graph import Condition, Node, Store, Tensor
 from pumice.ir.index import Atom, Index, Var
 from pumice.ir.ranges import known_le, minimum
@@ -104,7 +104,7 @@ class KernelBuilder:
         if values[0].dtype is DType.I8:
             words = packed_bytes(body, values)
         else:
-            body.watch(None, [*filter(is_watched, values)])
+            body.watch(None, [*filter(may_overflow, values)])
             words = packed_halves(body, values)
         body.line(f"return uint4({', '.join(words)});")
         self._define_function("uint4", name, parameters, body, *fetched)

@@ -27,11 +27,12 @@ class Narrowing:
     def sites(self) -> tuple[Site, ...]:
         return tuple(self._sites)
 
-    def converted(self, value: str) -> str:
+    def converted(self, value: str, *, may_overflow: bool, coarse: bool) -> str:
         """What to pack for a float that may not be a half yet."""
-        self._used |= self._saturates or self._rounds
-        value = f"halves::saturated({value})" if self._saturates else value
-        return f"halves::rounded({value})" if self._rounds else value
+        wanted = {"saturated": self._saturates and may_overflow, "rounded": self._rounds and not coarse}
+        for step in filter(wanted.get, wanted):
+            value, self._used = f"halves::{step}({value})", True
+        return value
 
     def watch(self, stored: Tensor | None, values: Sequence[str]) -> Iterator[str]:
         """Statements that take note of values that are about to be stored, or else multiplied, as halves."""

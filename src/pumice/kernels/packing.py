@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from pumice.ir.bounds import is_weight
-from pumice.ir.scalar import Apply, Const, Load, Scalar
+from pumice.ir.bounds import is_packed_level, may_overflow
+from pumice.ir.scalar import Apply, Const, Load, Scalar, walk
 from pumice.kernels import storage
 from pumice.plan.dtypes import DType
 
@@ -46,9 +46,11 @@ def _word(body: Emitter, values: Sequence[Scalar], dtype: DType) -> str:
 
 def _field_of(body: Emitter, value: Scalar, dtype: DType) -> str:
     name: str = body.names[value]
-    # Weights that are not halves yet have fewer bits than halves: they are bfloat16, or quantized.
-    as_it_is = dtype is not DType.F16 or _is_half(value) or is_weight(value)
-    return name if as_it_is else body.kernel.narrowing.converted(name)
+    if dtype is not DType.F16 or _is_half(value):
+        return name
+    # These have so few bits that it does not matter how a device rounds them.
+    coarse = any(map(is_packed_level, walk(value))) or [x.dtype for x in value.operands] == [DType.BF16]
+    return body.kernel.narrowing.converted(name, may_overflow=may_overflow(value), coarse=coarse)
 
 
 def _is_half(value: Scalar) -> bool:

@@ -13,10 +13,11 @@ from numpy.typing import NDArray
 
 from pumice.ir import ops
 from pumice.ir.bindings import fits_bindings
-from pumice.ir.bounds import LARGEST_HALF, is_watched, is_weight
+from pumice.ir.bounds import LARGEST_LEVEL, may_overflow
+from pumice.ir.contents import LARGEST_HALF, SMALLEST_NORMAL, contents_of, has_faint_line
 from pumice.ir.graph import PEAK, STATUS, WEIGHTS, Attention, Graph, MatMul, Node, Role, Store, Tensor
 from pumice.ir.index import Expr
-from pumice.ir.magnitudes import HUGE, PACKED_LEVEL, SMALLEST_NORMAL, WIDE, Magnitudes, contents_of
+from pumice.ir.magnitudes import HUGE, PACKED_LEVEL, WIDE, Magnitudes
 from pumice.ir.ranges import typical
 from pumice.ir.rewrite import Rewriter
 from pumice.ir.scalar import Apply, Const, Load, Reduce, Scalar, loads, walk
@@ -26,7 +27,6 @@ from pumice.plan.target import Limits, Target
 
 _LARGE_TABLE = 1 << 16  # Elements. Smaller constants that only look-ups read are not worth their lost bits.
 _ORDINARY = 2.0**-6  # An operand of this size or more counts as one, so that errors of estimate never add up.
-_LARGEST_LEVEL = 255
 _SMALL_PRODUCT = 1 << 22  # Multiplications. Its dispatch takes longer than they do.
 _ROOMY = Target("", limits=Limits(bindings=64))
 
@@ -49,7 +49,7 @@ def choose_half_products(graph: Graph) -> Graph:
         else:
             magnitudes.enter(node)
             for table in (load.tensor for load in node.loads if _is_large_table(load)):
-                contents = magnitudes.contents(table)
+                contents = contents_of(table)
                 exact = node.exact or table in stepped or not (contents.fits_half() and contents.keeps_units)
                 (kept if exact else halves).add(table)
         nodes.append(node)
@@ -60,22 +60,26 @@ def _judge_operands(node: MatMul | Attention, magnitudes: Magnitudes) -> tuple[b
     """Whether halves can be expected to hold them, and the magnitude of the result."""
     half, factors = True, []
     # A faint row or column is usually a unit that died in training, so it is only worth float32 where that is free.
-    small = isinstance(node, MatMul) and math.prod(typical(x.extent) for x in (*node.axes, node.k)) <= _SMALL_PRODUCT
+    small = isinstance(node, MatMul) and _multiplications(node) <= _SMALL_PRODUCT
     for operand in node.operands:
         size = magnitudes.of(operand)
-        read = [load.tensor for load in loads(operand) if load.tensor.role is Role.CONSTANT]
-        numbers = [magnitudes.contents(x) for x in read if x.dtype.is_float]
-        packed = len(numbers) < len(read)  # Then those are the scales and zero points of its levels.
-        if _has_large_literal(operand) or any(
-            x.peak * (_LARGEST_LEVEL if packed else 1) > LARGEST_HALF for x in numbers
-        ):
+        read = {load.tensor for load in loads(operand)}
+        constants = [x for x in read if x.role is Role.CONSTANT and x.dtype.is_float]
+        packed = any(x.role is Role.CONSTANT and x.dtype is DType.U32 for x in read)  # Then those are its scales.
+        peak = max((contents_of(x).peak for x in constants), default=0) * (LARGEST_LEVEL if packed else 1)
+        if peak > LARGEST_HALF or _has_large_literal(operand):
             return False, WIDE
-        half &= all(x.fits_half(PACKED_LEVEL if packed else 1) and not (small and x.faint_line) for x in numbers)
+        half &= all(contents_of(x).fits_half(PACKED_LEVEL if packed else 1) for x in constants)
+        half &= not (small and any(map(has_faint_line, constants)))
         half &= size == 0 or SMALLEST_NORMAL <= size < HUGE
-        factors.append(size if size < _ORDINARY or is_weight(operand) else 1.0)
+        factors.append(size if size < _ORDINARY or constants else 1.0)
     if isinstance(node, Attention):
         return half, factors[-1]
     return half, math.prod(factors) * math.sqrt(typical(node.k.extent)) * magnitudes.of(node.scale)
+
+
+def _multiplications(node: MatMul) -> int:
+    return math.prod(typical(x.extent) for x in (*node.axes, node.k))
 
 
 def _is_large_table(load: Load) -> bool:
@@ -105,7 +109,7 @@ def store_halves(graph: Graph, target: Target = _ROOMY) -> Graph:
                 halves.add(tensor)
 
     def reporting(node: Node) -> Node:
-        mute = _is_half(node) and any(map(is_watched, node.operands)) and not fits_bindings(node, target)
+        mute = _is_half(node) and any(map(may_overflow, node.operands)) and not fits_bindings(node, target)
         return node.replace(precision=DType.F32) if mute else node
 
     return graph.with_nodes(map(reporting, _stored_as_half(graph, halves).nodes))
@@ -143,7 +147,7 @@ def _with_finite_state(graph: Graph) -> Graph:
     def cleaned(store: Store) -> Store:
         if store.tensor.whole not in finite:
             return store
-        keep = (ops.apply("abs", store.value) < math.inf) | unspoilt
+        keep = (ops.apply("abs", ops.cast(store.value, ops.computed_in(store.value.dtype))) < math.inf) | unspoilt
         return dataclasses.replace(store, value=ops.where(keep, store.value, 0))
 
     def guarded(node: Node) -> Node:
