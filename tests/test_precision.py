@@ -92,7 +92,7 @@ OVERFLOWS = {
     "a gate": (gated, 1e3, "mul"),
     "a bfloat16 input": (lambda m, x: x.bfloat16() @ m.a.weight.bfloat16(), 1e6, "matmul"),
     "a scaled look-up": (lambda m, x: m.a(m.b.weight[(x[0] > 9).long()] * 1e6), 1e3, "linear"),
-    "integers": (lambda m, x: m.a(x.int() * m.b.weight), 1e6, "linear"),
+    "integers": (lambda m, x: m.a(x.int() * m.b.weight), 1e6, "mul"),
     "beside an infinity": (lambda m, x: m.a(x / torch.arange(16.0)[:, None].clamp(max=1))[1:], 1e6, "linear"),
 }
 
