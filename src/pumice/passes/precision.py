@@ -23,12 +23,11 @@ from pumice.ir.rewrite import Rewriter
 from pumice.ir.scalar import Apply, Const, Load, Reduce, Scalar, loads, walk
 from pumice.ir.sensitivity import feeding, read_in_steps, spectra
 from pumice.plan.dtypes import DType
-from pumice.plan.target import Limits, Target
+from pumice.plan.target import Target
 
 _LARGE_TABLE = 1 << 16  # Elements. Smaller constants that only look-ups read are not worth their lost bits.
 _ORDINARY = 2.0**-6  # An operand of this size or more counts as one, so that errors of estimate never add up.
 _SMALL_PRODUCT = 1 << 22  # Multiplications. Its dispatch takes longer than they do.
-_ROOMY = Target("", limits=Limits(bindings=64))
 
 
 def choose_half_products(graph: Graph) -> Graph:
@@ -89,7 +88,7 @@ def _is_large_table(load: Load) -> bool:
     return looked_up and large and table.role is Role.CONSTANT and table.dtype is DType.F32
 
 
-def store_halves(graph: Graph, target: Target = _ROOMY) -> Graph:
+def store_halves(graph: Graph, target: Target) -> Graph:
     """After fusion: halves in memory wherever a template would round the value anyway, or is about to.
 
     So a residual stream, and anything that a norm sums or that becomes a coordinate, stays float32. So does whatever
