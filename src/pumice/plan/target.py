@@ -84,6 +84,7 @@ class Target:
     family: str = ""  # The row of `families.py` that the next two come from. All three are hints, as `cores` is.
     registers: int = 255  # Words that a thread can hold without spilling, at `subgroup_size`.
     core: Core = Core()
+    vendors: tuple[int, ...] = ()  # Whose GPUs a preset is meant for, if not all. It guides the choice of a plan.
 
     @property
     def most_threads(self) -> int:
