@@ -175,7 +175,7 @@ static void find_features(gpu *g)
         g->subgroup_sizes = 2 * widths.maxSubgroupSize - widths.minSubgroupSize;
     else
         g->subgroup_sizes = varies ? 0 : subgroups.subgroupSize;
-    g->most_subgroups = present[FEATURE_SUBGROUP_PINNING] ? widths.maxComputeWorkgroupSubgroups : UINT32_MAX;
+    g->most_subgroups = widths.maxComputeWorkgroupSubgroups ? widths.maxComputeWorkgroupSubgroups : UINT32_MAX;
     g->cores = MAX(multiprocessors.shaderSMCount, units.activeComputeUnitCount);
 }
 

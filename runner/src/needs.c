@@ -17,24 +17,44 @@ static void compare(lack *out, uint64_t most, uint64_t limit, const char *what)
         LACKS(out, "%" PRIu64 " %s (it has %" PRIu64 ")", most, what, limit);
 }
 
+static bool has_shape(const gpu *g, const matrix_shape *wanted)
+{
+    FOR (const matrix_shape, each, g->matrix_shapes)
+        if (!memcmp(each, wanted, sizeof *each))
+            return true;
+    return false;
+}
+
 static void compare_kernels(const gpu *g, const plan *candidate, lack *out)
 {
     const VkPhysicalDeviceLimits *limits = &g->properties.limits;
     kernel most = {0};
+    uint32_t subgroups = 0;
+    const matrix_shape *absent = NULL;
     FOR (const kernel, each, candidate->kernels) {
         most.buffers = MAX(most.buffers, each->buffers);
         most.invocations = MAX(most.invocations, each->invocations);
         most.shared_bytes = MAX(most.shared_bytes, each->shared_bytes);
         most.constants = MAX(most.constants, each->constants);
+        most.minor_version = MAX(most.minor_version, each->minor_version);
+        if (each->subgroup_size)
+            subgroups = MAX(subgroups, (each->invocations + each->subgroup_size - 1) / each->subgroup_size);
+        FOR (const matrix_shape, shape, each->matrix_shapes)
+            absent = has_shape(g, shape) ? absent : shape;
         if (each->subgroup_size &&
             (each->subgroup_size & (each->subgroup_size - 1) || !(each->subgroup_size & g->subgroup_sizes)))
             most.subgroup_size = each->subgroup_size;
     }
+    if (most.minor_version > g->minor_version)
+        LACKS(out, "Vulkan 1.%" PRIu32 " (it has 1.%" PRIu32 ")", most.minor_version, g->minor_version);
+    if (absent && g->features & BIT(FEATURE_MATRIX))
+        LACKS(out, "%" PRIu32 "x%" PRIu32 "x%" PRIu32 " matrices", absent->m, absent->n, absent->k);
     if (most.subgroup_size)
         LACKS(out, "subgroups of %" PRIu32 " threads", most.subgroup_size);
     uint32_t threads = MIN(limits->maxComputeWorkGroupInvocations, limits->maxComputeWorkGroupSize[0]);
     compare(out, most.buffers, limits->maxPerStageDescriptorStorageBuffers, "buffers in a kernel");
     compare(out, most.invocations, threads, "threads in a workgroup");
+    compare(out, subgroups, g->most_subgroups, "subgroups in a workgroup");
     compare(out, most.shared_bytes, limits->maxComputeSharedMemorySize, "bytes of shared memory");
     compare(out, 4 * most.constants, limits->maxPushConstantsSize, "bytes of push constants");
 }
@@ -73,42 +93,43 @@ static void compare_memory(const gpu *g, const plan *candidate, lack *out)
               alignment);
 }
 
-static bool has_shape(const gpu *g, const matrix_shape *wanted)
-{
-    FOR (const matrix_shape, each, g->matrix_shapes)
-        if (!memcmp(each, wanted, sizeof *each))
-            return true;
-    return false;
-}
-
 static lack unmet_needs(const gpu *g, const plan *candidate)
 {
     lack out = {""};
     for (int each = 0; each < FEATURE_COUNT; each++)
         if (candidate->needed_features & ~g->features & BIT(each))
             LACKS(&out, "%s", pm_feature_names[each]);
-    if (candidate->minor_version > g->minor_version)
-        LACKS(&out, "Vulkan 1.%" PRIu32 " (it has 1.%" PRIu32 ")", candidate->minor_version, g->minor_version);
-    if (candidate->needed_features & g->features & BIT(FEATURE_MATRIX))
-        FOR (const matrix_shape, each, candidate->matrix_shapes)
-            if (!has_shape(g, each))
-                LACKS(&out, "%" PRIu32 "x%" PRIu32 "x%" PRIu32 " matrices", each->m, each->n, each->k);
     compare_kernels(g, candidate, &out);
     compare_memory(g, candidate, &out);
     return out;
 }
 
+/* As src/pumice/plan/needs.py ranks them. */
 static int merit(const gpu *g, const plan *candidate)
 {
-    bool is_own = !strcmp(candidate->name, g->properties.deviceName);
-    return is_own * (FEATURE_COUNT + 1) + __builtin_popcount(candidate->target_features);
+    bool is_meant = false;
+    FOR (const uint32_t, vendor, candidate->vendors)
+        is_meant |= *vendor == g->properties.vendorID;
+    const bool tests[] = {
+        !strcmp(candidate->name, g->properties.deviceName),
+        candidate->software == (g->properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_CPU),
+        is_meant,
+        candidate->needed_features & BIT(FEATURE_MATRIX),
+        !candidate->vendors.count,
+    };
+    int rank = 0;
+    for (size_t i = 0; i < COUNT(tests); i++)
+        rank = 2 * rank + tests[i];
+    return rank * (FEATURE_COUNT + 1) + __builtin_popcount(candidate->target_features);
 }
 
 const plan *pm_best_plan(const gpu *g, const bundle *files, pumice_error *error)
 {
     const plan *best = NULL;
     char reasons[640] = "";
+    const char *advice = ", or for the target \"android\", which runs on nearly any";
     FOR (const plan, candidate, files->plans) {
+        advice = strcmp(candidate->name, "android") ? advice : "";
         lack missing = unmet_needs(g, candidate);
         if (*missing.text)
             pm_append(reasons, sizeof reasons, " For '%.80s' it lacks%s.", candidate->name, missing.text);
@@ -117,8 +138,7 @@ const plan *pm_best_plan(const gpu *g, const bundle *files, pumice_error *error)
     }
     if (!best)
         pm_report(error, PUMICE_DEVICE_ERROR,
-                  "%s cannot run this program.%s Compile it for this device's description, "
-                  "or for the target \"android\", which runs on nearly any.",
-                  g->properties.deviceName, reasons);
+                  "%s cannot run this program.%s Compile it for this device's description%s.", g->properties.deviceName,
+                  reasons, advice);
     return best;
 }

@@ -54,12 +54,24 @@ static void read_shape(reader *r, const json *source, matrix_shape *out, uint64_
     out->accumulator = pm_read_dtype(r, pm_member(source, "accumulator"));
 }
 
+static uint32_t read_minor_version(reader *r, const json *owner, uint32_t otherwise)
+{
+    const json *version = pm_optional(r, owner, "vulkan", JSON_ARRAY);
+    uint32_t minor = version->first ? (uint32_t)pm_below(r, version->first->next, 1024, "vulkan") : otherwise;
+    return MIN(minor, 3); /* That runs the newest SPIR-V. */
+}
+
+static void read_vendor(reader *r, const json *source, uint32_t *out, uint64_t end)
+{
+    *out = (uint32_t)pm_below(r, source, end, "a vendor");
+}
+
 static void read_target(reader *r, const json *source, plan *out)
 {
-    const json *version = pm_optional(r, source, "vulkan", JSON_ARRAY);
     out->name = pm_required(r, source, "name", JSON_STRING)->text;
-    out->minor_version = version->first ? (uint32_t)pm_below(r, version->first->next, 1024, "vulkan") : 1;
-    out->minor_version = MIN(out->minor_version, 3); /* That runs the newest SPIR-V. */
+    out->minor_version = read_minor_version(r, source, 1);
+    out->software = pm_optional(r, source, "software", JSON_BOOL)->integer;
+    READ_LIST(r, out->vendors, pm_optional(r, source, "vendors", JSON_ARRAY), read_vendor, UINT32_MAX);
     out->target_features = read_features(r, source);
     out->offset_alignment = read_count_or(r, pm_optional(r, source, "limits", JSON_OBJECT), "offset_alignment", 256);
     READ_LIST(r, out->matrix_shapes, pm_optional(r, source, "matrix_shapes", JSON_ARRAY), read_shape, INT32_MAX);
@@ -82,7 +94,7 @@ static void read_kernel(reader *r, const json *source, kernel *out, scope in)
 {
     pm_only(r, source,
             " name spirv source bindings constants invocations shared_bytes features subgroup_size "
-            "sampled_images storage_images ");
+            "sampled_images storage_images matrix_shapes vulkan ");
     out->name = pm_required(r, source, "name", JSON_STRING)->text;
     out->spirv = pm_read_blob(r, pm_member(source, "spirv"), in);
     out->buffers = out->bindings = read_count(r, source, "bindings", MAX_BINDINGS + 1);
@@ -91,6 +103,11 @@ static void read_kernel(reader *r, const json *source, kernel *out, scope in)
     out->shared_bytes = read_count_or(r, source, "shared_bytes", 0);
     out->subgroup_size = read_count_or(r, source, "subgroup_size", 0);
     out->features = read_features(r, source);
+    out->minor_version = read_minor_version(r, source, in.plan->minor_version);
+    if (pm_member(source, "matrix_shapes"))
+        READ_LIST(r, out->matrix_shapes, pm_required(r, source, "matrix_shapes", JSON_ARRAY), read_shape, INT32_MAX);
+    else if (out->features & BIT(FEATURE_MATRIX))
+        out->matrix_shapes = in.plan->matrix_shapes;
     if (out->spirv->size < 20 || out->spirv->size % 4 || memcmp(out->spirv->data, "\x03\x02\x23\x07", 4))
         (void)DAMAGED(r->error, "the kernel '%.60s' is not SPIR-V.", out->name);
     if (TAKE(out->kinds, r->memory, out->bindings, r->error)) {

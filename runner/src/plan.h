@@ -86,12 +86,20 @@ typedef struct {
     const blob *blob;
 } image_form;
 
+typedef struct {
+    uint32_t m, n, k;
+    pumice_dtype operand, accumulator;
+} matrix_shape;
+
+typedef LIST(matrix_shape) matrix_shapes;
+
 typedef enum { STORAGE_BUFFER, SAMPLED_IMAGE, STORAGE_IMAGE } binding_kind;
 
 typedef struct {
     const char *name;
     const blob *spirv;
-    uint32_t bindings, buffers, constants, invocations, shared_bytes, subgroup_size, features;
+    uint32_t bindings, buffers, constants, invocations, shared_bytes, subgroup_size, features, minor_version;
+    matrix_shapes matrix_shapes;
     binding_kind *kinds;
 } kernel;
 
@@ -161,15 +169,12 @@ typedef struct method {
 } method;
 
 typedef struct {
-    uint32_t m, n, k;
-    pumice_dtype operand, accumulator;
-} matrix_shape;
-
-typedef struct {
     const char *name;
     uint32_t minor_version, target_features, needed_features;
     uint64_t offset_alignment;
-    LIST(matrix_shape) matrix_shapes;
+    bool software;
+    LIST(uint32_t) vendors;
+    matrix_shapes matrix_shapes;
     LIST(kernel) kernels;
     LIST(block) weights, state;
     LIST(image_form) images;

@@ -13,7 +13,9 @@ from pumice.vulkan import open_device
 from tests.runtime import plans
 
 SHAPE = MatrixShape(8, 8, 8, DType.F16, DType.F32)
-DEVICE = Target("phone", features=frozenset({Feature.INT16, Feature.MATRIX}), matrix_shapes=(SHAPE,))
+DEVICE = Target(
+    "phone", features=frozenset({Feature.INT16, Feature.MATRIX}), limits=Limits(subgroups=8), matrix_shapes=(SHAPE,)
+)
 
 
 def plan(kernel=None, weights=(), **target):
@@ -30,6 +32,7 @@ def plan(kernel=None, weights=(), **target):
         ({"kernel": {"subgroup_size": 32}}, "subgroups of 32 threads"),
         ({"kernel": {"bindings": 5}}, r"5 buffers in a kernel \(it has 4\)"),
         ({"kernel": {"invocations": 256}}, "256 threads"),
+        ({"kernel": {"invocations": 128, "subgroup_size": 8}}, r"16 subgroups in a workgroup \(it has 8\)"),
         ({"kernel": {"shared_bytes": 20_000}}, "20,000 bytes of shared memory"),
         ({"kernel": {"constants": 33}}, "132 bytes of push constants"),
         ({"weights": (Block(1 << 31, ()),)}, "bytes in a buffer"),
@@ -52,6 +55,21 @@ def test_the_best_plan_that_runs_is_chosen():
     too_rich, own = plan(features=frozenset(Feature), vulkan=(1, 3)), plan(name="phone")
     assert best_plan([plain, too_rich, richer], DEVICE, []) is richer
     assert best_plan([richer, own], DEVICE, []) is own
+
+
+def test_a_plan_needs_only_what_its_kernels_use():
+    uses = {"features": frozenset({Feature.MATRIX}), "matrix_shapes": (SHAPE,), "vulkan": (1, 1)}
+    rich = plan(
+        uses, vulkan=(1, 3), features=frozenset(Feature), matrix_shapes=(dataclasses.replace(SHAPE, m=16), SHAPE)
+    )
+    assert best_plan([rich], DEVICE, []) is rich
+
+
+def test_a_target_that_was_tried_is_not_advised():
+    for name, advised in (("other", True), ("android", False)):
+        with pytest.raises(DeviceError) as error:
+            best_plan([plan({"bindings": 5}, name=name)], DEVICE, [])
+        assert ("targets=" in str(error.value)) == advised
 
 
 def test_a_lazy_program_reports_and_saves_where_it_cannot_run(tmp_path):

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from pumice.plan.dtypes import DType
 from pumice.plan.sizes import Size
-from pumice.plan.target import Feature, Target
+from pumice.plan.target import Feature, MatrixShape, Target
 from pumice.plan.tree import Tree
 
 Blob: TypeAlias = NDArray[np.uint8]
@@ -103,6 +103,8 @@ class Kernel:
     subgroup_size: int | None = None  # The width it was written for, to be pinned where the device allows.
     sampled_images: tuple[int, ...] = ()  # The bindings that are images to read, in place of buffers.
     storage_images: tuple[int, ...] = ()  # And those that are images to write.
+    matrix_shapes: tuple[MatrixShape, ...] | None = None  # Those that it multiplies; if not said, all the target's.
+    vulkan: tuple[int, int] | None = None  # The oldest version that takes its SPIR-V; if not said, the target's.
 
     @property
     def buffers(self) -> int:

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Sequence
 
 from pumice.errors import DeviceError
-from pumice.plan.model import Plan, image_shape
-from pumice.plan.target import Feature, Target
+from pumice.plan.model import Kernel, Plan, image_shape
+from pumice.plan.target import Feature, MatrixShape, Target
 
 _NEWEST_NEEDED = (1, 3)  # The Vulkan version that runs the newest SPIR-V.
 
@@ -17,12 +17,15 @@ def unmet_needs(plan: Plan, device: Target, subgroup_sizes: Collection[int]) -> 
     """`subgroup_sizes` are the widths that the device can promise a kernel."""
     features = needed_features(plan)
     missing = sorted(feature.value for feature in features - device.features)
-    if (version := min(plan.target.vulkan, _NEWEST_NEEDED)) > device.vulkan:
+    version = max((kernel.vulkan or min(plan.target.vulkan, _NEWEST_NEEDED) for kernel in plan.kernels), default=(1, 1))
+    if version > device.vulkan:
         missing.append(f"Vulkan {version[0]}.{version[1]} (it has {device.vulkan[0]}.{device.vulkan[1]})")
     widths = {kernel.subgroup_size for kernel in plan.kernels if kernel.subgroup_size}
     missing += [f"subgroups of {width} threads" for width in sorted(widths.difference(subgroup_sizes))]
-    if Feature.MATRIX in features & device.features:
-        shapes = (shape for shape in plan.target.matrix_shapes if shape not in device.matrix_shapes)
+    if Feature.MATRIX in device.features:
+        shapes = dict.fromkeys(
+            x for kernel in plan.kernels for x in _shapes(kernel, plan) if x not in device.matrix_shapes
+        )
         missing += [f"{s.m}x{s.n}x{s.k} matrices of {s.operand} into {s.accumulator}" for s in shapes]
 
     limits, kernels = device.limits, plan.kernels
@@ -35,6 +38,11 @@ def unmet_needs(plan: Plan, device: Target, subgroup_sizes: Collection[int]) -> 
     amounts = (
         ("buffers in a kernel", [kernel.buffers for kernel in kernels], limits.bindings),
         ("threads in a workgroup", [kernel.invocations for kernel in kernels], limits.invocations),
+        (
+            "subgroups in a workgroup",
+            [-(-x.invocations // x.subgroup_size) for x in kernels if x.subgroup_size],
+            limits.subgroups,
+        ),
         ("bytes of shared memory", [kernel.shared_bytes for kernel in kernels], limits.shared_bytes),
         ("bytes of push constants", [4 * kernel.constants for kernel in kernels], limits.push_constant_bytes),
         ("bytes in a buffer", [block.size for block in plan.weights + plan.state], limits.allocation),
@@ -52,14 +60,34 @@ def unmet_needs(plan: Plan, device: Target, subgroup_sizes: Collection[int]) -> 
     return missing
 
 
+def _shapes(kernel: Kernel, plan: Plan) -> Sequence[MatrixShape]:
+    if Feature.MATRIX not in kernel.features:
+        return ()
+    return plan.target.matrix_shapes if kernel.matrix_shapes is None else kernel.matrix_shapes
+
+
+def _merit(plan: Plan, device: Target) -> tuple[int, ...]:
+    target = plan.target
+    return (
+        target.name == device.name,
+        target.software == device.software,  # Only such a plan keeps within a software driver's limit on loops.
+        device.vendor_id in target.vendors,
+        Feature.MATRIX in needed_features(plan),
+        not target.vendors,
+        len(target.features),
+    )
+
+
 def best_plan(plans: Sequence[Plan], device: Target, subgroup_sizes: Collection[int]) -> Plan:
-    """Of those that can run: one made for this very device, or else the first whose target has the most features."""
+    """The first with the most merit, of those that can run. The C runner makes the same choice."""
     unmet = [unmet_needs(plan, device, subgroup_sizes) for plan in plans]
     runnable = [plan for plan, missing in zip(plans, unmet, strict=True) if not missing]
     if runnable:
-        return max(runnable, key=lambda plan: (plan.target.name == device.name, len(plan.target.features)))
+        return max(runnable, key=lambda plan: _merit(plan, device))
     reasons = (f"For {plan.target.name!r} it lacks {', '.join(lack)}." for plan, lack in zip(plans, unmet, strict=True))
+    names = {plan.target.name for plan in plans}
+    advice = "" if "android" in names else ', or with targets=["android"], which runs on nearly any device'
+    advice += "" if names & {"android", "desktop"} else ', or ["desktop"], which is faster on a desktop'
     raise DeviceError(
-        f"{device.name} cannot run this program. {' '.join(reasons)} Compile it again on this machine, or with "
-        'targets=["android"], which runs on nearly any device.'
+        f"{device.name} cannot run this program. {' '.join(reasons)} Compile it again on this machine{advice}."
     )
