@@ -8,6 +8,7 @@ from pumice.assembly.blocks import add_blob
 from pumice.errors import LoweringError
 from pumice.kernels import spirv
 from pumice.kernels.launch import Launch
+from pumice.kernels.matrix_needs import matrix_shapes
 from pumice.kernels.slang import compile_all
 from pumice.plan import model
 from pumice.plan.target import Feature, Target
@@ -16,7 +17,8 @@ from pumice.plan.target import Feature, Target
 def compile_kernels(
     launches: Sequence[Launch], target: Target, blobs: dict[str, model.Blob]
 ) -> tuple[model.Kernel, ...]:
-    version = {(1, 1): (1, 3), (1, 2): (1, 5)}.get(target.vulkan, (1, 6))
+    # The oldest versions serve all but NVIDIA's second matrix extension.
+    version, vulkan = ((1, 6), (1, 3)) if target.has(Feature.MATRIX2) else ((1, 3), (1, 1))
     kernels = []
     for launch, module in zip(launches, compile_all([x.source for x in launches], version), strict=True):
         if target.has(Feature.FLOAT_CONTROLS):
@@ -32,6 +34,6 @@ def compile_kernels(
         counts = len(launch.bindings), len(launch.constants), launch.invocations, shared
         sampled = tuple(i for i, x in enumerate(launch.bindings) if x.image and not x.writes)
         stored = tuple(i for i, x in enumerate(launch.bindings) if x.image and x.writes)
-        needs = features, launch.subgroup_size, sampled, stored
+        needs = features, launch.subgroup_size, sampled, stored, matrix_shapes(module, target.matrix_shapes), vulkan
         kernels.append(model.Kernel(launch.name, next(names), next(names), *counts, *needs))
     return tuple(kernels)
