@@ -25,6 +25,7 @@ def parse_arguments():
 
 def main():
     arguments = parse_arguments()
+    os.environ.setdefault("PUMICE_CHECK_PASSES", "1")
     from conformance import pool
     from fuzz.trial import Result, Verdict, run
 

@@ -9,17 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fuzz.steps import FOLLOWERS, STEPS
+from fuzz.steps import STEPS
+from fuzz.themes import FOLLOWERS, THEMES, Theme
 
 _LARGEST_VALUE = 2048  # Halves hold every whole number up to here.
 _MOST_ELEMENTS = 400_000
 _ATTEMPTS = 200
-
-# Rows come first, and may be dynamic. The deep ones are for split sums, and the tall ones for sums over few columns.
-_SHAPES = [
-    (12, 16), (8, 8), (20, 32), (3, 64), (33, 24), (2, 16, 16), (3, 8, 32), (2, 4, 8, 8), (3, 8, 6, 8), (2, 16, 5, 5),
-    (2, 2, 12, 16), (1, 64), (1, 4, 8, 8), (40, 1024), (96, 2048), (64, 1536), (2, 24, 1024), (600, 8),
-]  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -39,6 +34,7 @@ class Variable:
 
 @dataclass
 class Program:
+    theme: Theme
     lines: list[str] = field(default_factory=list)
     results: list[Variable] = field(default_factory=list)
     buffers: dict[str, torch.Tensor] = field(default_factory=dict)
@@ -69,10 +65,11 @@ class Draft:
     def __init__(self, seed):
         self._random, self._generator = random.Random(seed), torch.Generator().manual_seed(seed)
         self.choice = self._random.choice
-        self._shape, self.program = self.choice(_SHAPES), Program()
+        self.program = Program(theme := self.choice(THEMES))
+        self._shape = self.choice(theme.shapes)
         rows = self._shape[0]
         self.capacity, sizes = rows, [rows, rows]
-        if self.chance(0.4):
+        if self.chance(theme.dynamic):
             self.capacity, sizes[1] = rows + self.choice([5, 8]), rows + self.choice([2, 4, 3])
             self.program.bounds = self.choice([0, 0, 1]), self.capacity
         self.program.calls = list(map(self._inputs, sizes))
@@ -114,7 +111,7 @@ class Draft:
         return tuple(self._numbers((rows, *self._shape[1:])) for _ in range(2))
 
     def finish(self):
-        program, length, unread = self.program, self._random.randint(2, 8), {}
+        program, length, unread = self.program, self._random.randint(3, 8), {}
         for _ in range(_ATTEMPTS):
             if len(program.lines) < length and (made := self._try_a_step()):
                 unread = dict.fromkeys([*(x for x in unread if x not in self._read), *made])
@@ -129,8 +126,9 @@ class Draft:
     def _try_a_step(self):
         program, self._read = self.program, []
         lines, buffers = list(program.lines), dict(program.buffers)
-        x = self.other(self._variables[-1:] if self.chance(0.75) else None)
-        odds = FOLLOWERS.get(x.kind, FOLLOWERS["other"])
+        opening = dict.fromkeys(program.theme.opening[len(lines) :][:1], 1)
+        x = self.other(self._variables[-1:] if opening or self.chance(0.75) else None)
+        odds = opening or FOLLOWERS.get(x.kind, FOLLOWERS["other"])
         (kind,) = self._random.choices(list(odds), list(odds.values()))
         step = self.choice([step for step in STEPS if step.kind == kind])
         try:

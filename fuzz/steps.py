@@ -138,8 +138,6 @@ steps(
 
 steps(
     "reduction",
-    lambda d, x: f"{x} - {x}.amax({d.choice([-1, d.dim(x)])}, keepdim=True)",
-    lambda d, x: f"{x} + {x}.sum(-1, keepdim=True) % 3",
     lambda d, x: f"{x}.sum({d.dim(x)}, keepdim={d.chance(0.5)}) % 7",
     lambda d, x: f"({x} * {d.other()}.sum(-1)).sum(-1) % 5",
     lambda d, x: f"{x}.argmax({d.dim(x)}, keepdim=True) % 9",
@@ -157,12 +155,20 @@ def _attention(d, x):
     return f"({query} @ {key}.mT / 64).softmax(-1) @ {value}"
 
 
+steps("reduction", _attention, exact=False, tolerant=False)
+
 steps(
-    "reduction",
+    "norm",
+    lambda d, x: f"{x} - {x}.amax({d.choice([-1, d.dim(x)])}, keepdim=True)",
+    lambda d, x: f"{x} + {x}.sum(-1, keepdim=True) % 3",
+    tolerant=False,
+)
+
+steps(
+    "norm",
     lambda d, x: f"F.layer_norm({x}, ({x.shape[-1]},))",
     lambda d, x: f"F.rms_norm({x}, ({x.shape[-1]},), {d.weight(x.shape[-1])}, 1e-3)",
     lambda d, x: f"({x} / 8).softmax({d.dim(x)})",
-    _attention,
     exact=False,
     tolerant=False,
 )
@@ -197,20 +203,3 @@ steps(
     lambda d, x: f"(t := {x}.clone())[..., :{d.choice([1, 4])}].neg_() * 1, t",
     tolerant=False,
 )
-
-FOLLOWERS = {
-    "input": {"product": 8, "view": 2, "state": 1, "size": 1, "reduction": 1, "pointwise": 1},
-    "product": {"pairing": 5, "reduction": 4, "view": 2, "pointwise": 2, "state": 2, "lookup": 1, "product": 1},
-    "pairing": {"view": 5, "state": 2, "product": 2, "reduction": 1},
-    "other": {
-        "product": 6,
-        "view": 3,
-        "pairing": 2,
-        "pointwise": 2,
-        "reduction": 2,
-        "state": 2,
-        "size": 2,
-        "lookup": 1,
-    },
-}
-"""How likely each kind of step is, by the kind that made its operand."""

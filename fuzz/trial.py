@@ -58,7 +58,7 @@ def _target(kind, binding):
 
 
 def _options(program, rng):
-    kind = rng.choice(["local", "large", "large", "cut", "cut", "phone", "phone"])
+    kind = rng.choice(program.theme.targets)
     binding = max(1 << (program.largest // rng.choice([1, 2, 2, 3])).bit_length() - 1, _LEAST_BINDING)
     options = {"precision": rng.choice(["fp32", "fp32", "fp16"]), "storage": rng.choice(["buffer"] * 7 + ["texture"])}
     return f"{kind}, {binding} bytes, {', '.join(options.values())}", options | {"targets": [_target(kind, binding)]}

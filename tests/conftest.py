@@ -64,6 +64,7 @@ def _validate_modules():
 
 
 os.environ.setdefault("PUMICE_CACHE_DIR", str(ENVIRONMENT / "cache"))
+os.environ.setdefault("PUMICE_CHECK_PASSES", "1")
 if LAYER:
     _enable_layer()
 if SPIRV_VAL:
