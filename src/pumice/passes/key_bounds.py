@@ -5,19 +5,21 @@ of a causal mask. One small reduction serves every layer that has the same mask.
 """
 
 from pumice.ir import ops
+from pumice.ir.bindings import bindings_needed
 from pumice.ir.graph import SCORE, Attention, Graph, Loops, Node, Role, Store, Tensor
 from pumice.ir.index import CommonAxes, Div, Expr, Index, Var
 from pumice.ir.ranges import interval
 from pumice.ir.rewrite import substitute
 from pumice.ir.scalar import Apply, Const, Load, Scalar, walk
 from pumice.plan.dtypes import DType
+from pumice.plan.target import Target
 
 _FEWEST_KEYS = 192  # Kernels take in about this many at a time.
 _GAP = 1e30  # No product of a query and a key makes up for a mask this much lower than another.
 _DEEPEST = 8  # Operators between a mask's constant and its use.
 
 
-def bound_keys(graph: Graph) -> Graph:
+def bound_keys(graph: Graph, target: Target) -> Graph:
     common = CommonAxes()
     known: dict[tuple[Scalar, Var], Tensor] = {}
     nodes: list[Node] = []
@@ -35,13 +37,20 @@ def bound_keys(graph: Graph) -> Graph:
         return node.replace(visible=known[mask, key][tuple(at.values())])
 
     for node in graph.nodes:
-        if isinstance(node, Attention) and interval(node.j.extent)[1] > _FEWEST_KEYS:
+        if isinstance(node, Attention) and interval(node.j.extent)[1] > _FEWEST_KEYS and _has_room(node, target):
             mask = _mask_in(node.score)
             if mask is not None and node.j in mask.free and _can_hide(mask, graph, _DEEPEST):
                 nodes.append(bounded(node, mask))
                 continue
         nodes.append(node)
     return graph.with_nodes(nodes)
+
+
+def _has_room(node: Attention, target: Target) -> bool:
+    """Whether a small temporary can be bound as well. Inputs that are too many will be copied together."""
+    own = node.reads + node.writes
+    needed = bindings_needed(node, (*own, Tensor("visible", (), DType.I32)), target)
+    return needed <= max(target.limits.bindings, bindings_needed(node, own, target))
 
 
 def _mask_in(score: Scalar) -> Scalar | None:

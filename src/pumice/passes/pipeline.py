@@ -38,7 +38,7 @@ def method_passes(target: Target, options: Options, has_template: Callable[[Node
     if options.fuse:
         yield share_definitions
         yield partial(recognise_attention, has_template=has_template)
-        yield bound_keys
+        yield partial(bound_keys, target=target)
         yield partial(split_long_keys, target=target)
     yield prune
     yield expand_softmax
@@ -110,8 +110,7 @@ def optimise_together(segments: list[Graph], options: Options, target: Target | 
             verify(segment, target.limits if target else Limits(buffer_range=1 << 62))
     except InvalidGraph as error:
         raise LoweringError(
-            f"The program could give wrong results: {error}. That is a bug in Pumice. Please report it, and meanwhile "
-            "try fuse=False."
+            f"The program could give wrong results: {error}. That is a bug in Pumice; please report it."
         ) from None
     return segments
 
