@@ -153,7 +153,11 @@ def required_features(spirv: bytes) -> frozenset[Feature]:
             f"A kernel needs the SPIR-V capabilities {sorted(unknown)}, which no target describes. "
             "That is a bug in Pumice: please report it."
         )
-    return frozenset(feature for capability in capabilities if (feature := _FEATURES[capability]))
+    features = {feature for capability in capabilities if (feature := _FEATURES[capability])}
+    modes = (operands[1:] for op, operands in instructions(spirv) if op == Op.EXECUTION_MODE)
+    if Feature.FLOAT64 in features and (_PRESERVE_MODE, 64) in modes:
+        features.add(Feature.FLOAT64_CONTROLS)
+    return frozenset(features)
 
 
 def _round_up(size: int, alignment: int) -> int:
@@ -196,13 +200,14 @@ def shared_bytes(spirv: bytes) -> int:
     return _struct_layout(variables)[0]
 
 
-def preserve_special_values(spirv: bytes) -> bytes:
-    """Obliges the driver to honour NaN, infinity and the sign of zero in fp32, which it may otherwise assume away."""
+def preserve_special_values(spirv: bytes, *, in_doubles: bool = False) -> bytes:
+    """Obliges the driver to honour NaN, infinity and the sign of zero, which it may otherwise assume away."""
     if _PRESERVE_CAPABILITY in _capabilities(spirv):
         return spirv
     code = list(instructions(spirv))
     entry = next(at for at, (op, _) in enumerate(code) if op == Op.ENTRY_POINT)
-    code.insert(entry + 1, (Op.EXECUTION_MODE, (code[entry][1][1], _PRESERVE_MODE, 32)))
+    for width in (32, 64) if in_doubles and _FLOAT64_CAPABILITY in _capabilities(spirv) else (32,):
+        code.insert(entry + 1, (Op.EXECUTION_MODE, (code[entry][1][1], _PRESERVE_MODE, width)))
     if _words(spirv[4:8])[0] < 0x10400:  # The extension is part of SPIR-V 1.4.
         code.insert(len(list(_capabilities(spirv))), (Op.EXTENSION, _words(b"SPV_KHR_float_controls\0\0")))
     return _assemble(spirv, [(Op.CAPABILITY, (_PRESERVE_CAPABILITY,)), *code])
