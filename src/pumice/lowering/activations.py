@@ -5,11 +5,10 @@ import math
 from pumice.ir import ops
 from pumice.ir.scalar import Scalar
 from pumice.lowering import functions as fn
-from pumice.lowering.builder import result
 from pumice.lowering.promotion import elementwise, pointwise
 from pumice.lowering.registry import aten, lowers
 from pumice.lowering.special import normal_cdf
-from pumice.lowering.value import Value, generate
+from pumice.lowering.value import Value
 from pumice.plan.dtypes import DType
 
 pointwise(aten.sigmoid)(fn.sigmoid)
@@ -62,8 +61,8 @@ def softplus(x: Scalar, beta: Scalar, threshold: Scalar) -> Scalar:
 
 @lowers(aten.log_sigmoid_forward)
 def log_sigmoid(x: Value) -> tuple[Value, Value]:
-    """The second result is scratch space for the gradient."""
-    return elementwise(lambda v: -fn.softplus(-v), x), generate(result(1).shape, x.dtype, lambda _: 0)
+    """The second result is what PyTorch keeps for the gradient."""
+    return elementwise(lambda v: -fn.softplus(-v), x), elementwise(lambda v: fn.exp(-fn.absolute(v)), x)
 
 
 @pointwise(aten.hardsigmoid)
