@@ -60,6 +60,15 @@ def test_inputs_outputs_and_temporaries_larger_than_a_binding(name):
     within_limits(check(LARGE[name], torch.randn(1100, 40), targets=shrunken(buffer_range=1 << 16), atol=1e-4))
 
 
+def test_parts_that_an_update_in_place_leaves_alone():
+    def model(x):
+        y = x.sin().cumsum(1)
+        y[:2] = 0
+        return y[-4:].sum(1), y[:4].sum(1)
+
+    within_limits(check(model, torch.randn(1100, 40), targets=shrunken(buffer_range=1 << 16), atol=1e-4))
+
+
 def test_state_larger_than_a_binding():
     calls = [(torch.tensor(at), torch.randn(2, 32)) for at in ([3, 1499], [700, 3])]
     within_limits(check(Cache().eval(), *calls[0], more_inputs=calls[1:], targets=shrunken(buffer_range=1 << 16)))

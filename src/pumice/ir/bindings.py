@@ -4,10 +4,14 @@ Each tensor has a binding of its own where there are enough. Phones promise only
 several neighbours, and the kernel is told their offsets. A tensor larger than a binding takes one for each part.
 """
 
+import math
 from collections.abc import Callable, Collection, Hashable
+from dataclasses import dataclass, fields, replace
+from typing import Self
 
 from pumice.ir.graph import STATUS, Check, Node, Role, Tensor
-from pumice.ir.ranges import typical
+from pumice.ir.index import Index, product
+from pumice.ir.ranges import interval, typical
 from pumice.ir.scalar import Apply
 from pumice.plan.dtypes import DType
 from pumice.plan.target import Limits, Target
@@ -16,28 +20,53 @@ _PLENTY = 16  # With this many bindings, fusion simply stops when they run out.
 _SIZES = 8  # Push constants that are kept for dynamic sizes.
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Apart(Tensor):
+    """A run of a tensor that has a binding to itself, however small the tensor usually is."""
+
+    @classmethod
+    def of(cls, tensor: Tensor, start: Index, length: Index) -> Self:
+        same = {field.name: getattr(tensor, field.name) for field in fields(tensor)}
+        return cls(**same | {"shape": (length,), "start": tensor.start + start})
+
+
 def shares_bindings(limits: Limits) -> bool:
     return limits.bindings < _PLENTY
 
 
 def is_small(tensor: Tensor, limits: Limits) -> bool:
     """Small tensors of one kind are kept close together, so that a window can span any of them."""
-    return typical(tensor.whole.numel) * tensor.dtype.itemsize <= limits.buffer_range // 8
+    small = typical(tensor.whole.numel) * tensor.dtype.itemsize <= _small(limits)
+    return small and not isinstance(tensor, Apart)
+
+
+def grows_large(tensor: Tensor, limits: Limits) -> bool:
+    """Whether it is dynamic, and not small for every size."""
+    return not isinstance(tensor.numel, int) and interval(tensor.numel)[1] * tensor.dtype.itemsize > _small(limits)
+
+
+def _small(limits: Limits) -> int:
+    return limits.buffer_range // 8
 
 
 def part_length(tensor: Tensor, limits: Limits) -> int | None:
-    """The elements in each part of a tensor that is too large for one binding: whole rows, if that can be."""
-    numel, most = tensor.numel, limits.buffer_range // tensor.dtype.itemsize
-    if not isinstance(numel, int) or numel <= most:
-        return None
+    """The elements in each part of a static tensor that is too large for one binding."""
+    too_large = isinstance(tensor.numel, int) and tensor.numel * tensor.dtype.itemsize > limits.buffer_range
+    return longest_part(tensor, limits) if too_large else None
+
+
+def longest_part(tensor: Tensor, limits: Limits) -> int:
+    """Of whole rows if that can be, and of whole tiles of rows if little is lost by it."""
+    most, row = limits.buffer_range // tensor.dtype.itemsize, row_length(tensor)
     # Any multiple of 256 elements starts at an offset that every device can bind.
-    unit = next(unit for unit in (256 * row_length(tensor), 256) if unit <= most or unit == 256)
+    units = [unit for rows in (256, 16, 1) if (unit := math.lcm(rows * row, 256)) <= most] or [256]
+    unit = next((unit for unit in units if most % unit <= most // 8), units[-1])
     return most // unit * unit
 
 
 def row_length(tensor: Tensor) -> int:
     extents = [extent for extent in tensor.whole.shape if extent != 1]
-    return typical(tensor.whole.numel) // typical(extents[0]) if extents else 1
+    return max(typical(product(extents[1:])), 1)
 
 
 def group_tensors(node: Node, tensors: Collection[Tensor], limits: Limits) -> list[list[Tensor]]:
@@ -79,6 +108,12 @@ def bindings_needed(node: Node, tensors: Collection[Tensor], target: Target) -> 
 
 def fits_bindings(node: Node, target: Target) -> bool:
     return bindings_needed(node, dict.fromkeys(node.reads + node.writes), target) <= target.limits.bindings
+
+
+def spare_bindings(node: Node, limits: Limits) -> int:
+    """How many are left once all the tensors that can share one do."""
+    fewest = replace(limits, bindings=1) if shares_bindings(limits) else limits
+    return limits.bindings - _count(group_tensors(node, dict.fromkeys(node.reads + node.writes), fewest), limits)
 
 
 def _count(groups: list[list[Tensor]], limits: Limits) -> int:

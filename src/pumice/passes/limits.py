@@ -1,18 +1,18 @@
 """Fits nodes to a device that has few bindings, or small ones."""
 
 import dataclasses
-import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 from pumice.ir import ops
-from pumice.ir.bindings import fits_bindings, part_length, row_length
-from pumice.ir.graph import Graph, HostCall, Loops, Node, Role, Store, Tensor
-from pumice.ir.index import Index, Var, constant_term, variables
+from pumice.ir.bindings import fits_bindings, longest_part, part_length, row_length
+from pumice.ir.graph import Graph, HostCall, Loops, MatMul, Node, Role, Store, Tensor
+from pumice.ir.index import Var, constant_term, variables
+from pumice.ir.ranges import hint
 from pumice.ir.recurrence import Recurrence
 from pumice.ir.rewrite import Rewriter
 from pumice.ir.scalar import Apply, IndexValue, Load, Scalar, walk
 from pumice.passes.in_place import replace_tensors
-from pumice.plan.target import Target
+from pumice.plan.target import Limits, Target
 
 
 def stage_inputs(graph: Graph, target: Target) -> Graph:
@@ -34,60 +34,76 @@ def stage_inputs(graph: Graph, target: Target) -> Graph:
 
 
 def split_large_tensors(graph: Graph, target: Target) -> Graph:
-    """A flat tensor that is larger than a binding becomes parts, and each access selects among them.
+    """A static tensor that is larger than a binding becomes parts, and each access selects among them.
 
     Where an axis of the node decides the part, as a product's columns do for its weight, the node is cut there.
     Where data decides, as in a gather, and the parts outnumber the bindings, the node runs as masked passes.
+    Dynamic tensors are cut in `assembly/cutting.py`.
     """
 
-    @functools.cache
-    def parts(tensor: Tensor) -> list[Tensor]:
-        length, numel = part_length(tensor, target.limits), tensor.numel
-        if length is None or not isinstance(numel, int):
-            return [tensor]
-        starts = range(0, numel, length)
-        return [dataclasses.replace(tensor, shape=(min(length, numel - start),), start=start) for start in starts]
+    parts: dict[Tensor, list[Tensor]] = {}
+    nodes: list[Node] = []
+    for node in graph.nodes:
+        for tensor in node.reads + node.writes:
+            if tensor not in parts and (length := part_length(tensor, target.limits)):
+                numel = hint(tensor.numel)
+                runs = ((start, min(length, numel - start)) for start in range(0, numel, length))
+                parts[tensor] = [dataclasses.replace(tensor, shape=(size,), start=start) for start, size in runs]
+        if parts.keys().isdisjoint(node.reads + node.writes):
+            nodes.append(node)
+            continue
+        pieces = list(_in_passes(in_parts(node, parts, target.limits), target))
+        written = {tensor for piece in pieces for tensor in piece.writes}
+        for store in node.stores:
+            if store.base in parts:  # A part that is left as it was stays the base's, whose writer its readers need.
+                pairs = zip(parts[store.tensor], parts[store.base], strict=True)
+                parts[store.tensor] = [new if new in written else old for new, old in pairs]
+        nodes += pieces
+    return graph.with_nodes(nodes)
 
-    def split(node: Node) -> Iterator[Node]:
-        if all(len(parts(x)) == 1 for x in node.reads + node.writes):
-            yield node
+
+def in_parts(node: Node, parts: Mapping[Tensor, Sequence[Tensor]], limits: Limits) -> Node:
+    """Each access to one of these tensors chooses among its parts, which all but the last are as long as can be."""
+
+    def selected(load: Load) -> Scalar:
+        if load.tensor not in parts:
+            return load
+        value: Scalar = load
+        for at, before in reversed([*_places(load, parts[load.tensor], limits)]):
+            value = ops.where(before, at, value)
+        return value
+
+    def routed(store: Store) -> Iterator[Store]:
+        if store.tensor not in parts:
+            yield store
             return
-        node = node.rewritten(Rewriter(on_load=lambda load: _selected(load, parts(load.tensor))))
-        bases = (parts(store.base) if store.base else None for store in node.stores)
-        stores = (
-            x for store, base in zip(node.stores, bases, strict=True) for x in _routed(store, parts(store.tensor), base)
-        )
-        yield from _in_passes(node.replace(stores=tuple(stores)), target)
+        passed: Scalar = ops.TRUE
+        for number, (at, before) in enumerate(_places(store.tensor[store.index], parts[store.tensor], limits)):
+            base = store.base and parts[store.base][number]
+            yield Store(at.tensor, at.index, store.value, store.guard & passed & before, base)
+            passed = ~before
 
-    return graph.with_nodes(x for node in graph.nodes for x in split(node))
-
-
-def _before(offset: Index, part: Tensor) -> Scalar:
-    """Whether an offset comes before a part. Asked in rows where it can be, so that only the row's index matters."""
-    row = row_length(part)
-    row = row if part.start % row == 0 else 1
-    return ops.less(offset // row, part.start // row)
+    node = node.rewritten(Rewriter(on_load=selected))
+    return node.replace(stores=tuple(x for store in node.stores for x in routed(store)))
 
 
-def _selected(load: Load, parts: list[Tensor]) -> Scalar:
-    if len(parts) == 1:
-        return load
-    (offset,) = load.index
-    value: Scalar = parts[-1][(offset - parts[-1].start,)]
-    for part, following in zip(parts[-2::-1], parts[::-1], strict=False):
-        value = ops.where(_before(offset, following), part[(offset - part.start,)], value)
-    return value
+def _places(access: Load, parts: Sequence[Tensor], limits: Limits) -> Iterator[tuple[Load, Scalar]]:
+    """The access in each part, and whether it comes before the next.
+
+    That is asked in rows where it can be, so that only the row's index matters.
+    """
+    (offset,), length, row = access.index, longest_part(access.tensor, limits), row_length(access.tensor)
+    row = row if length % row == 0 else 1
+    for number, part in enumerate(parts, start=1):
+        before = ops.less(offset // row, number * length // row) if number < len(parts) else ops.TRUE
+        yield part[(offset - (number - 1) * length,)], before
 
 
-def _routed(store: Store, parts: list[Tensor], bases: list[Tensor] | None) -> Iterator[Store]:
-    if len(parts) == 1:
-        yield store
-        return
-    (offset,) = store.index
-    for number, part in enumerate(parts):
-        guard = store.guard & (~_before(offset, part) if number else ops.TRUE)
-        guard &= _before(offset, parts[number + 1]) if number + 1 < len(parts) else ops.TRUE
-        yield Store(part, part[(offset - part.start,)].index, store.value, guard, bases[number] if bases else None)
+def independent_axes(node: Node) -> tuple[Var, ...]:
+    """Those along which a node may be cut anywhere, and its pieces run one after another."""
+    if isinstance(node, Recurrence):
+        return node.axes[:1]
+    return node.axes[:2] if isinstance(node, MatMul) and node.paired else node.axes
 
 
 def _in_passes(node: Node, target: Target) -> Iterator[Node]:
@@ -95,7 +111,7 @@ def _in_passes(node: Node, target: Target) -> Iterator[Node]:
         node = node.replace(stores=tuple(store for store in node.stores if store.guard is not ops.FALSE))
         if not node.stores:
             return
-    conditions = [x for x in _part_conditions(node) if x.free <= set(node.axes)]
+    conditions = [x for x in _part_conditions(node) if x.free <= set(independent_axes(node))]
     cuts = [cut for x in conditions if (cut := _cut(x, node))]
     if cuts:
         axis, at = cuts[len(cuts) // 2]
@@ -127,7 +143,6 @@ def _cut(condition: Scalar, node: Node) -> tuple[Var, int] | None:
     match condition:
         case Apply("lt", (IndexValue(index=index), _)):
             axis, at = index - constant_term(index), -constant_term(index)
-            independent = node.axes[:1] if isinstance(node, Recurrence) else node.axes
-            if isinstance(axis, Var) and axis in independent and isinstance(axis.extent, int) and 0 < at < axis.extent:
-                return axis, at
+            if isinstance(axis, Var) and isinstance(axis.extent, int) and 0 < at < axis.extent:
+                return (axis, at) if axis in independent_axes(node) else None
     return None
