@@ -1,6 +1,7 @@
 """Where a segment's tensors lie, as the windows that its kernels bind."""
 
 import functools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from pumice.assembly.blocks import Blocks, WeightImages
@@ -33,11 +34,18 @@ class Windows:
             space, places = self._places(binding)
             if len({buffer for buffer, _ in places}) > 1:
                 return None
-            start = functools.reduce(minimum, (offset for _, offset in places))
-            end = functools.reduce(maximum, (at + padded_bytes(x) for x, (_, at) in zip(tensors, places, strict=True)))
+            start, end = _span(tensors, places)
             offsets.update({x: (at - start) // PADDING for x, (_, at) in zip(tensors, places, strict=True)})
             windows.append(Window(space, places[0][0], plan_size(start), plan_size(end - start), binding.writes))
         return tuple(windows), tuple(plan_size(offsets[x] if isinstance(x, Tensor) else x) for x in launch.constants)
+
+    def dynamic_lengths(self, launch: Launch) -> Iterator[Index]:
+        """The bytes of each of its windows into a buffer that depends on the sizes."""
+        for binding in launch.bindings:
+            tensors = (binding.tensor, *binding.neighbours)
+            if not binding.image and not all(isinstance(x.numel, int) for x in tensors):
+                start, end = _span(tensors, self._places(binding)[1])
+                yield end - start
 
     def _places(self, binding: Binding) -> tuple[Space, list[tuple[int, Index]]]:
         tensors, role = (binding.tensor, *binding.neighbours), binding.tensor.role
@@ -62,3 +70,8 @@ class Windows:
         return space, [
             (buffer, at + x.start * x.dtype.itemsize) for x, (buffer, at) in zip(tensors, found, strict=True)
         ]
+
+
+def _span(tensors: Sequence[Tensor], places: Sequence[tuple[int, Index]]) -> tuple[Index, Index]:
+    ends = (at + padded_bytes(x) for x, (_, at) in zip(tensors, places, strict=True))
+    return functools.reduce(minimum, (at for _, at in places)), functools.reduce(maximum, ends)

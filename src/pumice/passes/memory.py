@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from pumice.ir.algebra import round_up
-from pumice.ir.bindings import is_small, shares_bindings
+from pumice.ir.bindings import grows_large, is_small, shares_bindings
 from pumice.ir.graph import Node, Role, Tensor
 from pumice.ir.index import Index
 from pumice.ir.ranges import interval, maximum, typical
@@ -64,7 +64,12 @@ def _place_in_arenas(allocations: Sequence[_Allocation], limits: Limits) -> Memo
 
 def _place(allocations: Sequence[_Allocation], limits: Limits) -> Memory:
     memory = _pack_static([x for x in allocations if isinstance(x.size, int)], limits)
-    return _stack_dynamic([x for x in allocations if not isinstance(x.size, int)], memory, limits)
+    dynamic = [x for x in allocations if not isinstance(x.size, int)]
+    # Those that can grow large go last, or they would come between tensors that one window has to span.
+    for last in (False, True):
+        group = [x for x in dynamic if last == (shares_bindings(limits) and grows_large(x.tensors[0], limits))]
+        memory = _stack_dynamic(group, memory, limits)
+    return memory
 
 
 def _allocations(waves: Sequence[Sequence[Node]], alignment: int) -> list[_Allocation]:

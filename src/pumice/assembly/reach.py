@@ -1,0 +1,74 @@
+"""How far an access can move through memory while a kernel runs over a box of positions."""
+
+import functools
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from pumice.ir.algebra import ceil_div
+from pumice.ir.index import INT32_MAX, Div, Expr, Index, Max, Min, Symbol, Var, product, terms, total
+from pumice.ir.ranges import CACHE_SIZE, evaluate, extremes, maximum
+
+
+@functools.lru_cache(CACHE_SIZE)
+def _symbols(size: Index) -> frozenset[Symbol]:
+    if isinstance(size, Symbol):
+        return frozenset([size])
+    return frozenset().union(*map(_symbols, size.operands)) if isinstance(size, Expr) else frozenset()
+
+
+def is_bounded(size: Index) -> bool:
+    return all(symbol.high < INT32_MAX for symbol in _symbols(size))
+
+
+@functools.lru_cache(CACHE_SIZE)
+def at_bounds(size: Index) -> int:
+    """The value where every dynamic size is as large as it may be."""
+    return evaluate(size, {symbol: symbol.high for symbol in _symbols(size)})
+
+
+@dataclass(frozen=True)
+class Reach:
+    """Two values of an index differ by at most `fixed`, plus a slope for each step between them along each axis."""
+
+    fixed: Index
+    slopes: dict[Var, Index]
+
+    @classmethod
+    def of(cls, index: Index, axes: Collection[Var]) -> "Reach":
+        """Any other variable may have any of its values."""
+        scales: dict[Index, Index] = {}
+        for atoms, coefficient in terms(index):
+            moving = product(x for x in atoms if not x.is_size)
+            scales[moving] = scales.get(moving, 0) + product(x for x in atoms if x.is_size) * coefficient
+        parts = [(cls._of_factor(x, axes), maximum(scale, -scale)) for x, scale in scales.items() if x != 1]
+        slopes = {axis: total(part.slopes.get(axis, 0) * scale for part, scale in parts) for axis in axes}
+        return cls(total(part.fixed * scale for part, scale in parts), {x: y for x, y in slopes.items() if y != 0})
+
+    @classmethod
+    def _of_factor(cls, factor: Index, axes: Collection[Var]) -> "Reach":
+        if isinstance(factor, Var) and factor in axes:
+            return cls(0, {factor: 1})
+        if isinstance(factor, Div):
+            whole = cls.of(factor.left, axes)
+            slopes = {axis: ceil_div(slope, factor.right) for axis, slope in whole.slopes.items()}
+            return cls(ceil_div(whole.fixed, factor.right), slopes)
+        if isinstance(factor, Min | Max):
+            return cls.largest(cls.of(x, axes) for x in factor.operands)
+        low, high = extremes(factor)
+        return cls(high - low, {})
+
+    @classmethod
+    def largest(cls, reaches: Iterable["Reach"]) -> "Reach":
+        def larger(a: Reach, b: Reach) -> Reach:
+            slopes = {x: maximum(a.slopes.get(x, 0), b.slopes.get(x, 0)) for x in a.slopes | b.slopes}
+            return cls(maximum(a.fixed, b.fixed), slopes)
+
+        return functools.reduce(larger, reaches)
+
+    def along(self, axis: Var) -> Index:
+        """From one end of it to the other."""
+        return self.slopes.get(axis, 0) * (axis.extent - 1)
+
+    def without(self, axes: Collection[Var]) -> Index:
+        """With these standing still."""
+        return self.fixed + total(self.along(axis) for axis in self.slopes if axis not in axes)
