@@ -55,4 +55,5 @@ void main(uint3 id: SV_GroupID, uint3 local: SV_GroupThreadID)
 
     for (int unit = thread; unit < UNITS; unit += INVOCATIONS)
         carry_state(sequence, unit, hidden[(FIRST + COUNT) & 1][unit], memory[unit]);
+    report_overflows();
 }
