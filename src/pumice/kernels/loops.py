@@ -86,7 +86,7 @@ def generate_check(node: Check, target: Target, number: int) -> Launch:
             high = value >> (32 if value.dtype is DType.I64 else 31)
             for word, name in enumerate(body.values([ops.cast(x, DType.I32) for x in (value, high)]), start=1):
                 # Other kernels of the wave may be reporting overflows there.
-                body.line(f"InterlockedExchange({status}[{word}], uint({name}), earlier);")
+                body.line(f"InterlockedOr({status}[{word}], uint({name}));")
     _define_main(kernel, body)
     invocations = min(128, target.limits.invocations)
     return kernel.finish("check", groups=ceil_div(flat.extent, invocations), invocations=invocations)
