@@ -9,9 +9,13 @@ from torch.nn import functional as F
 
 import pumice
 from pumice.errors import PumiceWarning
+from pumice.kernels import matmul
+from pumice.kernels.matmul_tiling import Tiling
 from pumice.tuning import search
 from pumice.tuning.trial import Trial
 from pumice.vulkan import open_device
+from pumice.vulkan.pipelines import Pipeline
+from pumice.vulkan.statistics import Statistics
 from tests.support import as_module, check
 
 X = torch.randn(6, 40, generator=torch.Generator().manual_seed(0))
@@ -64,6 +68,24 @@ def test_a_faster_candidate_with_other_results_loses(monkeypatch, tmp_path):
     (record,) = records(tmp_path)
     assert record["winner"] == list(record["microseconds"])[1]
     assert list(record["microseconds"].values())[2] == "other results"
+
+
+@pytest.mark.parametrize("spills", [0, 5])
+def test_leaner_tilings_are_tried_when_the_default_spills(monkeypatch, tmp_path, spills):
+    tilings = {
+        255: [Tiling("scalar", 32, 32, 16, 8, 8, stages=x) for x in (1, 2)],
+        191: [Tiling("scalar", 16, 32, 16, 8, 8)],
+    }
+    monkeypatch.setattr(matmul, "ranked", lambda _, target: tilings[target.registers])
+    monkeypatch.setattr(Pipeline, "statistics", Statistics(200, spills, None))
+    monkeypatch.setattr(Trial, "seconds", lambda trial: [3.0, 2.0, 1.0][: len(trial._launches)])
+    target = dataclasses.replace(open_device().target, registers=255)
+    winner = check(F.linear, X, X, tune=True, targets=[target]).plan.kernels
+    (record,) = records(tmp_path)
+    assert record["winner"] == repr(tilings[191][0] if spills else tilings[255][1])
+    assert record["statistics"][record["winner"]]["spills"] == spills
+    monkeypatch.delattr(Trial, "seconds")
+    assert check(F.linear, X, X, tune=True, targets=[target]).plan.kernels == winner
 
 
 def test_kernels_keep_their_defaults_when_time_runs_out(monkeypatch):

@@ -13,6 +13,7 @@ from pumice.plan.codec import to_json
 from pumice.plan.presets import ANDROID, ANDROID15
 from pumice.plan.target import Feature, Limits, Target
 from pumice.vulkan import open_device
+from pumice.vulkan.statistics import Statistics, interpreted
 from pumice.vulkan.targets import find_target
 from tests.support import assert_matches, run_python
 
@@ -58,6 +59,62 @@ def test_a_dump_of_a_device_is_a_target(tmp_path, document):
     assert target.limits == Limits(24, 1 << 27, 1 << 30, 64, 128, 65535, 512, 32768, 16384)
 
 
+PINS = {"subgroupSizeControl": True, "computeFullSubgroups": True, "requiredSubgroupSizeStages": 32}
+MOLTENVK = {"driverID": "VK_DRIVER_ID_MOLTENVK", "subgroupSize": 32}
+
+
+@pytest.mark.parametrize(
+    ("vendor", "name", "widths", "more", "expected"),
+    [
+        (0x10DE, "NVIDIA H100", (32, 32), {"shaderSMCount": 132}, ("nvidia", 32, 255, 132, 512)),
+        (0x1002, "AMD Radeon RX 7600", (32, 64), {**PINS, "activeComputeUnitCount": 32}, ("rdna", 32, 256, 32, 512)),
+        (0x1002, "Radeon RX 580", (64, 64), {"activeComputeUnitCount": 36}, ("gcn", 64, 256, 36, 512)),
+        (0x8086, "Intel(R) Iris(R) Xe Graphics", (8, 32), PINS, ("xe", 8, 128, 6, 512)),
+        (
+            0x8086,
+            "Intel(R) UHD Graphics 620",
+            (8, 32),
+            {**PINS, "maxComputeWorkgroupSubgroups": 56},
+            ("xe", 8, 128, 2, 448),
+        ),
+        (0x8086, "Intel(R) Arc(TM) A750 Graphics", (8, 32), {}, ("xe", None, 128, 28, 512)),
+        (0x8086, "Intel(R) Arc(TM) B580 Graphics", (16, 32), PINS, ("xe2", 16, 128, 20, 512)),
+        (0x106B, "Apple M2 Pro", (4, 32), MOLTENVK, ("apple", 32, 128, 20, 512)),
+        (0x8086, "Intel(R) Iris(TM) Plus Graphics", (8, 32), MOLTENVK, ("xe", None, 128, 2, 512)),
+        (0x10005, "Apple M1 (G13G B1)", (32, 32), {}, ("apple", 32, 128, 8, 512)),
+        (0x5143, "Adreno (TM) 730", (64, 128), PINS, ("adreno", 64, 128, 4, 512)),
+        (0x13B5, "Mali-G715", (16, 16), {"shaderCoreCount": 7}, ("mali", 16, 64, 7, 512)),
+        (0x1010, "PowerVR D-Series", (128, 128), {}, ("phone", 128, 64, 8, 512)),
+    ],
+)
+def test_a_device_gets_its_family(tmp_path, vendor, name, widths, more, expected):
+    facts = {"vendorID": vendor, "deviceName": name, "minSubgroupSize": widths[0], "maxSubgroupSize": widths[1]}
+    target = find_target(written(tmp_path, PROPERTIES | SUBGROUPS | facts | more))
+    assert (target.family, target.subgroup_size, target.registers, target.cores, target.most_threads) == expected
+
+
+@pytest.mark.parametrize(("vendor", "width", "registers"), [(0x10DE, 32, 255), (0x13B5, 32, 64), (0x8086, 16, 64)])
+def test_a_description_without_a_budget_gets_its_familys(tmp_path, vendor, width, registers):
+    document = {"name": "GPU", "vendor_id": vendor, "subgroup_size": 32, "features": ["subgroupSizeControl"]}
+    target = find_target(written(tmp_path, document))
+    assert (target.subgroup_size, target.registers) == (width, registers)
+
+
+@pytest.mark.parametrize(
+    ("counts", "expected"),
+    [
+        ({"Register Count": 168, "Local Memory Size": 24}, Statistics(168, 24, None)),
+        ({"VGPRs": 96, "Spilled SGPRs": 3, "Spilled VGPRs": 0, "Subgroups per SIMD": 16}, Statistics(96, 0, 16)),
+        ({"Max live registers": 200, "Spills": 7, "Max dispatch width": 16}, Statistics(100, 7, None)),
+        ({"Registers used": 32, "STP Count": 2, "Max Waves Per Core": 6}, Statistics(128, 2, 6)),
+        ({"Registers used": 32, "Spills": 0, "Threads": 2}, Statistics(32, 0, 2)),
+        ({"Cycles": 5}, None),
+    ],
+)
+def test_statistics_are_read_in_each_drivers_names(counts, expected):
+    assert interpreted(counts) == expected
+
+
 @pytest.mark.skipif(not shutil.which("vulkaninfo"), reason="vulkaninfo is missing")
 def test_vulkaninfo_agrees_with_the_live_device(tmp_path):
     live = open_device(0).target
@@ -83,6 +140,8 @@ def test_a_saved_description_is_a_target(tmp_path):
         ([1], "it has no 'deviceName'"),
         ({"name": "x", "limits": {"bindings": "many"}}, r"target.limits.bindings should be"),
         ({"name": "x", "limits": {"groups": 0}}, "not positive"),
+        ({"name": "x", "core": {"products": 0}}, "not positive"),
+        ({"name": "x", "registers": 0}, "not positive"),
         ({"name": "x", "subgroup_size": 12}, "power of two"),
         ({"name": "x", "features": ["cooperativeMatrix"]}, "matrix features"),
         ({**PROPERTIES, "apiVersion": 1 << 22}, "older than Vulkan 1.1"),

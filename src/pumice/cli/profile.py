@@ -9,13 +9,26 @@ from pumice.cli.text import byte_size, counted, operators, plain, table
 from pumice.runtime import Program
 from pumice.runtime.profiling import DispatchTime, Profile, profile
 
-_HEADINGS = ("µs", "share", "bytes", "GB/s", "GFLOP/s", "groups", "kernel", "operators", "source")
+_HEADINGS = (
+    "µs",
+    "share",
+    "bytes",
+    "GB/s",
+    "GFLOP/s",
+    "groups",
+    "registers",
+    "spills",
+    "kernel",
+    "operators",
+    "source",
+)
 
 
-def _row(timed: Sequence[DispatchTime], total: float) -> tuple[object, ...]:
+def _row(timed: Sequence[DispatchTime], total: float, measured: Profile) -> tuple[object, ...]:
     """The sums over dispatches of one kernel."""
     seconds, size, flops = (sum(getattr(each, field) for each in timed) for field in ("seconds", "bytes", "flops"))
     first = timed[0]
+    compiled = measured.compiled.get(first.kernel)
     return (
         f"{1e6 * seconds:.1f}",
         f"{seconds / total:.1%}" if total else None,
@@ -23,6 +36,8 @@ def _row(timed: Sequence[DispatchTime], total: float) -> tuple[object, ...]:
         f"{size / seconds / 1e9:,.1f}" if seconds else None,
         f"{flops / seconds / 1e9:,.1f}" if seconds and flops else None,
         "x".join(str(count) for count in first.groups if count > 1) or "1" if first.groups else "indirect",
+        compiled and compiled.registers,
+        compiled and compiled.spills,
         first.kernel.name,
         operators(first.origins),
         next((origin.source for origin in first.origins if origin.source), None),
@@ -36,9 +51,11 @@ def render(measured: Profile, by_kernel: bool) -> Iterator[RenderableType]:
         for each in measured.dispatches:
             groups.setdefault(each.dispatch.kernel, []).append(each)
         ranked = sorted(groups.values(), key=lambda group: -sum(each.seconds for each in group))
-        yield table(("count", *_HEADINGS), [(len(group), *_row(group, total)) for group in ranked])
+        yield table(("count", *_HEADINGS), [(len(group), *_row(group, total, measured)) for group in ranked])
     else:
-        yield table(("#", *_HEADINGS), [(at, *_row([each], total)) for at, each in enumerate(measured.dispatches)])
+        yield table(
+            ("#", *_HEADINGS), [(at, *_row([each], total, measured)) for at, each in enumerate(measured.dispatches)]
+        )
     dispatches = counted(len(measured.dispatches), "dispatch", "dispatches")
     barriers = sum(each.dispatch.barrier for each in measured.dispatches)
     yield (

@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from pumice.plan.model import Dispatch, Kernel, Origin, Segment, Space
@@ -13,6 +13,8 @@ from pumice.runtime.program import Program
 from pumice.runtime.recording import Recording
 from pumice.runtime.snapshot import Snapshot
 from pumice.runtime.timing import Stopwatch
+from pumice.vulkan.pipelines import kernel_statistics
+from pumice.vulkan.statistics import Statistics
 
 _WARM_UP_SECONDS = 0.2  # An idle GPU lowers its clock.
 
@@ -43,6 +45,7 @@ class Profile:
     gpu_seconds: float  # The dispatches as a call runs them, where independent ones overlap.
     call_seconds: float  # From arguments to results.
     sizes: Mapping[str, int]
+    compiled: Mapping[Kernel, Statistics] = field(default_factory=dict)  # If the driver says how its kernels came out.
 
     @property
     def host_seconds(self) -> float:
@@ -86,7 +89,8 @@ def profile(
         call_seconds = statistics.median(call() for _ in range(repeats))
         timer = _SegmentTimer(engine, program.plan.kernels, written, repeats)
         call(timer)
-    return Profile(tuple(timer.dispatches), sum(timer.totals), call_seconds, timer.sizes)
+    compiled = kernel_statistics(engine.device, [each.kernel for each in timer.dispatches], program.bundle.blobs)
+    return Profile(tuple(timer.dispatches), sum(timer.totals), call_seconds, timer.sizes, compiled)
 
 
 class _SegmentTimer:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import json
 import math
 import os
@@ -24,10 +25,12 @@ from pumice.plan.model import Blob, Kernel
 from pumice.plan.target import Target
 from pumice.tuning.trial import Trial, typical_size
 from pumice.vulkan import Device, open_device
-from pumice.vulkan.pipelines import Pipeline, build_pipelines
+from pumice.vulkan.pipelines import Pipeline, build_pipelines, kernel_statistics
+from pumice.vulkan.statistics import Statistics
 
 _SECONDS = 120.0
 _MOST_CANDIDATES = 6
+_MOST_LEANER = 3
 _MINOR_SHARE = 0.03  # A node with less of the model's work than this gets half as many.
 _IDLE_SECONDS = 0.5  # After this long without work, a GPU may have lowered its clock.
 _MARGIN = 0.98  # A candidate must beat the default by more than the timer's noise.
@@ -42,11 +45,12 @@ class _Search:
     node: Node
     choices: tuple[Hashable, ...]
     work: int
+    leaner: tuple[Hashable, ...]  # More to try, if the driver says that the default spills.
 
     def stored(self) -> Hashable | None:
         record = cache.read("timings", self.key)
         winner = record and json.loads(record)["winner"]
-        return next((choice for choice in self.choices if repr(choice) == winner), None)
+        return next((choice for choice in self.choices + self.leaner if repr(choice) == winner), None)
 
 
 _Built: TypeAlias = tuple[_Search, Sequence[Launch], Sequence[Kernel], dict[str, Blob]]
@@ -77,7 +81,14 @@ def _search_for(node: Node, target: Target) -> _Search:
     key = cache.key(target.name, target.driver, launch.source, repr(sizes), repr(choices))
     # Where tensors share a binding, their places are not known until the plan is laid out.
     placed = any(isinstance(x, Tensor) for x in launch.constants)
-    return _Search(key, node, choices[:1] if placed else choices, typical_size(launch.flops) + _DISPATCH_FLOPS)
+    work = typical_size(launch.flops) + _DISPATCH_FLOPS
+    return _Search(key, node, choices[:1] if placed else choices, work, _leaner(node, target))
+
+
+def _leaner(node: Node, target: Target) -> tuple[Hashable, ...]:
+    """The candidates of a target with a quarter fewer registers, whose kernels must take the same form."""
+    poorer = dataclasses.replace(target, registers=max(3 * target.registers // 4, 1))
+    return tuple(itertools.islice(candidates(node, poorer), _MOST_LEANER)) if poorer.lean == target.lean else ()
 
 
 def _device(target: Target, selection: int | str | Device | None) -> Device | None:
@@ -113,6 +124,13 @@ def _search(searches: Sequence[_Search], target: Target, device: Device, weights
                 )
                 warnings.warn(message, PumiceWarning, stacklevel=7)
                 break
+            compiled = kernel_statistics(device, kernels, blobs)
+            if kernels[0] in compiled and compiled[kernels[0]].spills:
+                more = tuple(choice for choice in search.leaner if choice not in search.choices)
+                search = dataclasses.replace(search, choices=search.choices + more)
+                launches = [*launches, *(generate(search.node, target, choice) for choice in more)]
+                kernels = compile_kernels(launches, target, blobs)
+                compiled = kernel_statistics(device, kernels, blobs)
             with Trial(search.node, device, weights) as trial:
                 trial.load(launches, kernels, blobs)
                 if time.monotonic() - last_busy > _IDLE_SECONDS and not target.software:
@@ -120,7 +138,7 @@ def _search(searches: Sequence[_Search], target: Target, device: Device, weights
                 winner, times = _race(trial)
             last_busy = time.monotonic()
             winners[search.key] = search.choices[winner]
-            records.append(_record(search, launches[0], times, winner))
+            records.append(_record(search, launches[0], times, winner, [compiled.get(x) for x in kernels]))
             cache.write("timings", search.key, json.dumps(records[-1]).encode())
     Dump()("tuning.json", lambda: json.dumps(records, indent=1))
     return winners
@@ -132,7 +150,7 @@ def _built(searches: Sequence[_Search], target: Target, device: Device) -> Gener
     def build(launches: Sequence[Launch]) -> tuple[Sequence[Kernel], dict[str, Blob], list[Pipeline]]:
         blobs: dict[str, Blob] = {}
         kernels = compile_kernels(launches, target, blobs)
-        return kernels, blobs, build_pipelines(device, kernels, blobs, save=False)
+        return kernels, blobs, build_pipelines(device, kernels, blobs, save=False, counted=True)
 
     size = max((os.cpu_count() or 1) // 2, 1)
     batches = [searches[start : start + size] for start in range(0, len(searches), size)]
@@ -160,7 +178,9 @@ def _race(trial: Trial) -> tuple[int, list[float]]:
     return 0, times
 
 
-def _record(search: _Search, launch: Launch, times: Sequence[float], winner: int) -> dict[str, object]:
+def _record(
+    search: _Search, launch: Launch, times: Sequence[float], winner: int, compiled: Sequence[Statistics | None]
+) -> dict[str, object]:
     return {
         "kernel": launch.name,
         "operators": list(dict.fromkeys(origin.op for origin in search.node.origins)),
@@ -171,4 +191,5 @@ def _record(search: _Search, launch: Launch, times: Sequence[float], winner: int
             repr(choice): round(1e6 * seconds, 2) if math.isfinite(seconds) else "other results"
             for choice, seconds in zip(search.choices, times, strict=True)
         },
+        "statistics": {repr(choice): vars(x) for choice, x in zip(search.choices, compiled, strict=True) if x},
     }

@@ -105,3 +105,9 @@ def build_pipelines(
         cache.close()
         _built.update(pipelines)
     return [pipelines[key] for key in keys]
+
+
+def kernel_statistics(device: Device, kernels: Sequence[Kernel], blobs: Mapping[str, Blob]) -> dict[Kernel, Statistics]:
+    """Empty if the driver gives none. It may have to build the kernels again."""
+    pipelines = build_pipelines(device, kernels, blobs, save=False, counted=True)
+    return {kernel: x.statistics for kernel, x in zip(kernels, pipelines, strict=True) if x.statistics}

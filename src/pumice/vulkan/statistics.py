@@ -15,7 +15,7 @@ _INTEGERS = (vk.PIPELINE_EXECUTABLE_STATISTIC_FORMAT_INT64_KHR, vk.PIPELINE_EXEC
 class Statistics:
     registers: int  # Words for each thread.
     spills: int  # Instructions, registers or bytes, as the driver counts them. Only zero means the same everywhere.
-    occupancy: int | None  # How many fit a core at once: subgroups, or threads on Apple and Mali.
+    occupancy: int | None  # How many subgroups or threads run at once. Each driver has its own unit.
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class _Dialect:
     spills: str
     occupancy: str = ""
     words: float = 1  # In one of its registers.
+    lanes: str = ""  # Names the threads that share those words, if they are not each thread's own.
 
 
 _DIALECTS = (
@@ -33,8 +34,9 @@ _DIALECTS = (
     _Dialect("Number of GPRs", "Spills to memory", "Max warps/SM"),  # NVK.
     _Dialect("numUsedVgprs", "scratchMemUsageInBytes"),  # AMD.
     _Dialect("VGPRs", "Spilled VGPRs", "Subgroups per SIMD"),  # RADV.
-    _Dialect("Max live registers", "Spills", "VRT threads"),  # Intel in Mesa.
-    _Dialect("Max live registers", "Spill Count"),  # The same, in older releases.
+    # Intel in Mesa, newer and older. It counts registers before it schedules, which may then save some.
+    _Dialect("Max live registers", "Spills", words=8, lanes="Max dispatch width"),
+    _Dialect("Max live registers", "Spill Count", words=8, lanes="Max dispatch width"),
     _Dialect("Registers used", "STP Count", "Max Waves Per Core", words=4),  # Turnip.
     _Dialect("Registers used", "Spills", "Threads"),  # PanVK.
     _Dialect("GPRs", "Spills", "Threads", words=0.5),  # Honeykrisp.
@@ -60,5 +62,6 @@ def interpreted(counts: Mapping[str, int]) -> Statistics | None:
     """None if the names are of no known driver."""
     for x in _DIALECTS:
         if x.registers in counts and x.spills in counts:
-            return Statistics(round(counts[x.registers] * x.words), counts[x.spills], counts.get(x.occupancy) or None)
+            registers = round(counts[x.registers] * x.words / (counts.get(x.lanes) or 1))
+            return Statistics(registers, counts[x.spills], counts.get(x.occupancy) or None)
     return None

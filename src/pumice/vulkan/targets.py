@@ -3,7 +3,7 @@
 import functools
 import operator
 import os
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +39,7 @@ def _read(data: bytes) -> Target:
     document = parse_json(data)
     if isinstance(document, dict) and "name" in document:
         target = from_json(Target, data)
-        return target if "registers" in document else _with_budget(target)
+        return target if document.keys() & {"registers", "core"} else _with_budget(target)
     facts: dict[str, Any] = {}
     try:
         _gather(document, facts)
@@ -53,6 +53,8 @@ def _read(data: bytes) -> Target:
 def _with_budget(target: Target) -> Target:
     """For a description that gives none. Among Intel's GPUs, it lists matrix units only from Xe2 on."""
     narrowest = 16 if target.vendor_id == INTEL and target.matrix_shapes else 0
+    if target.vendor_id == INTEL and target.has(Feature.SUBGROUP_PINNING):
+        target = replace(target, subgroup_size=16)  # The narrowest that all of them have.
     return family_of(target.vendor_id, target.name, narrowest, software=target.software).budgeted(target)
 
 
