@@ -7,14 +7,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import nn, randn
+from torch.export import Dim
 
 from pumice.diagnostics.cases import CASES, Case
 
 
-def _in_both_precisions(makers: dict[str, Callable[[], tuple[Any, ...]]]) -> Iterator[tuple[str, Case]]:
+def _in_both_precisions(makers: dict[str, Callable[[], tuple[Any, ...]]], **options: Any) -> Iterator[tuple[str, Case]]:
     for name, make in makers.items():
-        yield name, Case(make)
-        yield f"{name}, fp16", Case(make, {"precision": "fp16"})
+        yield name, Case(make, options)
+        yield f"{name}, fp16", Case(make, options | {"precision": "fp16"})
 
 
 class _Block(nn.Module):
@@ -30,6 +31,29 @@ class _Block(nn.Module):
         y = self.norm(x)
         result: torch.Tensor = x + self.down(F.silu(self.gate(y)) * self.up(y))
         return result
+
+
+class _Decoder(nn.Module):
+    """Grouped heads with rotary embeddings and capped scores, between their projections."""
+
+    def __init__(self, heads: int, size: int) -> None:
+        super().__init__()
+        self.size, width = size, heads * size
+        self.projections = nn.ModuleList(nn.Linear(width, width // share) for share in (1, 4, 4))
+        self.out = nn.Linear(width, width)
+
+    def forward(self, x: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
+        q, k, v = (layer(x).unflatten(2, (-1, self.size)).transpose(1, 2) for layer in self.projections)
+        q, k = (y * angles.cos() + y.roll(self.size // 2, -1) * angles.sin() for y in (q, k))
+        k, v = (y.repeat_interleave(4, 1) for y in (k, v))
+        places = torch.arange(x.shape[1])
+        scores = (30 * torch.tanh(q @ k.mT / 30)).masked_fill(places > places[:, None], -torch.inf)
+        result: torch.Tensor = x + self.out((scores.softmax(-1) @ v).transpose(1, 2).flatten(2))
+        return result
+
+
+def _decoder(heads: int, size: int) -> tuple[Any, ...]:
+    return _Decoder(heads, size), randn(1, 300, heads * size), randn(300, size)
 
 
 def _mlp() -> tuple[Any, ...]:
@@ -82,6 +106,10 @@ _SHAPES: dict[str, Callable[[], tuple[Any, ...]]] = {
     "odd convolution": partial(_convolution, (37, 51), 45, 5, 1, 2, dilation=2),
     "7 x 7 depthwise convolution": partial(_convolution, (96, 96), 56, 7, 1, 3, groups=96),
     "transposed convolution": lambda: (nn.ConvTranspose2d(128, 64, 4, 2, 1), randn(1, 128, 32, 32)),
+    "grouped convolution": partial(_convolution, (256, 256), 28, 3, 2, 1, groups=32),
+    "3-d convolution": lambda: (nn.Conv3d(16, 32, 3, padding=1), randn(1, 16, 16, 32, 32)),
+    "1-d convolution": lambda: (nn.Sequential(nn.Conv1d(80, 384, 3, 1, 1), nn.Mish()), randn(1, 80, 3000)),
+    "decoder 128": partial(_decoder, 8, 128),
     "wide norm": lambda: (nn.LayerNorm(4096), randn(512, 4096)),
     "group norm": lambda: (nn.GroupNorm(32, 320), randn(1, 320, 64, 64)),
     "long softmax": lambda: (nn.Softmax(-1), randn(64, 50257)),
@@ -96,7 +124,15 @@ def shapes() -> dict[str, Case]:
         for name in ("MLP", "gated block", "gated block for one token")
         for bits in ("int8", "int4")
     }
-    return dict(_in_both_precisions(_SHAPES)) | quantized
+    rows, side = Dim("rows", max=4096), Dim("side", min=8, max=512)
+    dynamic = {
+        "dynamic decoder 64": (partial(_decoder, 12, 64), ({1: rows}, {0: rows})),
+        "dynamic convolution": (partial(_convolution, (64, 96), 40, 3, 1, 1), ({2: side, 3: side},)),
+    }
+    cases = dict(_in_both_precisions(_SHAPES)) | quantized
+    for name, (make, sizes) in dynamic.items():
+        cases.update(_in_both_precisions({name: make}, dynamic_shapes=(sizes,)))
+    return cases
 
 
 def zoo() -> dict[str, Case]:

@@ -23,6 +23,7 @@ _CANDIDATES = 6
 _THREADS = 8  # Their row in the table of a `space`.
 _ALIKE = 2  # Candidates of one tile's shape.
 _USABLE_SHARED_BYTES = 200_000  # Of an H100's core.
+_LEAST_ROOM = 16  # Registers for sums and operands. Some tiling must remain, whatever the budget.
 _BOOKKEEPING = 24  # Registers for positions, addresses and counters.
 _GATHER_CODE = 40  # Nanoseconds to fetch the instructions of one gathered element, when a kernel first runs.
 
@@ -228,6 +229,7 @@ def _tilings(target: Target, half: bool, matrix: bool) -> Iterator[Tiling]:
         threads = down * across * slices * width
         if not 64 <= threads <= most_threads:
             continue
+        room = max(min(round(0.75 * (target.registers + 1)), target.core.registers // threads - 40), _LEAST_ROOM)
         for (rows, columns), depth in itertools.product(spans, (16, 32, 64, 128, 256)):
             vectors = (down * rows + across * columns) * depth / (8 if half else 4) / threads
             sums = rows * columns // width
@@ -235,7 +237,5 @@ def _tilings(target: Target, half: bool, matrix: bool) -> Iterator[Tiling]:
             if depth % (slices * grain) or not 1 <= vectors <= 12 or too_long:
                 continue
             for stages, buffers in itertools.product(in_flight, (1, 2)):
-                if sums + 4 * stages * vectors <= min(
-                    -(-3 * target.registers // 4), target.core.registers // threads - 40
-                ):
+                if sums + 4 * stages * vectors <= room:
                     yield Tiling(form, down * rows, across * columns, depth, down, across, slices, stages, buffers)

@@ -37,16 +37,18 @@ FAMILIES = {
     family.name: family
     for family in (
         Family("nvidia", 32, 255, Core()),
-        Family("rdna", 32, 256, _core(65536, 64, 64, 256, 128, 130)),
-        Family("gcn", 64, 256, _core(65536, 64, 64, 64, 128)),
+        # Of AMD's 256 registers, its compiler needs some slack.
+        Family("rdna", 32, 224, _core(65536, 64, 64, 256, 128, 130)),
+        Family("gcn", 64, 224, _core(65536, 64, 64, 64, 128)),
         Family("xe", 8, 128, _core(114688, 64, 128, 128, 128), splits_registers=True),
         Family("xe2", 16, 128, _core(131072, 128, 128, 1024, 128, 200), splits_registers=True),
         Family("apple", 32, 128, _core(53248, 64, 128, 128, 128)),
-        Family("adreno", 64, 128, _core(49152, 32, 256, 256, 128)),
+        # Two thirds of a thread's 192 registers, and of a core's: its compiler spends the rest on loading early.
+        Family("adreno", 64, 128, _core(32768, 32, 256, 256, 128)),
         Family("mali", 16, 64, _core(65536, 32, 64, 64, 64)),
         # For a target that stands for many devices, the least of theirs.
-        Family("desktop", 32, 128, _core(53248, 64, 128, 1024, 128)),
-        Family("phone", 32, 64, _core(49152, 32, 128, 128, 64)),
+        Family("desktop", 32, 128, _core(32768, 64, 128, 1024, 128)),
+        Family("phone", 32, 64, _core(32768, 32, 128, 128, 64)),
         Family("software", 32, 255, Core()),
     )
 }
