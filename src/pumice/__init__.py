@@ -3,7 +3,7 @@
 import importlib
 import os
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, Literal, cast
+from typing import TYPE_CHECKING, Any, Literal
 
 from pumice.errors import DeviceError, FileFormatError, InputError, LoweringError, PumiceError, PumiceWarning
 
@@ -58,19 +58,19 @@ def compile(
         fallback: Whether what cannot run on the GPU runs in PyTorch, or raises a LoweringError.
         host_ops: Operators to keep on the host on purpose.
         keep_fp32: Modules, by name, or operators whose products stay float32 in an fp16 program.
-        targets: "local", "android", "android15", or paths of device descriptions. By default, the local device.
+        targets: "local" (the default), "desktop", "android", "android15", or paths of device descriptions.
         storage: Whether tensors live in buffers or in images.
         tune: Times candidate kernels on the device, or reuses stored timings.
         device: An index or part of a name. By default PUMICE_DEVICE, or else the best one.
     """
     try:
-        from pumice.compiler import build, build_captured
+        from pumice.compiler import build_captured, capture_methods
     except ModuleNotFoundError as error:
         raise LoweringError(f"compiling needs the package {error.name}: install it with pip.") from error
     from pumice import progress
     from pumice.diagnostics.verify import Verifier
     from pumice.frontend.capture import Captured
-    from pumice.frontend.export import exported_programs
+    from pumice.frontend.export import traces
     from pumice.frontend.origins import check_choices
     from pumice.options import Options
     from pumice.runtime import Program
@@ -89,12 +89,14 @@ def compile(
     )
     with progress.task("Compiling"):
         if isinstance(source, Captured):  # From the torch.compile backend.
-            check_choices([cast(Any, source.module)], options)
+            check_choices([source.module], options)
             return Program(build_captured([source], options), device)
-        methods = exported_programs(source, example_inputs, dynamic_shapes)
-        check_choices(methods.values(), options)
-        bundle = build(methods, None, options)
-    return Program(bundle, device, Verifier(methods, options), lazy=targets is not None)
+        traced = traces(source, example_inputs, dynamic_shapes)
+        check_choices((trace.program for trace in traced.values()), options)
+        methods = capture_methods(traced, options)
+        bundle = build_captured(methods, options)
+    sources = {each.name: each.source for method in methods for each in (method, *method.variants) if each.source}
+    return Program(bundle, device, Verifier(sources, options), lazy=targets is not None)
 
 
 def _several(given: Any) -> tuple[object, ...]:

@@ -8,28 +8,35 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
+from torch.utils import _pytree as pytree
 
 from pumice import progress, tuning
+from pumice.assembly.overflows import Blame
 from pumice.assembly.plans import OptimisedMethod, PlanBuilder
+from pumice.assembly.variants import with_strides
 from pumice.debug import Dump
 from pumice.errors import FileFormatError, LoweringError, PumiceWarning
 from pumice.frontend import prequantized
-from pumice.frontend.capture import Captured, capture
-from pumice.frontend.export import exported_programs
+from pumice.frontend.capture import Captured
+from pumice.frontend.export import traces
 from pumice.frontend.folding import share_repeats
 from pumice.frontend.origins import names_operator
 from pumice.frontend.quantizer import quantize_layers
+from pumice.frontend.tracing import Trace
+from pumice.frontend.variants import capture_with_variants
 from pumice.ir.graph import Check, Graph, Tensor
 from pumice.ir.printing import show_graph
 from pumice.kernels.generate import has_template
 from pumice.lowering.builder import Builder
-from pumice.lowering.method import find_constants, find_states, lower
+from pumice.lowering.guards import input_strides
+from pumice.lowering.method import find_constants, lower
 from pumice.lowering.registry import COMPLEX_LOWERINGS, DECOMPOSITIONS, LOWERINGS
+from pumice.lowering.state import find_states
 from pumice.options import Options
 from pumice.passes.pipeline import optimise, optimise_together
 from pumice.passes.variants import step_length
-from pumice.plan.model import Blob, Bundle, HostCall, Plan
+from pumice.plan.desktop import DESKTOP, plans_for
+from pumice.plan.model import Blob, Bundle, HostCall, Method, Plan
 from pumice.plan.target import Target
 from pumice.plan.validation import validate
 from pumice.vulkan import open_device
@@ -37,28 +44,29 @@ from pumice.vulkan.targets import find_target
 
 
 def build(source: object, example_inputs: Any, options: Options) -> Bundle:
-    targets = _targets(options)
     # Once exported, a source carries its own shapes.
-    programs = exported_programs(
-        source, example_inputs, None if isinstance(source, Mapping) else options.dynamic_shapes
-    )
+    shapes = None if isinstance(source, Mapping) else options.dynamic_shapes
+    return build_captured(capture_methods(traces(source, example_inputs, shapes), options), options)
+
+
+def capture_methods(sources: Mapping[str, Trace], options: Options) -> list[Captured]:
     table = decompositions(options)
-    methods = [capture(name, program, table, options.dynamic_shapes) for name, program in programs.items()]
-    return build_captured(methods, replace(options, targets=targets))
+    two = any(getattr(dim, "min", None) == 2 for dim in pytree.tree_leaves(options.dynamic_shapes))
+    return [capture_with_variants(name, trace, table, at_least_two=two) for name, trace in sources.items()]
 
 
 def build_captured(methods: Sequence[Captured], options: Options) -> Bundle:
     """Compiles functional graphs that were traced with `decompositions(options)`. It changes them."""
     compilation = _Compilation(methods, options)
-    plans = tuple(map(compilation.plan, _targets(options)))
+    plans = plans_for(_targets(options), compilation.plan)
     _warn_of_host_calls(plans, options)
     return Bundle(plans, compilation.blobs)
 
 
-def decompositions(options: Options) -> dict[OpOverload, Callable[..., Any]]:
+def decompositions(options: Options) -> dict[Any, Callable[..., Any]]:
     """How to say, in terms of others, each operator that is neither lowered nor named in `host_ops`."""
 
-    def whole(op: OpOverload) -> bool:
+    def whole(op: Any) -> bool:
         lowered = op in LOWERINGS or (op in COMPLEX_LOWERINGS and op not in DECOMPOSITIONS)
         return lowered or any(names_operator(choice, str(op)) for choice in options.host_ops)
 
@@ -67,7 +75,8 @@ def decompositions(options: Options) -> dict[OpOverload, Callable[..., Any]]:
 
 
 def _targets(options: Options) -> tuple[Target, ...]:
-    return tuple(_target(choice, options) for choice in options.targets)
+    choices = (each for choice in options.targets for each in (DESKTOP if choice == "desktop" else (choice,)))
+    return tuple(_target(choice, options) for choice in choices)
 
 
 def _target(choice: object, options: Options) -> Target:
@@ -84,11 +93,12 @@ class _Compilation:
     def __init__(self, methods: Sequence[Captured], options: Options) -> None:
         self.blobs: dict[str, Blob] = {}
         self._options, self._dump = options, Dump()
-        self._methods = methods
-        for method in methods:
+        self._general = methods
+        self._methods = [each for method in methods for each in (method, *method.variants)]
+        for method in self._methods:
             share_repeats(method.module.graph)
             self._dump(f"{method.name}-aten.txt", method.module.graph.__str__)
-        self._states = find_states(self._methods)
+        self._states = find_states(methods)
         self._constants = {method.name: find_constants(method, self._states, options) for method in self._methods}
         self._notes: list[str] = []
         if options.quantize:
@@ -99,23 +109,25 @@ class _Compilation:
 
     def plan(self, target: Target) -> Plan:
         own_states: dict[str, Tensor] = {}  # Those that lowerings add, such as the random counter.
-        optimised, notes = [], list(self._notes)
-        for method in progress.track(self._methods, "Lowering", len(self._methods)):
-            graph, general = self._optimise(method, Builder(target, self._options, own_states), {})
-            notes += graph.notes
-            if self._options.fuse and (length := step_length(graph)) is not None:
-                # An operator may mean something else at a length of one, as `squeeze` does. The general kernels serve.
-                with contextlib.suppress(LoweringError):
-                    _, step = self._optimise(method, Builder(target, self._options, own_states), {length.name: 1})
-                    general = general.with_step(length, step)
-            optimised.append(general)
-        segments = optimise_together([segment for method in optimised for segment in method.segments], self._options)
+        notes, served = list(self._notes), {}
+        for method in progress.track(self._general, "Lowering", len(self._general)):
+            served[method.name] = self._with_step(method, target, own_states, notes)
+            for variant in method.variants:
+                try:
+                    served[variant.name] = self._with_step(variant, target, own_states, notes)
+                except LoweringError as error:
+                    notes.append(f"{method.name} refuses some sizes of 0 or 1, since there {error}")
+        optimised = list(served.values())
+        segments = optimise_together(
+            [segment for method in optimised for segment in method.segments], self._options, target
+        )
         remaining = iter(segments)
         optimised = [method.with_segments(remaining) for method in optimised]
         nodes = [node for segment in segments for node in segment.nodes if not isinstance(node, Check)]
         choices = dict(zip(nodes, tuning.choose(nodes, target, self._options), strict=True))
         builder = PlanBuilder(target, choices, self.blobs, self._dump, self._options.storage)
         plan = builder.plan(optimised, self._options.precision, list(dict.fromkeys(notes)))
+        plan = replace(plan, methods=self._with_variants(plan.methods))
         try:
             validate(plan, self.blobs, trusted=True)
         except FileFormatError as error:
@@ -123,6 +135,27 @@ class _Compilation:
                 f"The program would not run: {error}. That is a bug in Pumice; please report it."
             ) from None
         return plan
+
+    def _with_step(
+        self, method: Captured, target: Target, own_states: dict[str, Tensor], notes: list[str]
+    ) -> OptimisedMethod:
+        graph, general = self._optimise(method, Builder(target, self._options, own_states), {})
+        notes += graph.notes
+        length = step_length(graph) if self._options.fuse else None
+        excluded = [{str(symbol): bounds for symbol, bounds in x.box.items()} for x in method.exclusions]
+        if length is not None and {length.name: (1, 1)} not in excluded:
+            with contextlib.suppress(LoweringError):  # The general kernels serve.
+                _, step = self._optimise(method, Builder(target, self._options, own_states), {length.name: 1})
+                return general.with_step(length, step)
+        return general
+
+    def _with_variants(self, assembled: Sequence[Method]) -> tuple[Method, ...]:
+        strides = {method.name: input_strides(method) for method in self._methods}
+        known = {method.name: with_strides(method, strides[method.name]) for method in assembled}
+        return tuple(
+            replace(known[method.name], variants=tuple(known[x.name] for x in method.variants if x.name in known))
+            for method in self._general
+        )
 
     def _optimise(self, method: Captured, builder: Builder, fixed: Mapping[str, int]) -> tuple[Graph, OptimisedMethod]:
         """The method as it was lowered, and as it will run."""
@@ -134,16 +167,15 @@ class _Compilation:
         graph, signature = lower(method, self._constants[method.name], self._states, builder, fixed)
         observe("lowered", graph)
         stages = optimise(graph, signature, target, self._options, partial(has_template, target=target), observe)
-        return graph, OptimisedMethod(signature, stages)
+        return graph, OptimisedMethod(signature, stages, blame=Blame(graph, self._options.keep_fp32))
 
 
 def _warn_of_host_calls(plans: Sequence[Plan], options: Options) -> None:
-    calls = (
-        stage for plan in plans for method in plan.methods for stage in method.stages if isinstance(stage, HostCall)
-    )
+    stages = (stage for plan in plans for method in plan.all_methods for stage in method.stages)
+    calls = {(x.origin, x.reason): x for x in stages if isinstance(x, HostCall)}.values()
     unasked = [x for x in calls if not any(names_operator(choice, x.origin.op) for choice in options.host_ops)]
     if unasked:
         first = unasked[0]
         others = f" So do {len(unasked) - 1} more; program.report() lists them." if len(unasked) > 1 else ""
         message = f"{first.origin.op} at {first.origin.source} {first.reason}, so it runs on the host.{others}"
-        warnings.warn(message, PumiceWarning, stacklevel=5)
+        warnings.warn(message, PumiceWarning, stacklevel=4)

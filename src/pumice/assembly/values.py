@@ -43,7 +43,7 @@ class HostValues:
         for tensor, dim, extent in sorted(extents, key=lambda x: not isinstance(x[2], Symbol)):
             match terms(extent - constant_term(extent)):
                 case [((Symbol() as symbol,), scale)] if symbol not in self.symbols:
-                    high = None if symbol.high == INT32_MAX else symbol.high
+                    high = None if symbol.high in (INT32_MAX, 2**63 - 1) else symbol.high
                     where = (self.number(tensor), dim, scale, constant_term(extent))
                     self.symbols[symbol] = model.Symbol(symbol.name, symbol.low, high, *where)
         return numbers

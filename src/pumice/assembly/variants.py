@@ -1,10 +1,13 @@
 """Two variants of a method as one segment. See `passes.variants`."""
 
 import itertools
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from pumice.assembly.sizes import plan_size
 from pumice.ir.graph import Signature, Tensor
-from pumice.plan.model import Segment
+from pumice.ir.index import Index
+from pumice.plan.model import Method, Segment
 from pumice.plan.sizes import Size, SizeOp
 
 
@@ -16,6 +19,13 @@ def host_pattern(signature: Signature) -> list[object]:
     """Which of a method's values the host supplies, and which are one and the same."""
     tensors = host_tensors(signature)
     return [(tensors.index(x), x.role, x.dtype) for x in tensors]
+
+
+def with_strides(method: Method, strides: Mapping[int, Sequence[Index]]) -> Method:
+    """Requires them of some of its arguments, by number."""
+    required = {method.inputs[number]: tuple(map(plan_size, each)) for number, each in strides.items()}
+    values = (replace(value, strides=required.get(number)) for number, value in enumerate(method.values))
+    return replace(method, values=tuple(values))
 
 
 def either(length: Size, general: Segment, step: Segment) -> Segment:

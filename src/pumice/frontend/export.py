@@ -6,21 +6,27 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
 from pumice.errors import FileFormatError, LoweringError, PumiceWarning
-from pumice.frontend.predictions import corrected_predictions
-from pumice.frontend.recurrent import layers_kept_whole
+from pumice.frontend.tracing import Trace, Tracer
+from pumice.plan.foreign import FileKind, require_kind
+
+
+def traces(source: object, example_inputs: Any, dynamic_shapes: Any) -> dict[str, Trace]:
+    if isinstance(source, torch.nn.Module):
+        return {"forward": _trace(source, example_inputs, dynamic_shapes)}
+    if dynamic_shapes is not None:
+        raise LoweringError("dynamic_shapes needs an nn.Module. This source is already exported, with its own shapes.")
+    return {name: Trace(program) for name, program in _already_exported(source).items()}
 
 
 def exported_programs(source: object, example_inputs: Any, dynamic_shapes: Any) -> dict[str, ExportedProgram]:
-    if isinstance(source, torch.nn.Module):
-        return {"forward": _export(source, example_inputs, dynamic_shapes)}
-    if dynamic_shapes is not None:
-        raise LoweringError("dynamic_shapes needs an nn.Module. This source is already exported, with its own shapes.")
+    return {name: trace.program for name, trace in traces(source, example_inputs, dynamic_shapes).items()}
+
+
+def _already_exported(source: object) -> dict[str, ExportedProgram]:
     if isinstance(source, ExportedProgram):
         return {"forward": source}
     if isinstance(source, str | os.PathLike):
@@ -39,7 +45,7 @@ def exported_programs(source: object, example_inputs: Any, dynamic_shapes: Any) 
     )
 
 
-def _export(module: torch.nn.Module, example_inputs: Any, dynamic_shapes: Any) -> ExportedProgram:
+def _trace(module: torch.nn.Module, example_inputs: Any, dynamic_shapes: Any) -> Trace:
     name = type(module).__name__
     if example_inputs is None:
         raise LoweringError(f"compiling a module needs example inputs, as in pumice.compile({name}(), (x,)).")
@@ -50,36 +56,14 @@ def _export(module: torch.nn.Module, example_inputs: Any, dynamic_shapes: Any) -
             PumiceWarning,
             stacklevel=4,
         )
-    # Fresh copies: export would take two arguments that share memory for one, and may mutate what it is given.
-    examples = pytree.tree_map_only((torch.Tensor, np.ndarray), _fresh, example_inputs)
-    if isinstance(examples, Mapping):
-        args, kwargs = (), dict(examples)
-    else:
-        args, kwargs = tuple(examples) if isinstance(examples, tuple | list) else (examples,), {}
-    try:
-        with layers_kept_whole(), corrected_predictions():
-            return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
-    except Exception as error:
-        raise LoweringError(f"torch.export could not capture {name}. {type(error).__name__}: {error}") from error
-
-
-def _fresh(example: Any) -> torch.Tensor:
-    if isinstance(example, np.ndarray):
-        return torch.from_numpy(np.array(example, example.dtype.newbyteorder("="), order="C"))
-    copy: torch.Tensor = example.detach().clone()
-    return copy
+    return Tracer(module).first(example_inputs, dynamic_shapes)
 
 
 def _read(path: Path) -> dict[str, ExportedProgram]:
-    if not path.is_file():
-        raise FileFormatError(f"{path} is not a file.")
-    if path.suffix.lower() == ".pte":
+    if require_kind(path, FileKind.PT2, FileKind.PTE) is FileKind.PTE:
         from pumice.frontend import pte
 
         return pte.load(path)
-    if path.suffix.lower() != ".pt2":
-        advice = "Open it with pumice.load." if path.suffix == ".pumice" else "Save it with torch.export.save."
-        raise FileFormatError(f"{path} is neither a .pt2 nor a .pte file. {advice}")
     try:
         with path.open("rb") as file:
             return {"forward": torch.export.load(file)}

@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch._subclasses.fake_impls import op_implementations_dict
 
-aten = torch.ops.aten
+from pumice.frontend import private
+from pumice.frontend.operators import aten
 
 
 def _unique(predict: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -35,9 +35,10 @@ _CORRECTIONS: dict[Any, Callable[..., Any]] = {
 
 @contextmanager
 def corrected_predictions() -> Iterator[None]:
-    usual = {op: op_implementations_dict[op] for op in _CORRECTIONS if op in op_implementations_dict}
-    op_implementations_dict.update({op: functools.partial(_CORRECTIONS[op], predict) for op, predict in usual.items()})
+    known = private.fake_implementations
+    usual = {op: known[op] for op in _CORRECTIONS if op in known}
+    known.update({op: functools.partial(_CORRECTIONS[op], predict) for op, predict in usual.items()})
     try:
         yield
     finally:
-        op_implementations_dict.update(usual)
+        known.update(usual)

@@ -1,8 +1,9 @@
 """Checking a call's arguments, and writing back those that the model mutates."""
 
+import math
 import operator
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from pumice.errors import InputError
 from pumice.plan.dtypes import DType
 from pumice.plan.model import HostValue
+from pumice.plan.sizes import evaluate
 from pumice.runtime.arrays import STORAGE, Array, as_tensor, dtype_name, is_torch, to_numpy, to_storage
 from pumice.runtime.tensors import DeviceTensor, on_device, on_host
 from pumice.vulkan.device import Device
@@ -79,6 +81,21 @@ class Argument:
                 "Convert it before uploading it."
             )
         return tensor
+
+    def check_strides(self, given: Any, sizes: Mapping[str, int]) -> None:
+        wanted = tuple(evaluate(stride, sizes) for stride in self.spec.strides or ())
+        if isinstance(given, DeviceTensor):
+            shape, found = given.shape, tuple(math.prod(given.shape[dim + 1 :]) for dim in range(len(given.shape)))
+        else:
+            tensor = as_tensor(given, self.name)
+            shape = tensor.shape
+            found = tensor.stride() if is_torch(tensor) else tuple(x // tensor.itemsize for x in tensor.strides)
+        if all(shape) and any(n > 1 and a != b for n, a, b in zip(shape, found, wanted, strict=True)):
+            raise InputError(
+                f"{self.name} has strides {found}, but the program was compiled for {wanted}, and what the model does "
+                "depends on them: it uses as_strided, or writes where reshape() or contiguous() may or may not have "
+                "copied. Lay the tensor out as the example was, or have the model clone() it first."
+            )
 
     def check_writable(self, given: Any, others: Sequence[tuple["Argument", Any]]) -> None:
         """The model was traced as if this argument shared memory with no other."""

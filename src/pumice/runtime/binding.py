@@ -7,7 +7,7 @@ from pumice.errors import InputError
 from pumice.plan.model import HostValue, Method, Symbol
 from pumice.plan.sizes import evaluate, size_text, symbols_in
 
-_RECOMPILE = "Compile with dynamic_shapes= to take other sizes."
+_RECOMPILE = "To take other sizes, declare them in dynamic_shapes= where the model is exported or compiled."
 
 
 class Binder:
@@ -53,7 +53,7 @@ class Binder:
         found = f"is {extent}" if symbol.dim is None else f"has size {extent} in dimension {symbol.dim}"
         raise InputError(
             f"{self._noun} {self._method.values[symbol.value].name!r} {found}, but the program was compiled for "
-            f"{allowed}. Keep within that, or compile with other bounds in dynamic_shapes=."
+            f"{allowed}. Keep within that, or declare other bounds in dynamic_shapes=."
         )
 
     def _check(self, spec: HostValue, value: Any, sizes: Mapping[str, int]) -> None:

@@ -1,13 +1,15 @@
 """Running one method of a program, from its arguments to its results."""
 
+import contextlib
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from pumice.errors import InputError
 from pumice.plan.dtypes import DType
-from pumice.plan.model import Blob, HostCall, HostValue, Method, Origin, Segment
+from pumice.plan.model import Blob, HostCall, HostValue, Method, Overflow, Segment
 from pumice.plan.sizes import evaluate
 from pumice.plan.steps import shape_of, written_state
 from pumice.runtime.arguments import Argument
@@ -45,7 +47,9 @@ class Runner:
         self._arguments = [Argument(specs[index], engine.device) for index in method.inputs]
         self._constants = [None if spec.blob is None else _constant(spec, blobs[spec.blob]) for spec in specs]
         self._binder = Binder(method, method.inputs, None, "Input")
-        self._known_shapes: dict[tuple[Any, ...], dict[str, int]] = {}
+        self._variants = [Runner(variant, blobs, engine) for variant in method.variants]
+        self._known_shapes: dict[tuple[Any, ...], tuple[Runner | None, dict[str, int]]] = {}
+        self._strided = [at for at, argument in enumerate(self._arguments) if argument.spec.strides is not None]
 
         made = {index for stage in method.stages for index in stage.outputs}
         given = made.union(method.inputs)
@@ -87,17 +91,22 @@ class Runner:
                 signature.append(value.shape)
             elif argument.spec.size is not None:
                 signature.append(value)
-        sizes = self._known_shapes.get(key := tuple(signature))
-        if sizes is None:
-            sizes = self._binder.bind(values, {})
+        known = self._known_shapes.get(key := tuple(signature))
+        if known is None:
+            known = self._bind(values)
             if len(self._known_shapes) >= _KNOWN_SHAPES:
                 self._known_shapes.clear()
-            self._known_shapes[key] = sizes
+            self._known_shapes[key] = known
+        variant, sizes = known
+        if variant:
+            return variant.run(leaves, observer)
+        for at in self._strided:
+            self._arguments[at].check_strides(leaves[at], sizes)
         if method.write_backs:
             self._check_writable(leaves)
         types = set(map(type, leaves))
         resident = DeviceTensor in types
-        overflows: list[Origin] = []
+        overflows: list[Overflow] = []
 
         with engine.lock:
             if engine.closed:
@@ -121,13 +130,29 @@ class Runner:
             warn_of_overflow(overflows[0])
         return results
 
+    def chosen(self, leaves: Sequence[Any]) -> "Runner":
+        """The variant that runs on these arguments, or else this method itself."""
+        accepted = (argument.accept(leaf) for argument, leaf in zip(self._arguments, leaves, strict=True))
+        return self._bind(dict(zip(self.method.inputs, accepted, strict=True)))[0] or self
+
+    def _bind(self, values: Any) -> tuple["Runner | None", dict[str, int]]:
+        """The sizes of the arguments, or the variant that takes them."""
+        try:
+            return None, self._binder.bind(values, {})
+        except InputError:
+            for variant in self._variants:
+                pairs = zip(variant.method.inputs, self.method.inputs, strict=True)
+                with contextlib.suppress(InputError):
+                    return variant, variant._bind({theirs: values[ours] for theirs, ours in pairs})[1]
+            raise
+
     def _run_stages(
         self,
         values: list[Any],
         sizes: dict[str, int],
         resident: bool,
         observer: Observer | None,
-        overflows: list[Origin],
+        overflows: list[Overflow],
     ) -> dict[str, int]:
         recordings = self.engine.recordings
         for number, (plan, host, derived, binder) in enumerate(self._stages):

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import Any, Self, TypeAlias
 
 from pumice.errors import DeviceError, InputError, PumiceError
-from pumice.plan.container import MappedBlobs, read_bundle, write_bundle
+from pumice.plan.container import read_bundle, write_bundle
+from pumice.plan.mapping import MappedBlobs
 from pumice.plan.model import Bundle, Plan
 from pumice.plan.needs import best_plan
 from pumice.runtime.engine import CLOSED, Engine

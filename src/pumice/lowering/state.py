@@ -1,0 +1,110 @@
+"""Which of a program's buffers are state, and which of those are one and the same."""
+
+import itertools
+import warnings
+from collections.abc import Hashable, Mapping, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import fx
+
+from pumice.errors import LoweringError, PumiceWarning
+from pumice.frontend.capture import Captured
+from pumice.ir.graph import Role, Tensor
+from pumice.lowering.value import dtype_of, to_numpy
+
+
+def find_states(methods: Sequence[Captured]) -> dict[fx.Node, Tensor]:
+    """The tensor on the device for each buffer that any method, or variant of one, changes."""
+    traced = [each for method in methods for each in (method, *method.variants)]
+    same = _Sameness(traced)
+    shared: dict[Hashable, Tensor] = {}
+    for method in traced:
+        for name, data in map(method.stored.__getitem__, method.mutated_buffers):
+            real = torch.view_as_real(data) if data.is_complex() else data
+            fresh = Tensor(name, tuple(real.shape), dtype_of(real.dtype), Role.STATE, to_numpy(real))
+            shared.setdefault(same.key(name, data), fresh)
+    if not shared:
+        return {}
+    keys = {node: same.key(*held) for method in traced for node, held in method.stored.items()}
+    states = {node: shared[key] for node, key in keys.items() if key in shared}
+    for method in traced:
+        _refuse_aliases(method, states)
+    _warn_of_namesakes(methods, states)
+    return states
+
+
+class _Sameness:
+    """Two buffers are one if they are the same memory.
+
+    Copies, as from files, cannot show that. They are one if they have the same name and values, and so have the other
+    tensors that both methods name.
+    """
+
+    def __init__(self, methods: Sequence[Captured]) -> None:
+        self._earlier: dict[Hashable, Hashable] = {}
+        for first, second in itertools.combinations(methods, 2):
+            if (first.is_copy or second.is_copy) and any(method.mutated_buffers for method in methods):
+                pairs = [(name, a, b) for name, a, b in _namesakes(first, second) if _is_plain(a) and _is_plain(b)]
+                if all(np.array_equal(_bytes(a), _bytes(b)) for _, a, b in pairs):
+                    for name, a, b in pairs:
+                        if (old := self.key(name, a)) != (new := self.key(name, b)):
+                            self._earlier[new] = old
+
+    def key(self, name: str, data: torch.Tensor) -> Hashable:
+        place = (data.data_ptr(), data.stride()) if _is_plain(data) else name
+        key: Hashable = place, data.shape, data.dtype
+        while key in self._earlier:
+            key = self._earlier[key]
+        return key
+
+
+def _is_plain(data: torch.Tensor) -> bool:
+    return type(data) is torch.Tensor and data.layout is torch.strided and data.numel() > 0
+
+
+def _namesakes(first: Captured, second: Captured) -> list[tuple[str, torch.Tensor, torch.Tensor]]:
+    """Export numbers the tensors that `forward` makes, so their names mean nothing."""
+    ours, theirs = (dict(method.stored.values()) for method in (first, second))
+    common = (name for name in ours if name in theirs and "lifted_tensor" not in name)
+    pairs = ((name, ours[name], theirs[name]) for name in common)
+    return [(name, a, b) for name, a, b in pairs if (a.shape, a.dtype) == (b.shape, b.dtype)]
+
+
+def _refuse_aliases(method: Captured, states: Mapping[fx.Node, Tensor]) -> None:
+    """Export traces each name as a tensor of its own, so a write by one would not show through the other."""
+    used = ((node, *held) for node, held in method.stored.items() if node.users)
+    memory = {node: (name, _bytes(data)) for node, name, data in used if _is_plain(data)}
+    written = {states[node]: node for node in method.mutated_buffers}
+    for state in dict.fromkeys(states.values()):
+        for node, (name, data) in memory.items():
+            if states.get(node) is state:
+                clashes = written.get(state, node) is not node
+            else:
+                clashes = np.shares_memory(data, state.data)
+            if clashes:
+                raise LoweringError(
+                    f"{name} shares memory with {state.name}, which the model changes. Keep one buffer, and take "
+                    "views of it in forward."
+                )
+
+
+def _bytes(data: torch.Tensor) -> NDArray[np.uint8]:
+    """Its memory, whatever its dtype."""
+    size = data.element_size()
+    flat = torch.empty(0, dtype=torch.uint8).set_(data.untyped_storage())
+    strides = [stride * size for stride in data.stride()]
+    return flat.as_strided((*data.shape, size), (*strides, 1), data.storage_offset() * size).numpy()
+
+
+def _warn_of_namesakes(methods: Sequence[Captured], states: Mapping[fx.Node, Tensor]) -> None:
+    for first, second in itertools.combinations(methods, 2):
+        ours, theirs = ({name: states.get(node) for node, (name, _) in x.stored.items()} for x in (first, second))
+        if apart := [name for name, _, _ in _namesakes(first, second) if ours[name] is not theirs[name]]:
+            warnings.warn(
+                f"The methods {first.name!r} and {second.name!r} each keep their own {apart[0]}, since they come from "
+                "different modules. To share it, export both from one module.",
+                PumiceWarning,
+                stacklevel=5,
+            )
