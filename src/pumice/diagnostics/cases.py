@@ -12,6 +12,8 @@ from torch.utils import _pytree as pytree
 import pumice
 from pumice.diagnostics.compare import compare, tolerance_for
 from pumice.diagnostics.selftest import Outcome
+from pumice.diagnostics.subgroups import width_fault
+from pumice.vulkan import Device, open_device
 
 _REPLAYS = 3
 
@@ -22,6 +24,7 @@ class Case:
 
     make: Callable[[], tuple[Any, ...]]
     options: Mapping[str, Any] = field(default_factory=dict)
+    probe: Callable[[Device], str] | None = None  # Finds a fault in the device itself.
 
 
 def _special_values(x: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -70,6 +73,10 @@ CASES = {
     "integers": Case(lambda: (_integers, torch.randint(-(2**40), 2**40, (99,)), torch.arange(-98, 100, 2) + 1)),
     "half and bfloat16": Case(lambda: (lambda x: (x.half() * 2, x.bfloat16() + 1), randn(33, 7))),
     "reductions": Case(lambda: (lambda x: (x.sum(0), x.amax(1), x.argmax(1), x.square().mean()), randn(70, 3000))),
+    # Whole numbers, which teams as wide as a workgroup sum exactly.
+    "subgroup width": Case(
+        lambda: (lambda x: (x.sum(1), x.amax(1)), torch.arange(3072.0).view(3, 1024)), probe=width_fault
+    ),
     "norm and softmax": Case(lambda: (nn.Sequential(nn.LayerNorm(384), nn.Softmax(-1)), randn(50, 384))),
     "scan and sort": Case(lambda: (lambda x: (x.cumsum(1), *x.sort(1), *x.topk(5)), randn(5, 300))),
     "gather and scatter": Case(lambda: (_look_up, randn(50, 24), torch.randint(0, 50, (200,)))),
@@ -80,6 +87,7 @@ CASES = {
         for name in ("matrix product", "matrix-vector product")
         for bits in ("int8", "int4")
     },
+    "long recurrence": Case(lambda: (nn.LSTM(4, 16), randn(3000, 2, 4))),
     "textures": Case(_TEMPLATES["convolution"], {"storage": "texture"}),
 }
 
@@ -97,6 +105,8 @@ class _Function(torch.nn.Module):
 def run_case(name: str, device: str | None) -> Outcome:
     torch.manual_seed(0)
     case = CASES[name]
+    if case.probe and (fault := case.probe(open_device(device))):
+        return Outcome(name, fault)
     function, *inputs = case.make()
     model = _Function(function).eval()
     tolerance = tolerance_for(case.options.get("precision", "fp32"), case.options.get("quantize"))

@@ -14,12 +14,21 @@ _SECONDS = 120  # For one case, the start of a process included.
 
 
 @dataclass(frozen=True)
+class Speed:
+    sizes: str
+    seconds: float
+    bytes: int  # The least that it must read and write.
+    flops: int
+
+
+@dataclass(frozen=True)
 class Outcome:
     name: str
     fault: str = ""
     error: float | None = None  # Relative to the norm of PyTorch's result.
     features: tuple[str, ...] = ()  # What its kernels used.
     cure: str | None = None  # A value of PUMICE_DISABLE under which it passes.
+    speed: Speed | None = None
 
 
 def _serve(connection: Connection, run: Callable[[str, str | None], Outcome]) -> None:
@@ -84,3 +93,9 @@ def selftest(names: Sequence[str], run: Callable[[str, str | None], Outcome], de
                         switches = fewer
                 outcome = replace(outcome, cure=",".join(filter(None, [already, *switches])) or None)
             yield outcome
+
+
+def each_apart(names: Sequence[str], run: Callable[[str, str | None], Outcome], device: str | None) -> list[Outcome]:
+    """As `selftest`, without looking for cures."""
+    with contextlib.closing(_Sandbox(run)) as sandbox:
+        return [sandbox.run(name, device, os.environ.get("PUMICE_DISABLE", "")) for name in names]
