@@ -7,6 +7,7 @@
 #include <string.h>
 #include <sys/stat.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "npy.h"
 #include "pumice.h"
@@ -15,6 +16,8 @@ enum { USAGE_ERROR = 64, MAX_PATH_BYTES = 4096 };
 
 static const char USAGE[] =
     "usage: pumice-run MODEL.pumice [INPUT.npy ...] [options] [--then [INPUT.npy ...] [options]] ...\n"
+    "\n"
+    "Inputs go in order, or by name as NAME=INPUT.npy.\n"
     "\n"
     "For each call:\n"
     "  -o, --output DIR  write DIR/out0.npy, DIR/out1.npy, ...\n"
@@ -102,16 +105,62 @@ static int parse(int argc, char **argv, command *c, const char **paths)
     return c->model ? 0 : complain(USAGE_ERROR, "no model was named.\n%s", USAGE);
 }
 
-static int read_inputs(const pumice_program *program, const request *r, pumice_tensor *inputs)
+/* The number of the input whose name is the first `length` bytes of `text`, or SIZE_MAX. */
+static size_t input_named(const pumice_program *program, const request *r, const char *text, size_t length)
+{
+    const char *name;
+    for (size_t i = 0; (name = pumice_input(program, r->method, i, NULL)); i++)
+        if (strlen(name) == length && !strncmp(name, text, length))
+            return i;
+    return SIZE_MAX;
+}
+
+static void warn_of_a_slip(const pumice_program *program, const request *r, const char *path, size_t place)
+{
+    const char *stem = strrchr(path, '/') ? strrchr(path, '/') + 1 : path, *dot = strrchr(stem, '.');
+    const char *name = pumice_input(program, r->method, place, NULL);
+    size_t namesake = input_named(program, r, stem, dot ? (size_t)(dot - stem) : strlen(stem));
+    if (name && namesake != SIZE_MAX && namesake != place)
+        complain(0,
+                 "warning: files are taken in the order given, so %s goes to '%s'. Write NAME=FILE to choose by name.",
+                 path, name);
+}
+
+/* Gives each input its file: those that are named first, and then the rest in order. */
+static int place_inputs(const pumice_program *program, const request *r, const char **paths)
+{
+    for (int pass = 0; pass < 2; pass++) {
+        for (size_t i = 0, next = 0; i < r->input_count; i++) {
+            const char *word = r->paths[i], *equals = access(word, F_OK) ? strchr(word, '=') : NULL;
+            if (equals && pass == 0) {
+                size_t place = input_named(program, r, word, (size_t)(equals - word));
+                if (place == SIZE_MAX)
+                    return complain(PUMICE_INPUT_ERROR,
+                                    "%s is no file, and names no input. `pumice inspect` lists them.", word);
+                if (place >= r->input_count || paths[place])
+                    return complain(PUMICE_INPUT_ERROR,
+                                    "%s names an input twice, or another is missing. Give each once.", word);
+                paths[place] = equals + 1;
+            } else if (!equals && pass == 1) {
+                while (paths[next])
+                    next++;
+                warn_of_a_slip(program, r, paths[next] = word, next);
+            }
+        }
+    }
+    return 0;
+}
+
+static int read_inputs(const pumice_program *program, const request *r, const char **paths, pumice_tensor *inputs)
 {
     for (size_t i = 0; i < r->input_count; i++) {
-        const char *problem = npy_read(r->paths[i], &inputs[i]);
+        const char *problem = npy_read(paths[i], &inputs[i]);
         if (problem)
-            return complain(PUMICE_INPUT_ERROR, "cannot read %s: %s.", r->paths[i], problem);
+            return complain(PUMICE_INPUT_ERROR, "cannot read %s: %s.", paths[i], problem);
         pumice_tensor wanted;
         pumice_dtype given = inputs[i].dtype;
         if (pumice_input(program, r->method, i, &wanted) && npy_convert(&inputs[i], wanted.dtype))
-            complain(0, "converted %s from %s to %s.", r->paths[i], pumice_dtype_name(given),
+            complain(0, "converted %s from %s to %s.", paths[i], pumice_dtype_name(given),
                      pumice_dtype_name(wanted.dtype));
     }
     return 0;
@@ -204,13 +253,15 @@ static int make_calls(pumice_program *program, const request *r, const pumice_te
 static int serve(pumice_program *program, const request *r)
 {
     pumice_tensor *inputs = calloc(r->input_count + 1, sizeof *inputs);
-    if (!inputs)
-        return complain(PUMICE_DEVICE_ERROR, "%s.", strerror(errno));
-    int status = read_inputs(program, r, inputs);
+    const char **paths = calloc(r->input_count + 1, sizeof *paths);
+    int status = inputs && paths ? place_inputs(program, r, paths) : complain(PUMICE_DEVICE_ERROR, "out of memory.");
+    if (!status)
+        status = read_inputs(program, r, paths, inputs);
     if (!status)
         status = make_calls(program, r, inputs);
-    for (size_t i = 0; i < r->input_count; i++)
+    for (size_t i = 0; inputs && i < r->input_count; i++)
         free(inputs[i].data);
+    free(paths);
     free(inputs);
     return status;
 }

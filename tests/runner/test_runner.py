@@ -21,6 +21,7 @@ from tests.plan.test_container import assign, places, rewrite
 from tests.runner.conftest import DEVICE_ERROR, FILE_ERROR, INPUT_ERROR, UNSUPPORTED, USAGE_ERROR, build
 from tests.runtime import plans
 from tests.support import as_module, require
+from tests.test_desktop import example
 
 ONES = np.ones(8, np.float32)
 
@@ -134,6 +135,26 @@ def test_a_program_outlives_its_file(run):
     (run.folder / "out0.npy").symlink_to(run.model)
     run(ONES, "-o", ".", "--then", ONES * 0, "--reset", "-o", "o")
     np.testing.assert_array_equal([np.load(run.model), *run.outputs("o")], [plans.TABLE + 2, plans.TABLE])
+
+
+@pytest.mark.matrix
+def test_both_runtimes_choose_the_same_plan_of_a_desktop_file(run):
+    model, ids, options = example("fp16")
+    program = pumice.compile(model, (ids,), targets=["desktop"], **options)
+    run.agrees_with(program, (ids.numpy(),))
+    assert f"(plan for {program.plan.target.name})" in run(ids.numpy(), "--time", "1").printed
+
+
+def test_inputs_go_in_order_or_by_name(run):
+    write_bundle(plans.bundle(plans.twice_plus()), run.model)
+    np.save(run.folder / "x.npy", ONES), np.save(run.folder / "y.npy", ONES * 10)
+    for words, result in (("x.npy y.npy", 12), ("y=y.npy x.npy", 12), ("y=x.npy x=y.npy", 21), ("y.npy x.npy", 21)):
+        assert run(*words.split(), "-o", "o").outputs("o")[0].tolist() == [result] * 8
+        assert (
+            ("y.npy goes to 'x'. Write NAME=FILE" in run.printed) == ("warning" in run.printed) == (words[:2] == "y.")
+        )
+    for words, message in (("z=x.npy y.npy", "names no input"), ("x=x.npy x=y.npy", "twice"), ("y=y.npy", "missing")):
+        assert message in run(*words.split(), status=INPUT_ERROR).printed
 
 
 def test_a_model_that_needs_other_strides_is_refused(run):
