@@ -144,7 +144,6 @@ class Dispatch:
     flops: Size = 0
     work: Size | None = None  # The flops of a product that would take as long. Without it, a runtime guesses.
     loops: tuple[Loop, ...] = ()  # Nested, outermost first. Each round after the first waits behind a barrier.
-    steps_at_once: int = field(default=0, compare=False)
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ def piece_flops(device: Device) -> int:
         raise DeviceError(f"PUMICE_SPLIT is {setting!r}. Set it to a positive whole number, such as 8, or unset it.")
     target = device.target
     strong = not device.unified or target.family == "apple"
-    for_each_core = 10**9 if target.software else 10**10 if strong else 25 * 10**8
+    for_each_core = 25 * 10**7 if target.software else 10**10 if strong else 25 * 10**8
     return max(target.cores * for_each_core // int(setting), 1)
 
 
