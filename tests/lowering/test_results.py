@@ -44,6 +44,7 @@ NORMS = {
     "rms": lambda x, w: aten._fused_rms_norm(x, [6], w, 1e-5),
 }
 OTHERS = {
+    "log sigmoid": lambda x, w: aten.log_sigmoid_forward(x),
     "no dropout": lambda x, w: aten.native_dropout(x, 0.5, False),
     "rrelu in eval": lambda x, w: aten.rrelu_with_noise_functional(x, x * 2, 0.1, 0.3, False),
     "fake quantization": lambda x, w: aten.fake_quantize_per_tensor_affine_cachemask(x, 0.1, 0, -8, 7),

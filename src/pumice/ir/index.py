@@ -54,6 +54,11 @@ class Expr:
         """Whether the host can work it out from the dynamic sizes alone."""
         return not self.free and not self.lookups
 
+    @cached_property
+    def symbols(self) -> frozenset[Symbol]:
+        """The dynamic sizes in its arithmetic, and in the extents of its variables."""
+        return frozenset().union(*map(symbols, self.operands))
+
     def __add__(self, other: Index) -> Index:
         if not isinstance(other, int | Expr):
             return NotImplemented
@@ -125,6 +130,10 @@ class Symbol(Atom, metaclass=Interned):
     high: int
     hint: int
 
+    @cached_property
+    def symbols(self) -> frozenset[Symbol]:
+        return frozenset((self,))
+
     def __repr__(self) -> str:
         return self.name
 
@@ -136,6 +145,10 @@ class Var(Atom):
         self.extent, self.name = extent, name
         self.rank = (next(_serials), "")
         self.free = frozenset((self,))
+
+    @cached_property
+    def symbols(self) -> frozenset[Symbol]:
+        return symbols(self.extent)
 
     def __repr__(self) -> str:
         return f"{self.name}{self.rank[0]}"
@@ -242,6 +255,10 @@ def product(factors: Iterable[Index]) -> Index:
 
 def free(index: Index) -> Free:
     return frozenset() if isinstance(index, int) else index.free
+
+
+def symbols(index: Index) -> frozenset[Symbol]:
+    return frozenset() if isinstance(index, int) else index.symbols
 
 
 def is_size(index: Index) -> bool:

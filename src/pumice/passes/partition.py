@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from pumice.ir.graph import Check, Graph, HostCall, HostForm, Node, Role, Tensor, define
-from pumice.ir.index import Expr, Index, Symbol, Var, variables
-from pumice.ir.scalar import Fold, Reduce, walk
+from pumice.ir.index import Index, Symbol, symbols, variables
+from pumice.ir.scalar import Fold, Reduce
 from pumice.passes.in_place import replace_tensors
 
 
@@ -71,21 +71,13 @@ def _turns(graph: Graph, given: tuple[Tensor, ...]) -> dict[Node, int]:
 def _host_symbols(tensor: Tensor) -> Iterator[Symbol]:
     size = tensor.host.size if tensor.host else None
     for index in tensor.shape if size is None else (size,):
-        yield from _symbols_in(index)
+        yield from symbols(index)
 
 
 def _symbols(node: Node) -> set[Symbol]:
     indices: list[Index] = [*node.axes, *(i for store in node.stores for i in store.index)]
     indices += [node.bound] if isinstance(node, Check) else []
-    for step in walk(*node.expressions):
+    for step in node.steps:
         indices += (*step.indices, step.var) if isinstance(step, Reduce | Fold) else step.indices
     touched = node.reads if isinstance(node, HostCall) else node.reads + node.writes
-    return {x for index in indices for x in _symbols_in(index)} | {x for t in touched for x in _host_symbols(t)}
-
-
-def _symbols_in(index: Index) -> Iterator[Symbol]:
-    if isinstance(index, Symbol):
-        yield index
-    elif isinstance(index, Expr):
-        for operand in (index.extent,) if isinstance(index, Var) else index.operands:
-            yield from _symbols_in(operand)
+    return {x for index in indices for x in symbols(index)} | {x for t in touched for x in _host_symbols(t)}

@@ -8,7 +8,7 @@ from pumice.ir.graph import RESULT, Graph, Loops, MatMul, Node, Store, Tensor
 from pumice.ir.index import Var, product
 from pumice.ir.ranges import interval, typical
 from pumice.ir.rewrite import Rewriter, substitute
-from pumice.ir.scalar import Reduce, Scalar, walk
+from pumice.ir.scalar import Reduce, Scalar
 from pumice.plan.dtypes import DType
 from pumice.plan.target import Target
 
@@ -39,7 +39,7 @@ def split_long_reductions(graph: Graph, target: Target) -> Graph:
 
 def _split(node: Loops, target: Target) -> Iterator[Node]:
     totals: dict[Scalar, Scalar] = {}
-    for reduction in walk(*node.expressions):
+    for reduction in node.steps:
         if not isinstance(reduction, Reduce) or not reduction.free <= set(node.axes):
             continue
         reduction, original = Rewriter(totals)(reduction), reduction

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from pumice.ir.graph import Attention, Check, Graph, Loops, Node, Role, Tensor
-from pumice.ir.index import Expr, Index, Symbol, Var, free
+from pumice.ir.index import Index, Var, free
 from pumice.ir.ranges import evaluate, typical
 from pumice.ir.rewrite import Rewriter
 from pumice.ir.scalar import Apply, Fold, Load, Reduce, Scalar, loads, walk
@@ -214,15 +214,7 @@ def _fits_as_row(definition: _Definition, uses: list[_Use], target: Target) -> b
 
 def _planned(size: Index) -> int:
     """The value where each dynamic size is typical. Counts are compared here, so a product's must be the product."""
-    return size if isinstance(size, int) else evaluate(size, {x: typical(x) for x in _symbols(size)})
-
-
-def _symbols(size: Index) -> Iterator[Symbol]:
-    if isinstance(size, Symbol):
-        yield size
-    elif isinstance(size, Expr):
-        for operand in size.operands:
-            yield from _symbols(operand)
+    return size if isinstance(size, int) else evaluate(size, {x: typical(x) for x in size.symbols})
 
 
 def _length(loop: Reduce | Fold) -> int:
