@@ -25,13 +25,14 @@ from pumice.ir.graph import (
     Role,
     Softmax,
     Stage,
+    Store,
     Tensor,
 )
 from pumice.ir.index import Index, Var, free, is_size
 from pumice.ir.ranges import hint
 from pumice.ir.recurrence import FED_BACK, STATE, Recurrence
 from pumice.ir.rewrite import substitute
-from pumice.ir.scalar import Placeholder, Scalar, loads
+from pumice.ir.scalar import Load, Placeholder, Scalar, loads
 from pumice.plan.dtypes import DType
 from pumice.plan.target import Limits
 
@@ -78,7 +79,7 @@ def _scopes(node: Node) -> Iterator[str]:
             yield f"has {set(stray)} in its store to {store.tensor}"
 
 
-def _in_scope(node: Node) -> tuple[dict[str, tuple[Var | Placeholder, ...]], tuple[Placeholder, ...]]:
+def _in_scope(node: Node) -> tuple[dict[str, tuple[object, ...]], tuple[Placeholder, ...]]:
     """For each field; and for the stores, beside the axes."""
     match node:
         case MatMul(axes=(batch, m, n), k=k):
@@ -97,7 +98,8 @@ def _in_scope(node: Node) -> tuple[dict[str, tuple[Var | Placeholder, ...]], tup
 @_of_each_node
 def _ranks(node: Node) -> Iterator[str]:
     """An access has an index for each dimension."""
-    for access in (*node.loads, *node.stores):
+    accesses: list[Load | Store] = [*node.loads, *node.stores]
+    for access in accesses:
         if len(access.index) != len(access.tensor.shape):
             yield f"has {len(access.index)} indices for {access.tensor}, of shape {access.tensor.shape}"
 

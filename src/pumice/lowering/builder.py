@@ -72,8 +72,9 @@ class Builder:
     def temporary(self, shape: Sequence[Index], dtype: DType) -> Tensor:
         return Tensor(f"t{len(self.nodes)}", tuple(shape), dtype, origin=self.origin)
 
-    def add(self, kind: type[Node], *, exact: bool = False, **fields: Any) -> None:
-        self.nodes.append(kind(origins=(self.origin,), exact=exact or self.keep_fp32, **fields))
+    def add(self, kind: type[Node], **fields: Any) -> None:
+        exact = fields.pop("exact", False) or self.keep_fp32
+        self.nodes.append(kind(origins=(self.origin,), exact=exact, **fields))
 
 
 def current() -> Builder:

@@ -47,5 +47,5 @@ def multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int = _MEAN) ->
     is_target = ((labels[:, :, None] == torch.arange(classes)) & listed[:, :, None]).any(1)
     margins = 1 - rows.gather(1, labels * listed)[:, :, None] + rows[:, None]
     counted = listed[:, :, None] & ~is_target[:, None] & (margins > 0)
-    losses = torch.where(counted, margins, 0).sum((1, 2)) / classes
+    losses: Tensor = torch.where(counted, margins, 0).sum((1, 2)) / classes
     return losses.mean() if reduction == _MEAN else losses.sum() if reduction == _SUM or x.dim() < 2 else losses

@@ -29,7 +29,7 @@ from pumice.passes.prune import prune
 from pumice.passes.reductions import reduce_thin_products, split_long_reductions
 from pumice.passes.repeats import share_definitions
 from pumice.passes.split_keys import split_long_keys
-from pumice.plan.target import Limits, Target
+from pumice.plan.target import Target
 
 Pass = Callable[[Graph], Graph]
 
@@ -102,12 +102,12 @@ def optimise(
     return [run(x, segment_passes(target, options), "partition") if isinstance(x, Graph) else x for x in stages]
 
 
-def optimise_together(segments: list[Graph], options: Options, target: Target | None = None) -> list[Graph]:
+def optimise_together(segments: list[Graph], options: Options, target: Target) -> list[Graph]:
     """What depends on all of a program's methods, and then the one check that every compilation gets."""
     segments = store_state_as_half(segments) if options.precision == "fp16" else segments
     try:
         for segment in segments:
-            verify(segment, target.limits if target else Limits(buffer_range=1 << 62))
+            verify(segment, target.limits)
     except InvalidGraph as error:
         raise LoweringError(
             f"The program could give wrong results: {error}. That is a bug in Pumice; please report it."

@@ -28,15 +28,22 @@ _GRAIN = 64  # A part is a whole number of a kernel's steps.
 def split_deep_products(graph: Graph, target: Target) -> Graph:
     if target.software:
         return graph
-    products = (node for node in graph.nodes if isinstance(node, MatMul))
-    splits = {node: split for node in products if (split := _split(node, target, _LONGER_NORM))}
+    splits: dict[Node, tuple[MatMul, Loops]] = {
+        node: split for node in graph.nodes if (split := _split(node, target, _LONGER_NORM))
+    }
     fuser = Fuser(graph.with_nodes(x for node in graph.nodes for x in splits.get(node, (node,))), target)
+
+    def joins(sums: Loops) -> bool:
+        readers = fuser.readers(sums.writes[0])
+        # Only a node of the given graph: a norm takes one product's parts, and other sums may yet be taken back.
+        if not readers or readers[0] not in graph.order or not isinstance(readers[0], Loops):
+            return False
+        joined = _joined(sums, readers[0], kept=len(readers) > 1)
+        return joined is not None and fuser.fuse(joined, readers[0], [sums])
+
     replaced: dict[Node, tuple[Node, ...]] = {}
     for node, (partial, sums) in splits.items():
-        reader, *others = fuser.readers(sums.writes[0]) or [None]
-        # A norm takes the parts of one product, and sums that may yet be taken back take none.
-        joined = reader in graph.order and isinstance(reader, Loops) and _joined(sums, reader, kept=bool(others))
-        if not (reader and joined and fuser.fuse(joined, reader, [sums])):
+        if not joins(sums):
             alone = _split(node, target, 1)
             replaced |= {partial: alone if alone and fits_bindings(alone[1], target) else (node,), sums: ()}
     return graph.with_nodes(x for node in fuser.graph.nodes for x in replaced.get(node, (node,)))
@@ -62,9 +69,9 @@ def _parts(node: MatMul, target: Target, dispatches: float) -> int:
     return min((1, *(x for x in choices if 4 * x * batch * m * n <= target.limits.buffer_range)), key=cost)
 
 
-def _split(node: MatMul, target: Target, dispatches: float) -> tuple[MatMul, Loops] | None:
+def _split(node: Node, target: Target, dispatches: float) -> tuple[MatMul, Loops] | None:
     """The product in parts and their sums, if that pays where the sums cost so many dispatches."""
-    if (parts := _parts(node, target, dispatches)) == 1:
+    if not isinstance(node, MatMul) or (parts := _parts(node, target, dispatches)) == 1:
         return None
     batch, m, n = node.axes
     extents = [axis.extent for axis in node.axes]
