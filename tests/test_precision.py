@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import pumice
+from pumice.kernels.slang import SHADERS
 from tests.targets import bare, shrunken
 
 pytestmark = pytest.mark.filterwarnings("error:.*too large for float16")
@@ -106,6 +107,17 @@ def test_overflows(name):
     assert error(pumice.compile(model, (x,), precision="fp16", keep_fp32=cure)(size * x), model(size * x)) < 1e-2
 
 
+@pytest.mark.matrix
+@pytest.mark.parametrize("large", ["query", "key", "value"])
+def test_attention_on_matrix_units_tests_its_operands(large):
+    model = Net(lambda m, *operands: F.scaled_dot_product_attention(*operands))
+    operands = {name: torch.randn(1, 2, 37, 16) for name in ("query", "key", "value")}
+    program = pumice.compile(model, tuple(operands.values()), precision="fp16")
+    assert error(program(*operands.values()), model(*operands.values())) < 5e-3
+    operands[large][0, 1, 36, 15] = 7e4
+    assert overflow_of(program, *operands.values())[1] == ["aten.scaled_dot_product_attention.default"]
+
+
 def test_halves_are_the_nearest_and_end_at_65520():
     ties = torch.arange(1, 0x7BFF, 29, dtype=torch.int16)
     ties = (ties.view(torch.float16).float() + (ties + 1).view(torch.float16).float()) / 2
@@ -124,6 +136,11 @@ def test_like_layers_share_a_kernel_and_the_first_overflow_is_named():
     program = pumice.compile(model.eval(), (x,), precision="fp16")
     assert len(program.plan.kernels) == 3
     assert overflow_of(program, 2e3 * x)[1][0] == "2"
+
+
+def test_every_skeleton_reports():
+    texts = {path.name: path.read_text() for path in SHADERS.glob("*.slang")}
+    assert [name for name, text in texts.items() if ("void main" in text) != ("report_overflows();" in text)] == []
 
 
 def test_torch_compile_warns_too():

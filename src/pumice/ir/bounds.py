@@ -92,28 +92,28 @@ def _of_step(step: Scalar, found: dict[Scalar, Bounds]) -> Bounds:
     if is_packed_level(step):
         return Bounds(-LARGEST_LEVEL, LARGEST_LEVEL)
     op, arguments = as_extremum(step)
-    match op, *(found[x] for x in arguments):
-        case "cast", x:
+    match op, [found[x] for x in arguments]:
+        case "cast", [x]:
             return x
-        case "select", _, a, b:
+        case "select", [_, a, b]:
             return Bounds(min(a.low, b.low), max(a.high, b.high))
-        case "min", a, b:
+        case "min", [a, b]:
             return Bounds(*map(min, a, b))
-        case "max", a, b:
+        case "max", [a, b]:
             return Bounds(*map(max, a, b))
-        case "neg", x:
+        case "neg", [x]:
             return Bounds(-x.high, -x.low)
-        case "abs", x:
+        case "abs", [x]:
             return Bounds(0, x.peak)
-        case "add", a, b:
+        case "add", [a, b]:
             return Bounds(*map(operator.add, a, b))
-        case "sub", a, b:
+        case "sub", [a, b]:
             return Bounds(a.low - b.high, a.high - b.low)
-        case "mul", a, b:
+        case "mul", [a, b]:
             return _product(a, b)
-        case "mad", a, b, c:
+        case "mad", [a, b, c]:
             return Bounds(*map(operator.add, _product(a, b), c))
-        case "div" | "fast_div", a, b if b.low > 0 and step.dtype.is_float:
+        case "div" | "fast_div", [a, b] if b.low > 0 and step.dtype.is_float:
             return _product(a, Bounds(1 / b.high, 1 / b.low))
     return _WHATEVER_THE_ARGUMENT.get(op, ANY)
 

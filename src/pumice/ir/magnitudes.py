@@ -74,30 +74,30 @@ class Magnitudes:
 def _of_operation(step: Apply, found: dict[Scalar, float]) -> float:
     op, arguments = as_extremum(step)
     sizes = [found[x] for x in arguments]
-    match op, *arguments:
+    match op, arguments:
         case _ if is_packed_level(step):
             return PACKED_LEVEL
-        case ("min" | "max", x, Const() as limit) | ("min" | "max", Const() as limit, x):
+        case ("min" | "max", [x, Const() as limit] | [Const() as limit, x]):
             raises = (limit.value > 0) == (op == "max")
             return max(sizes) if raises else found[x]
-        case "pow", _, Const() as power if sizes[0] and abs(power.value * math.log(sizes[0])) < math.log(_FARTHEST):
-            return float(sizes[0] ** power.value)
-    match op, *sizes:
-        case "select", _, a, b:
+        case ("pow", [_, Const() as power]) if sizes[0]:
+            return math.exp(min(power.value * math.log(sizes[0]), math.log(_FARTHEST)))
+    match op, sizes:
+        case "select", [_, a, b]:
             return max(a, b)
-        case "mul", a, b:
+        case "mul", [a, b]:
             return a * b
-        case "mad", a, b, c:
+        case "mad", [a, b, c]:
             return max(a * b, c)
-        case "div" | "fast_div", a, b:
+        case "div" | "fast_div", [a, b]:
             return a / b if b else 1.0
-        case "sqrt", x:
+        case "sqrt", [x]:
             return math.sqrt(x)
-        case "rsqrt", x:
+        case "rsqrt", [x]:
             return 1 / math.sqrt(x) if x else 1.0
-        case "exp" | "fast_exp" | "pow", x, *_:
+        case "exp" | "fast_exp" | "pow", [x, *_]:
             return max(x, 1.0)
-        case "log" | "log2" | "log10" | "cos" | "normal_cdf" | "atan2" | "bitcast", *_:
+        case "log" | "log2" | "log10" | "cos" | "normal_cdf" | "atan2" | "bitcast", _:
             return 1.0
     return max(sizes)
 

@@ -10,14 +10,14 @@ from pumice.ir.index import Index
 from pumice.kernels.launch import FIRST_SITE, Site
 from pumice.kernels.storage import Storage
 from pumice.plan.target import Target
-from pumice.vulkan.quirks import NVIDIA
+from pumice.plan.families import NVIDIA
 
 
 class Narrowing:
     def __init__(self, node: Node, target: Target, storage: Storage, push: Callable[[Index], str]) -> None:
         self._storage, self._push = storage, push
         self._shares_status = node.reports
-        self._rounds = target.vendor_id != NVIDIA  # Its own conversion rounds to nearest even.
+        self._rounds = (target.vendors or (target.vendor_id,)) != (NVIDIA,)  # Its conversion already does.
         # An infinity in a cache would outlive the call, and make NaN of a later one that gives it no weight.
         self._saturates = any(x.role is Role.STATE for x in node.writes)
         self._sites: list[Site] = []
