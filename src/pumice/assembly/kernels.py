@@ -22,7 +22,7 @@ def compile_kernels(
     kernels = []
     for launch, module in zip(launches, compile_all([x.source for x in launches], version), strict=True):
         if target.has(Feature.FLOAT_CONTROLS):
-            module = spirv.preserve_special_values(module)
+            module = spirv.preserve_special_values(module, in_doubles=target.has(Feature.FLOAT64_CONTROLS))
         features, shared = spirv.required_features(module), spirv.shared_bytes(module)
         if missing := sorted(feature.value for feature in features - target.features):
             raise LoweringError(

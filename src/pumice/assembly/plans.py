@@ -2,10 +2,12 @@
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from pumice.assembly.blocks import Blocks, WeightImages
 from pumice.assembly.kernels import compile_kernels
 from pumice.assembly.overflows import Blame
+from pumice.assembly.pieces import Variant, by_tile_size, variants
 from pumice.assembly.resuming import in_runs
 from pumice.assembly.sizes import plan_size
 from pumice.assembly.values import HostValues
@@ -16,7 +18,7 @@ from pumice.errors import LoweringError
 from pumice.ir.graph import Check, Condition, Graph, HostCall, Node, Role, Signature, Tensor
 from pumice.ir.index import INT32_MAX, Symbol
 from pumice.ir.ranges import interval, known_le
-from pumice.kernels.generate import generate
+from pumice.kernels.generate import candidates, generate
 from pumice.kernels.launch import FIRST_SITE, Launch
 from pumice.kernels.loops import generate_check
 from pumice.kernels.work import work_of
@@ -24,7 +26,7 @@ from pumice.passes.images import choose_images
 from pumice.passes.memory import padded_bytes, plan_memory
 from pumice.passes.ordering import waves
 from pumice.plan import model
-from pumice.plan.sizes import Size, SizeOp
+from pumice.plan.sizes import SizeOp
 from pumice.plan.target import Target
 
 
@@ -142,19 +144,21 @@ class PlanBuilder:
         for wave in ordered:
             apart = True
             for node in wave:
-                launch = self._generate(node, len(checks), texels)
+                generated = partial(self._generate, check=len(checks), texels=texels)
+                ways = variants(node, generated, windows, self._target, texels)
                 if isinstance(node, Check):
                     checks.append(model.Check(node.message + _blame(node, graph), plan_size(node.bound)))
                     late_checks |= state_written
                 state_written |= any(x.role is Role.STATE for x in node.writes)
                 # A shared window covers the tensors between its own, which others of the wave may be writing.
-                spans = any(x.neighbours and x.tensor.role is not Role.CONSTANT for x in launch.bindings)
+                bindings = (binding for way in ways for binding in way.launch.bindings)
+                spans = any(x.neighbours and x.tensor.role is not Role.CONSTANT for x in bindings)
                 barrier, apart = (apart or spans) and bool(dispatches), spans
-                for guard, variant in _variants(launch):
-                    conditions += self._conditions(variant, node)
-                    variant = _numbered(variant, len(overflows))
-                    overflows += (blame.overflow(node, site) for site in variant.sites)
-                    dispatches.append(replace(self._dispatch(variant, node, windows), barrier=barrier, guard=guard))
+                for way in ways:
+                    conditions += self._conditions(way.launch, node)
+                    way = replace(way, launch=_numbered(way.launch, len(overflows)))
+                    overflows += (blame.overflow(node, site) for site in way.launch.sites)
+                    dispatches.append(replace(self._dispatch(way, windows), barrier=barrier))
         arenas = tuple(map(plan_size, memory.arenas))
         inputs, outputs = tuple(edges[Role.INPUT]), tuple(edges[Role.OUTPUT])
         images += (model.Image(plan_size(size), texel) for size, texel in memory.images)
@@ -169,7 +173,8 @@ class PlanBuilder:
             overflows=tuple(overflows),
         )
 
-    def _dispatch(self, launch: Launch, node: Node, windows: Windows) -> model.Dispatch:
+    def _dispatch(self, variant: Variant, windows: Windows) -> model.Dispatch:
+        node, launch = variant.node, variant.launch
         if (bound := windows.bind(launch)) is None:
             raise _refusal(node, f"reads more than a kernel on {self._target.name} can bind")
         dispatch = model.Dispatch(
@@ -178,6 +183,8 @@ class PlanBuilder:
             constants=bound[1],
             groups=(plan_size(launch.groups[0]), plan_size(launch.groups[1]), plan_size(launch.groups[2])),
             barrier=True,
+            guard=variant.guard,
+            loops=variant.loops,
             origins=node.origins,
             flops=plan_size(launch.flops),
             work=plan_size(work_of(node, launch)),
@@ -189,15 +196,16 @@ class PlanBuilder:
         placed = replace(node, images=images) if images else node
         if isinstance(placed, Check):
             return generate_check(placed, self._target, check)
-        return generate(placed, self._target, self._choices[node])
+        # A node that was cut to fit the bindings is new, and takes its default.
+        choice = self._choices[node] if node in self._choices else next(candidates(node, self._target))
+        return generate(placed, self._target, choice)
 
     def _texels(self, graph: Graph) -> dict[Tensor, int]:
         """Only a kernel's generator knows how wide its stores come out, so each is first generated for buffers."""
         stores = {}
         for node in graph.nodes:
-            widths = [
-                store for _, launch in _variants(self._generate(node, 0, {})) for store in launch.narrowest_stores
-            ]
+            ways = by_tile_size(node, self._generate(node, 0, {}))
+            widths = [store for way in ways for store in way.launch.narrowest_stores]
             stores[node] = dict(sorted(widths, key=lambda store: -store[1]))  # The narrowest comes last, and stays.
         return choose_images(stores, self._target.limits)
 
@@ -221,14 +229,6 @@ class PlanBuilder:
             if known_le(condition.margin, -1):
                 raise _refusal(node, f"cannot run: {condition.message}")
         return conditions
-
-
-def _variants(launch: Launch) -> list[tuple[Size, Launch]]:
-    """Each with its guard."""
-    if launch.larger is None:
-        return [(1, launch)]
-    excess, larger = plan_size(launch.larger[0]), launch.larger[1]
-    return [(SizeOp("le", (excess, 0)), launch), (SizeOp("le", (1, excess)), larger)]
 
 
 def _numbered(launch: Launch, first_site: int) -> Launch:

@@ -16,10 +16,10 @@ from pumice.kernels.indices import spell_size
 from pumice.kernels.launch import Launch
 from pumice.kernels.narrowing import Narrowing
 from pumice.kernels.packing import packed_bytes, packed_halves
-from pumice.kernels.spelling import type_name
+from pumice.kernels.spelling import preamble, type_name
 from pumice.kernels.storage import Storage, unit_type
 from pumice.plan.dtypes import DType
-from pumice.plan.target import SOFTWARE_LOOP_LIMIT, Feature, Target
+from pumice.plan.target import SOFTWARE_LOOP_LIMIT, Target
 
 Parameters: TypeAlias = Sequence[Var | Placeholder]
 
@@ -160,8 +160,7 @@ class KernelBuilder:
         self.define(f"int group_index(uint3 id) {{ return int({' + '.join(terms) or 0}); }}")
         fields = "".join(f" int s{i};" for i in range(len(self._constants)))
         parts = [
-            "import math;",
-            f"import int64_{'native' if self.target.has(Feature.INT64) else 'pairs'};",
+            *preamble(self.target),
             *self.storage.declarations(),
             f"struct Sizes {{{fields} }};\n[[vk::push_constant]] ConstantBuffer<Sizes> sizes;" if fields else "",
             *self._definitions,
