@@ -9,8 +9,8 @@ from pumice.ir.graph import STATUS, Node, Role, Tensor
 from pumice.ir.index import Index
 from pumice.kernels.launch import FIRST_SITE, Site
 from pumice.kernels.storage import Storage
-from pumice.plan.target import Target
 from pumice.plan.families import NVIDIA
+from pumice.plan.target import Target
 
 
 class Narrowing:
