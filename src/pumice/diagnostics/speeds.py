@@ -1,7 +1,7 @@
 """What `pumice selftest --report` times: a copy, which shows the device's bandwidth, and a few standard kernels."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -39,7 +39,7 @@ def time_case(name: str, selector: str | None) -> Outcome:
     if name == BANDWIDTH:
         return Outcome(name, speed=_copy(device, min(side << 17, device.adapter.memory // 8 // 16 * 16)))
     function, *inputs = _KERNELS[name](side)
-    precision = "fp16" if name.endswith("fp16") else "fp32"
+    precision: Literal["fp32", "fp16"] = "fp16" if name.endswith("fp16") else "fp32"
     model = _Function(function).eval()
     with pumice.compile(model, tuple(inputs), precision=precision, fallback="error", device=selector) as program:
         least = program.report().weight_bytes + sum(x.nbytes for x in (*inputs, program(*inputs)))

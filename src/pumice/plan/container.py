@@ -106,7 +106,7 @@ def _extents(table: dict[str, Any], start: int, file_size: int) -> dict[str, tup
 
 
 def _plan_texts(metadata: Any) -> list[str]:
-    if not isinstance(metadata, dict) or metadata.get("version") not in map(str, range(1, VERSION + 1)):
+    if not isinstance(metadata, dict) or metadata.get("version") not in [str(n + 1) for n in range(VERSION)]:
         raise FileFormatError("its format version is unknown")
     count = sum(key.startswith("plan.") for key in metadata)
     texts = [text for number in range(count) if isinstance(text := metadata.get(f"plan.{number}"), str)]
