@@ -30,6 +30,7 @@ PROBES = {
     "forget_dispatch": lambda: private.forget_dispatch(aten.lstm.input) is None,
     "version": lambda: private.version(torch.zeros(1).add_(1)) == 1,
     "base": lambda: private.base((x := torch.zeros(2))[1:]) is x,
+    "in_dual_level": lambda: not private.in_dual_level(),
     "is_static": lambda: seen_by_dynamo(lambda _, x: private.is_static(x)) == (True, False),
     "is_of_module": lambda: seen_by_dynamo(lambda node, _: private.is_of_module(node)) == (True, False),
     "guards_code": lambda: private.guards_code(torch.export.export(torch.nn.ReLU(), (torch.ones(1),))) == [],

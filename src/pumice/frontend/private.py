@@ -29,7 +29,10 @@ NAMES = {
     "bound_sympy": "torch.utils._sympy.value_ranges:bound_sympy",
     "buffer_registration_hooks": "torch.nn.modules.module:_global_buffer_registration_hooks",
     "decomposition_table": "torch._decomp:decomposition_table",
+    "disable_current_modes": "torch.utils._python_dispatch:_disable_current_modes",
     "dynamo_config": "torch._dynamo:config",
+    "enter_autocast": "torch.amp.autocast_mode:_enter_autocast",
+    "exit_autocast": "torch.amp.autocast_mode:_exit_autocast",
     "fake_implementations": "torch._subclasses.fake_impls:op_implementations_dict",
     "functorch_config": "torch._functorch.config",
     "get_decompositions": "torch._decomp:get_decompositions",
@@ -84,6 +87,11 @@ def base(tensor: torch.Tensor) -> torch.Tensor | None:
 def guards_code(program: torch.export.ExportedProgram) -> list[str]:
     """What export assumed of the inputs, as Python expressions. Unlike its symbolic guards, these are saved."""
     return program._guards_code
+
+
+def in_dual_level() -> bool:
+    """Whether forward-mode differentiation is on."""
+    return torch.autograd.forward_ad._current_level >= 0
 
 
 def is_static(x: object) -> bool:

@@ -10,15 +10,19 @@ import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
+from pumice.frontend import private
+from pumice.frontend.supplied import Number, Seed
 from pumice.frontend.trees import argument_tree
 from pumice.ir import ops
 from pumice.ir.graph import HostCall, HostForm, Role, Tensor
 from pumice.ir.index import Expr, Index
 from pumice.ir.scalar import Scalar
 from pumice.lowering.builder import Builder, write
+from pumice.lowering.generator import draw_from
 from pumice.lowering.sizes import Sizes
 from pumice.lowering.value import Complex, Declined, Value, dtype_of, generate, real_dtype, stored, to_numpy
 from pumice.plan.dtypes import DType
+from pumice.plan.target import Feature
 
 _ON_DEVICE = (Value, Complex, Scalar, Expr)
 
@@ -42,23 +46,43 @@ class Boundary:
             builder.origin, builder.active = origin, active
             raise
 
-    def receive(self, name: str, example: Any) -> tuple[Tensor, Any]:
-        """Something that the host supplies, and its value for lowerings."""
+    def receive(self, name: str, example: Any, *, wide: bool = False) -> tuple[Tensor, Any]:
+        """Something that the host supplies, and its value for lowerings. A float is a float32 unless it is `wide`."""
         if isinstance(example, torch.Tensor):
             if example.layout is not torch.strided:
                 raise Declined("gives a sparse tensor")
             form = HostForm(dtype_of(example.dtype), self._sizes.shape(example))
             tensor = _tensor(name, form, Role.INPUT)
             value: Any = split_complex(stored(tensor)) if form.dtype.is_complex else stored(tensor)
+        elif isinstance(example, Seed):
+            tensor = value = _tensor(name, HostForm(DType.I32, (example.words,)), Role.INPUT)
+            draw_from(tensor)
+        elif isinstance(example, Number):
+            tensor, value = self._number(name, example)
         elif isinstance(example, float | torch.SymFloat):
-            tensor = _tensor(name, HostForm(DType.F32, (), number=True), Role.INPUT)
-            value = tensor[()]
+            tensor, value = self._as_data(name, example, DType.F64 if wide else DType.F32)
         else:
             dtype = DType.BOOL if isinstance(example, bool | torch.SymBool) else DType.I64
             value = self._sizes.number(example)
             tensor = _tensor(name, HostForm(dtype, (), True, self._sizes.unknown_in(example)), Role.INPUT)
         self._on_host[value] = tensor
         return tensor, value
+
+    def _number(self, name: str, number: Number) -> tuple[Tensor, Any]:
+        if number.dtype is None:
+            try:
+                size = self._sizes.index(number.traced)
+            except Declined:  # Such as a size times a float. The host has worked it out, so it only needs a name.
+                size = self._sizes.bind(number.traced, self._sizes.symbol_for(name, number.traced))
+            return _tensor(name, HostForm(DType.I64, (), True, size), Role.INPUT), size
+        return self._as_data(name, number.traced, number.dtype)
+
+    def _as_data(self, name: str, traced: Any, dtype: DType) -> tuple[Tensor, Scalar]:
+        narrow = dtype is DType.F64 and not self._builder.target.has(Feature.FLOAT64)
+        tensor = _tensor(name, HostForm(DType.F32 if narrow else dtype, (), number=True), Role.INPUT)
+        if isinstance(traced, torch.SymFloat):
+            self._sizes.bind_real(traced, tensor[()])
+        return tensor, tensor[()]
 
     def send(self, name: str, value: Any) -> Tensor:
         """A value as the host will hold it. What came from the host, or is a size, makes no trip."""
@@ -89,13 +113,11 @@ class Boundary:
         literals = {i: leaf for i, leaf in enumerate(leaves) if not isinstance(leaf, _ON_DEVICE)}
         inputs = [self._argument(f"{node.name}_{i}", leaf) for i, leaf in enumerate(leaves) if i not in literals]
         examples, results = pytree.tree_flatten(node.meta.get("val"))
-        received = {i: self.receive(node.name, x) for i, x in enumerate(examples) if x is not None}
-        for i, (_, value) in received.items():
-            if isinstance(examples[i], torch.SymFloat):
-                self._sizes.bind_real(examples[i], value)
+        wide = any(getattr(x.meta.get("val"), "dtype", None) is torch.float64 for x in node.all_input_nodes)
+        received = {i: self.receive(node.name, x, wide=wide) for i, x in enumerate(examples) if x is not None}
         outputs = tuple(tensor for tensor, _ in received.values())
         function = None
-        if isinstance(node.target, torch._ops.HigherOrderOperator):  # A tree cannot hold its graphs and operators.
+        if isinstance(node.target, private.HigherOrderOperator):  # A tree cannot hold its graphs and operators.
             function = _with_literals(node.target, spec, literals)
             spec, literals = pytree.tree_structure(((0,) * len(inputs), {})), {}
         call = {"arguments": argument_tree(spec, literals), "inputs": tuple(inputs), "outputs": outputs}

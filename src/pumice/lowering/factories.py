@@ -5,6 +5,7 @@ from typing import Any
 
 from pumice.ir import ops
 from pumice.ir.index import Index
+from pumice.ir.ranges import maximum
 from pumice.ir.scalar import Operand, Scalar
 from pumice.lowering import functions as fn
 from pumice.lowering.builder import current, result
@@ -44,7 +45,7 @@ def arange(_end: Operand) -> Value:
 
 @lowers(aten.arange.start, aten.arange.start_step)
 def arange_from(start: Operand, end: Operand, step: Operand = 1) -> Value:
-    if all(isinstance(x, int | float) for x in (start, end, step)) and not all(map(_is_whole, (start, step))):
+    if _are_known(start, end, step) and not all(map(_is_whole, (start, step))):
         return _worked_out(aten.arange.start_step)(start, end, step)
     return progression(start, step)
 
@@ -62,6 +63,10 @@ def progression(start: Operand, step: Operand) -> Value:
     return generate(spec.shape, spec.dtype, lambda at: ops.scalar(at[0], dtype) * stride + first)
 
 
+def _are_known(*arguments: object) -> bool:
+    return all(isinstance(x, int | float | complex) for x in arguments)
+
+
 def _is_whole(x: Operand) -> bool:
     return isinstance(x, int | float) and x % 1 == 0 and (result().dtype.is_integer or abs(x) < 1 << 16)
 
@@ -71,18 +76,22 @@ def _worked_out(operator: Any) -> Callable[..., Value]:
     return lambda *arguments: constant(operator(*arguments, dtype=torch_dtype(result().dtype)))
 
 
-for _operator in (aten.linspace.default, aten.logspace.default, aten.hann_window.default, aten.hann_window.periodic):
+for _operator in (aten.hann_window.default, aten.hann_window.periodic):
     lowers(_operator)(_worked_out(_operator))
 
 
-@lowers(aten.linspace.Tensor_Tensor, aten.linspace.Tensor_Scalar, aten.linspace.Scalar_Tensor)
+@lowers(aten.linspace.default, aten.linspace.Tensor_Tensor, aten.linspace.Tensor_Scalar, aten.linspace.Scalar_Tensor)
 def linspace(start: Value | Operand, end: Value | Operand, steps: Index) -> Value:
+    if _are_known(start, end, steps):
+        return _worked_out(aten.linspace.default)(start, end, steps)
     dtype = result().dtype
     return _spaced(as_value(start, dtype), as_value(end, dtype), steps)
 
 
-@lowers(aten.logspace.Tensor_Tensor, aten.logspace.Tensor_Scalar, aten.logspace.Scalar_Tensor)
+@lowers(aten.logspace.default, aten.logspace.Tensor_Tensor, aten.logspace.Tensor_Scalar, aten.logspace.Scalar_Tensor)
 def logspace(start: Value | Operand, end: Value | Operand, steps: Index, base: float) -> Value:
+    if _are_known(start, end, steps):
+        return _worked_out(aten.logspace.default)(start, end, steps, base)
     dtype = result().dtype
     exponents = _spaced(as_value(start, dtype), as_value(end, dtype), steps)
     return generate(exponents.shape, dtype, lambda at: fn.power(base, exponents[at]))
@@ -96,10 +105,8 @@ def _spaced(start: Value, end: Value, steps: Index) -> Value:
 
     def element(at: Position) -> Scalar:
         (i,), first, last = at, operand(start, dtype, ()), operand(end, dtype, ())
-        step = (last - first) / (steps - 1)
-        return (
-            first if steps == 1 else ops.where(ops.less(i, steps // 2), first + step * i, last - step * (steps - 1 - i))
-        )
+        step, is_early = (last - first) / maximum(steps - 1, 1), ops.less(i, maximum(steps // 2, 1))
+        return ops.where(is_early, first + step * i, last - step * (steps - 1 - i))
 
     return Value((steps,), dtype, element)
 

@@ -1,7 +1,8 @@
 """Random bits as a pure function of a seed, a count of calls, a place in the graph and a position in a tensor.
 
 The seed and the count are state. So every call draws anew, `reset()` starts the sequence again, and the numbers do
-not depend on the device or on how kernels were fused.
+not depend on the device or on how kernels were fused. Under torch.compile they are an input instead, which
+PyTorch's generator fills for each call.
 """
 
 import math
@@ -84,8 +85,14 @@ def noise(shape: Shape, generator: object = None) -> Noise:
         words[[_COUNT_LOW, _COUNT_HIGH]] = 0
         builder.states[_STATE] = Tensor(_STATE, (4,), DType.I32, Role.STATE, words.numpy())
     state = builder.states[_STATE]
-    builder.updates[state] = _counted(state)
+    if state.role is Role.STATE:
+        builder.updates[state] = _counted(state)
     return Noise(state, next(builder.random_sites), shape)
+
+
+def draw_from(seed: Tensor) -> None:
+    """Makes an input stand for the seed and the count."""
+    current().states[_STATE] = seed
 
 
 def _counted(state: Tensor) -> Value:

@@ -10,7 +10,8 @@ from torch import fx
 from torch.utils import _pytree as pytree
 
 from pumice.errors import LoweringError
-from pumice.frontend.origins import names_operator, names_origin, origin_of
+from pumice.frontend import private
+from pumice.frontend.origins import names_operator, origin_of, stays_fp32
 from pumice.frontend.quantizer import QuantizedUse
 from pumice.ir import ops
 from pumice.ir.graph import Check, Condition
@@ -62,13 +63,13 @@ class Interpreter:
         args, kwargs = arguments
         if target is operator.getitem:
             return args[0][args[1]]
-        if isinstance(target, torch._ops.HigherOrderOperator):
+        if isinstance(target, private.HigherOrderOperator):
             try:
                 with self._boundary.attempt():
                     return control_flow.lower(target.name(), self._run_body, args)
             except Declined as declined:
                 return self._leave_to_host(node, args, kwargs, str(declined))
-        if isinstance(target, torch._ops.OpOverload) and target.overloadpacket.__name__ in _IGNORED:
+        if isinstance(target, private.OpOverload) and target.overloadpacket.__name__ in _IGNORED:
             return None
         nodes = len(self._builder.nodes)
         try:
@@ -122,11 +123,13 @@ class Interpreter:
         if any(x.layout is not torch.strided for x in tensors):
             raise Declined("uses a sparse tensor")
         dtypes = {dtype_of(x.dtype) for x in tensors}
-        if dtypes & {DType.F64, DType.C128} and not builder.target.has(Feature.FLOAT64):
-            raise Declined(f"uses float64, which {builder.target.name} does not have")
+        if dtypes & {DType.F64, DType.C128}:
+            if not builder.target.has(Feature.FLOAT64):
+                raise Declined(f"uses float64, which {builder.target.name} does not have")
+            args, kwargs = fx.map_arg((node.args, node.kwargs), self._in_float64)
         builder.results = tuple(self._spec(x) if isinstance(x, torch.Tensor) else None for x in examples)
         builder.views = lambda: list(self._views(node.args[0]))
-        builder.keep_fp32 = any(names_origin(choice, builder.origin) for choice in builder.options.keep_fp32)
+        builder.keep_fp32 = stays_fp32(node, builder.options.keep_fp32)
         lowered = _dispatch(node.target, args, kwargs, complex_=any(dtype.is_complex for dtype in dtypes))
         if not isinstance(example, tuple | list):
             return self._finish(lowered, builder.results[0])
@@ -135,6 +138,11 @@ class Interpreter:
         if any(lowered[i] is None for i in used if isinstance(i, int)):
             raise Declined("has a result that kernels do not compute")
         return [self._finish(x, spec) for x, spec in zip(wanted, builder.results, strict=False)]
+
+    def _in_float64(self, node: fx.Node) -> Any:
+        """An argument of a float64 operator. A float that depends on sizes is worked out again, in that precision."""
+        example = node.meta.get("val")
+        return self._sizes.real(example, DType.F64) if isinstance(example, torch.SymFloat) else self.values.get(node)
 
     def _views(self, node: Any) -> Iterator[Placed]:
         dtype = node.meta["val"].dtype

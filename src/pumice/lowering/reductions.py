@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 from pumice.ir import ops
 from pumice.ir.scalar import Operand, ReduceKind, Scalar
@@ -9,7 +10,7 @@ from pumice.lowering import functions as fn
 from pumice.lowering.builder import require, result, settle
 from pumice.lowering.reducing import Dims, averaged, best_position, chosen_dims, count, mapped, moments, reduced
 from pumice.lowering.registry import aten, lowers, lowers_complex, prims
-from pumice.lowering.value import Complex, Declined, Position, Value
+from pumice.lowering.value import Complex, Position, Value
 from pumice.plan.dtypes import DType
 
 
@@ -132,9 +133,17 @@ def complex_std(z: Complex, dims: Dims, *, correction: Operand | None) -> Value:
 
 
 def norm(x: Value, order: Operand, dims: Sequence[int]) -> Value:
-    if not isinstance(order, int | float):
-        raise Declined("has an order that is not a constant")
     x = x.widened()
+    if isinstance(order, int | float):
+        return _norm(x, order, dims)
+    p = ops.scalar(order, x.dtype)
+    found = _power_norm(x, p, dims)
+    for special in (0, math.inf, -math.inf):
+        found = mapped(partial(ops.where, ops.eq(p, special)), _norm(x, special, dims), found)
+    return found
+
+
+def _norm(x: Value, order: float, dims: Sequence[int]) -> Value:
     sizes = mapped(fn.absolute, x)
     if order == 0:
         return reduced("add", x.to(DType.BOOL).to(x.dtype), dims)
@@ -144,7 +153,11 @@ def norm(x: Value, order: Operand, dims: Sequence[int]) -> Value:
         return mapped(fn.sqrt, reduced("add", mapped(lambda v: v * v, x), dims))
     if math.isinf(order):
         return mapped(lambda v: ops.maximum(v, 0), reduced("max" if order > 0 else "min", sizes, dims))
-    total = reduced("add", mapped(lambda v: fn.power(v, order), sizes), dims)
+    return _power_norm(x, order, dims)
+
+
+def _power_norm(x: Value, order: float | Scalar, dims: Sequence[int]) -> Value:
+    total = reduced("add", mapped(lambda v: fn.power(fn.absolute(v), order), x), dims)
     return mapped(lambda v: fn.power(v, 1 / order), total)
 
 

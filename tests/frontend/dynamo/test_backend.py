@@ -1,6 +1,7 @@
 import gc
 import importlib.util
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -11,21 +12,6 @@ import pumice
 from pumice.frontend.dynamo import backend
 from pumice.frontend.weight_watch import WeightWatch
 from tests.support import assert_matches, require
-
-
-@pytest.fixture(autouse=True)
-def programs(monkeypatch):
-    """A weak reference to each program that the backend compiles."""
-    made, compile_program = [], pumice.compile
-
-    def recording(*arguments, **options):
-        program = compile_program(*arguments, **{"fallback": "error", **options})
-        made.append(weakref.ref(program))
-        return program
-
-    torch._dynamo.reset()
-    monkeypatch.setattr(pumice, "compile", recording)
-    return made
 
 
 def mlp():
@@ -86,36 +72,6 @@ def test_modules_that_share_a_graph_keep_their_own_programs_while_they_live(prog
     assert [program() is not None for program in programs] == [True, False]
 
 
-def branching(x, scale, count):
-    y = F.relu(x) * scale
-    if y.sum() > 4:
-        return y[:count].cumsum(0), y.shape[0] + count
-    return -y, count
-
-
-def test_graph_breaks_and_changing_numbers():
-    compiled = torch.compile(branching, backend=backend)
-    for size, scale, count in [(4, 0.01, 2), (6, 9.0, 3), (9, 7.5, 4), (12, 9.0, 5)]:
-        assert_matches(compiled(x := torch.rand(size) + 0.5, scale, count), branching(x, scale, count))
-
-
-def writes_through_views(x):
-    y = x * 2
-    row, wide, part = y[1], y[0].expand(2, -1), x[1:, 1]
-    torch._dynamo.graph_break()
-    row.add_(1)
-    part.zero_()
-    return y, wide + 0
-
-
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_views_stay_views_across_a_graph_break(dynamic):
-    ours = torch.randn(5, 4)
-    theirs = ours.clone()
-    got = torch.compile(writes_through_views, backend=backend, dynamic=dynamic)(ours[1:])
-    assert_matches((got, ours), (writes_through_views(theirs[1:]), theirs))
-
-
 class Counter(nn.Module):
     def __init__(self):
         super().__init__()
@@ -146,13 +102,82 @@ def test_options_reach_the_compiler(programs):
 def test_kernels_name_the_users_lines(programs):
     torch.compile(lambda x: x.sin(), backend=backend)(torch.randn(3))
     (dispatch,) = programs[0]().plan.methods[0].stages[0].dispatches
-    assert "test_dynamo.py" in dispatch.origins[0].source
+    assert "test_backend.py" in dispatch.origins[0].source
 
 
-def test_gradients_get_a_clear_message():
-    result = torch.compile(mlp(), backend=backend)(torch.randn(3, 8))
-    with pytest.raises(pumice.PumiceError, match="inference only"):
-        result.sum().backward()
+def test_names_of_modules_reach_keep_fp32(recwarn):
+    model, x = nn.Sequential(mlp()), torch.randn(3, 8)
+    compiled = torch.compile(model, backend=backend, options={"precision": "fp16", "keep_fp32": "0"})
+    assert_matches(compiled(x), model(x))
+    assert not [warning for warning in recwarn if "keep_fp32" in str(warning.message)]
+
+
+def test_a_composite_operator_stays_whole(programs):
+    x, options = torch.randn(1, 2, 3, 8), {"host_ops": "scaled_dot_product_attention"}
+    compiled = torch.compile(F.scaled_dot_product_attention, backend=backend, options=options)
+    assert_matches(compiled(x, x, x), F.scaled_dot_product_attention(x, x, x))
+    assert programs[0]().plan.methods[0].stages[0].origin.op == "aten.scaled_dot_product_attention.default"
+
+
+def test_a_call_keeps_neither_its_input_nor_its_model():
+    apply, model, x = torch.compile(lambda model, x: model(x), backend=backend), mlp(), torch.randn(3, 8)
+    apply(model, x)
+    references = [weakref.ref(x), weakref.ref(model[0].weight)]
+    del model, x
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
+
+
+def test_threads_share_a_program(programs):
+    compiled, inputs = torch.compile(model := mlp(), backend=backend), list(torch.randn(16, 3, 8))
+    compiled(inputs[0])
+    with ThreadPoolExecutor(4) as pool:
+        assert_matches(list(pool.map(compiled, inputs)), list(map(model, inputs)))
+    assert len(programs) == 1
+
+
+def test_a_seed_repeats_a_draw():
+    compiled, x = torch.compile(lambda x: (F.dropout(x), torch.randn_like(x)), backend=backend), torch.ones(64)
+    draws = []
+    for seed in (1, 1, 2):
+        torch.manual_seed(seed)
+        draws.append(torch.stack([*compiled(x), *compiled(x)]))
+    assert torch.equal(draws[0], draws[1])
+    assert len(torch.cat(draws[1:]).unique(dim=0)) == 8
+
+
+@torch._dynamo.config.patch(allow_rnn=True)
+def test_a_recurrent_layer_draws_nothing(programs):
+    layer, x, state = nn.GRU(3, 4), torch.randn(2, 2, 3), torch.get_rng_state()
+    assert_matches(torch.compile(lambda x: layer(x)[0], backend=backend)(x), layer(x)[0])
+    assert programs and torch.equal(state, torch.get_rng_state())
+
+
+class Tagged(nn.Parameter):
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        return super().__torch_function__(function, types, args, kwargs or {})
+
+
+def test_a_weight_of_a_subclass(programs):
+    model, x = mlp(), torch.randn(3, 8)
+    model[0].weight = Tagged(model[0].weight.data)
+    assert_matches(torch.compile(model, backend=backend)(x), model(x))
+    assert len(programs[0]().plan.methods[0].inputs) == 1
+
+
+@torch.no_grad()
+def test_weights_that_torchao_wraps(programs):
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    quantize_(model := mlp(), Int8WeightOnlyConfig())
+    assert_matches(torch.compile(model, backend=backend)(x := torch.randn(3, 8)), model(x))
+    assert len(programs[0]().plan.methods[0].inputs) == 1
+
+
+def test_tensors_on_another_device_are_refused():
+    with pytest.raises(pumice.LoweringError, match="tensors on meta"):
+        torch.compile(torch.sin, backend=backend)(torch.ones(3, device="meta"))
 
 
 def test_a_bad_index_is_an_input_error_and_the_next_call_is_right(programs):
@@ -161,6 +186,24 @@ def test_a_bad_index_is_an_input_error_and_the_next_call_is_right(programs):
     with pytest.raises(pumice.InputError, match="7"):
         compiled(torch.tensor([0, 7, 2]))
     assert_matches(compiled(ids := torch.tensor([4, 1, 3])), model(ids))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_seeded_generation_is_eagers(cache, programs):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=1, eos_token_id=None, **sizes)).eval()
+
+    def generate():
+        torch.manual_seed(0)
+        return model.generate(torch.tensor([[3, 4, 9]]), max_new_tokens=8, do_sample=True, cache_implementation=cache)
+
+    want = generate()
+    model.forward = torch.compile(model.forward, backend=backend)
+    assert_matches(generate(), want)
+    assert 1 <= len(programs) <= 3
 
 
 @pytest.mark.network

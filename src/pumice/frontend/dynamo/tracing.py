@@ -1,0 +1,134 @@
+"""Runs AOTAutograd, which gives a functional ATen graph, and at run time unwraps tensor subclasses."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import fx
+
+from pumice.errors import LoweringError
+from pumice.frontend import private
+from pumice.frontend.dynamo.source import Source, copy_of, nodes_within, storage_of
+from pumice.frontend.predictions import corrected_predictions
+from pumice.frontend.recurrent import layers_kept_whole
+
+_RESULT = "pumice_result"
+_DIFFERENTIATING = ("_grad_increment_nesting", "_jvp_increment_nesting", "_make_dual", "grad", "backward")
+
+
+def trace(
+    source: Source,
+    decompositions: Mapping[Any, Callable[..., Any]],
+    compile_functional: Callable[[fx.GraphModule], Callable[..., Any]],
+) -> Callable[..., Any]:
+    """A function of `source`'s arguments. The functional graph ends by writing to those that the model changes."""
+    if devices := {str(x.device) for x in source.examples if isinstance(x, torch.Tensor)} - {"cpu"}:
+        raise LoweringError(f"The model has tensors on {min(devices)}. Pumice does its own transfers: call .cpu().")
+    try:
+        with _decomposing(decompositions, whole_composites=not _differentiates(source.module)) as table, _settings():
+            run: Callable[..., Any] = private.aot_module_simplified(
+                _with_results_marked(source),
+                _fakes(source),
+                fw_compiler=lambda functional, _: private.make_boxed_func(compile_functional(functional)),
+                decompositions=table,
+                keep_inference_input_mutations=True,
+            )
+            return run
+    except (LoweringError, private.RestartAnalysis, *private.graph_break_errors):
+        raise
+    except Exception as error:
+        raise LoweringError(f"PyTorch could not trace the model. {type(error).__name__}: {error}") from error
+
+
+def result_number(node: object) -> int | None:
+    """Which of Dynamo's results an output of the functional graph is. The result itself is that node's argument."""
+    return node.meta.get("custom", {}).get(_RESULT) if isinstance(node, fx.Node) else None
+
+
+def argument_number(placeholder: fx.Node) -> int | None:
+    """Which of Dynamo's arguments an input of the functional graph is, or is a part of."""
+    description = placeholder.meta.get("desc")
+    while isinstance(description, private.SubclassGetAttrAOTInput):
+        description = description.base
+    return description.idx if isinstance(description, private.PlainAOTInput) else None
+
+
+def _differentiates(module: fx.GraphModule) -> bool:
+    return any(getattr(node.target, "__name__", node.target) in _DIFFERENTIATING for node in nodes_within(module))
+
+
+@contextmanager
+def _decomposing(decompositions: Mapping[Any, Callable[..., Any]], whole_composites: bool) -> Iterator[Any]:
+    """Gives the table to trace with. As in export, the composite operators that it leaves out can be kept whole.
+
+    They have no derivatives then.
+    """
+    with ExitStack() as stack:
+        if whole_composites:
+            stack.enter_context(layers_kept_whole())
+            composites, decompositions = private.split_decompositions(dict(decompositions))
+            stack.enter_context(private.override_composites(composites))
+        yield decompositions
+
+
+@contextmanager
+def _settings() -> Iterator[None]:
+    with (
+        corrected_predictions(),
+        private.functorch_config.patch(unlift_effect_tokens=True),
+        # That pass computes floats on the device in float64, and has Dynamo compile in those that it cannot.
+        mock.patch.object(private.graph_compile, private.tensorify.__name__),
+    ):
+        yield
+
+
+def _with_results_marked(source: Source) -> fx.GraphModule:
+    """Each result goes through a copy that bears its number, and that `partition` takes out again.
+
+    So AOTAutograd also leaves alone the views that the host makes. It would make them again, cut off from autograd.
+    """
+    module = copy_of(source.module)
+    for node in list(module.graph.nodes):
+        if isinstance(node.target, private.HigherOrderOperator) and node.target.name() == "register_hook":
+            node.replace_all_uses_with(node.args[0])  # type: ignore[arg-type]
+            module.graph.erase_node(node)  # It wants a tensor that needs a gradient, and none will come.
+    output = module.graph.output_node()
+    results = list(output.args[0])  # type: ignore[arg-type]
+    with module.graph.inserting_before(output):
+        for at, example in enumerate(source.results):
+            if storage_of(example) and not any(example is x for x in source.inputs):
+                results[at] = module.graph.call_method("clone", (results[at],))
+                results[at].meta["custom"] = {_RESULT: at}
+    output.args = (tuple(results),)
+    module.recompile()
+    return module
+
+
+def _fakes(source: Source) -> list[Any]:
+    """None needs a gradient, so that no backward pass is traced, and nothing is saved for one.
+
+    None shares memory either, since Dynamo would use the graph for arguments that do not.
+    """
+    context, seen, fakes = private.TracingContext.get(), set(), []
+    with context.fake_mode:
+        for x in source.examples:
+            if isinstance(x, torch.Tensor):
+                sizes = context.tensor_to_context.get(x)
+                named = {"symbolic_context": sizes, "source": sizes.tensor_source} if sizes else {"static_shapes": True}
+                x = context.fake_mode.from_tensor(x, trace=False, **named)
+                if (storage := storage_of(x)) and storage in seen:
+                    x = _elsewhere(x)
+                seen.add(storage)
+                x = x.detach() if x.requires_grad else x
+            fakes.append(x)
+    return fakes
+
+
+def _elsewhere(x: torch.Tensor) -> torch.Tensor:
+    reach = sum((extent - 1) * stride for extent, stride in zip(x.shape, x.stride(), strict=True))
+    memory = x.new_empty(torch.sym_max(x.storage_offset() + reach + 1, 0))
+    moved = memory.as_strided(x.shape, x.stride(), x.storage_offset())
+    moved = moved.conj() if x.is_conj() else moved
+    return (private.neg_view(moved) if x.is_neg() else moved).detach()
