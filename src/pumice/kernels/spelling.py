@@ -111,12 +111,12 @@ def _could_be_merged(node: Apply) -> bool:
     """Whether a driver could change a sum or a product by simplifying it together with an operand.
 
     PyTorch rounds after each operator, and x * s - max(x * s) must be zero. So a sum is never fused with a product or
-    regrouped, constants are never combined, and a product with zero is never folded.
+    regrouped, constants are never combined, and a zero is never folded.
     """
     sources = [x for argument in node.arguments for x in _sources(argument)]
     arithmetic = [x for x in sources if isinstance(x, Apply) and x.op in _ARITHMETIC]
     if node.op != "mul":
-        return bool(arithmetic)
+        return bool(arithmetic) or any(isinstance(x, Const) and x.value == 0 for x in node.arguments)
     return any(map(_is_plainly_zero, sources)) or (_has_constant(node) and any(map(_has_constant, arithmetic)))
 
 
