@@ -14,13 +14,13 @@ import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from pumice.assembly.reach import Reach, at_bounds, is_bounded
+from pumice.assembly.reach import Reach, at_bounds, ends_of, is_bounded
 from pumice.ir import ops
-from pumice.ir.algebra import ceil_div, flatten, unflatten
+from pumice.ir.algebra import flatten, unflatten
 from pumice.ir.bindings import Apart, fits_bindings, grows_large, longest_part, spare_bindings
 from pumice.ir.graph import Node, Role, Store, Tensor
 from pumice.ir.index import INT32_MAX, Div, Expr, Index, Mod, Symbol, Var, free, polynomial, product, terms
-from pumice.ir.ranges import clamp, extremes, hint, known_within, longest, maximum, minimum
+from pumice.ir.ranges import clamp, hint, known_within, longest, maximum, minimum
 from pumice.ir.rewrite import Rewriter
 from pumice.ir.scalar import Load, loads
 from pumice.passes.in_place import replace_tensors
@@ -112,24 +112,29 @@ def cut(node: Node, target: Target, images: Collection[Tensor]) -> Pieces | None
         windows |= {(cluster.tensor, _without_data(offset)): window for offset in offsets}
     for tensor in swept:
         length, offset = longest_part(tensor, limits), into_box.index(accesses[tensor][0])
-        loops.append(_loop(len(loops), ceil_div(tensor.numel, length), 1))
+        last = maximum(tensor.numel - 1, 0)  # There is one pass even if the tensor is empty.
+        loops.append(_loop(len(loops), last // length + 1, 1))
         start = loops[-1].start * length
         windows[tensor, _without_data(offset)] = Apart.of(tensor, start, minimum(tensor.numel - start, length)), start
-        here = ops.eq(clamp(offset, 0, tensor.numel - 1) // length, loops[-1].start)
+        here = ops.eq(clamp(offset, 0, last) // length, loops[-1].start)
         node = node.replace(stores=tuple(store.guarded(here) for store in node.stores))
     node = _through(node, windows)
     node = in_parts(node, _parts(node, parts, limits), limits)
+    node = _flattened(node, {axis: [inside[digit] for digit in own] for axis, own in digits.items()})
 
-    boxes = {axis: Var(product(inside[x].extent for x in own), axis.name) for axis, own in digits.items()}
-    spread: dict[Var, Index] = {}
-    for axis, own in digits.items():
-        local = [inside[digit] for digit in own]
-        spread.update(zip(local, unflatten(boxes[axis], [x.extent for x in local]), strict=True))
-    node = node.rewritten(Rewriter(spread)).replace(axes=tuple(boxes.get(axis, axis) for axis in node.axes))
     # A window that spanned several of these could be too large itself.
     growing = (x for x in node.reads + node.writes if x.role is Role.TEMPORARY and grows_large(x, limits))
     found = next((x for x in (_kept_apart(node, growing), node) if fits_bindings(x, target)), None)
     return Pieces(found, tuple(loops)) if found and len(loops) < MOST_LOOPS else None
+
+
+def _flattened(node: Node, digits: dict[Var, list[Var]]) -> Node:
+    """With one axis again in place of each axis's digits."""
+    axes = {axis: Var(product(x.extent for x in own), axis.name) for axis, own in digits.items()}
+    spread: dict[Var, Index] = {}
+    for axis, own in digits.items():
+        spread.update(zip(own, unflatten(axes[axis], [x.extent for x in own]), strict=True))
+    return node.rewritten(Rewriter(spread)).replace(axes=tuple(axes.get(axis, axis) for axis in node.axes))
 
 
 def _kept_apart(node: Node, tensors: Iterable[Tensor]) -> Node:
@@ -194,14 +199,14 @@ def _parts_of(clusters: Iterable[_Cluster]) -> int:
 def _clusters(tensor: Tensor, offsets: Sequence[Index], axes: Sequence[Var], limits: Limits) -> list[_Cluster]:
     most = limits.buffer_range // tensor.dtype.itemsize
 
-    def ends(offset: Index) -> list[int]:
+    def corners_of(offset: Index) -> list[int]:
         """Where it is when each axis in turn is at its end, and when none is."""
         corners = ({x: x.extent - 1 if x is axis else 0 for x in free(offset)} for axis in (*axes, None))
         return [at_bounds(Rewriter(corner).index(offset)) for corner in corners]
 
     groups: list[tuple[list[int], list[Index]]] = []
     for offset in offsets:
-        own = ends(_without_data(offset)) if len(offsets) > 1 else []
+        own = corners_of(_without_data(offset)) if len(offsets) > 1 else []
         near = (group for first, group in groups if math.dist(first, own) <= most // 8)
         if (group := next(near, None)) is None:
             groups.append((own, group := []))
@@ -243,11 +248,11 @@ def _loop(number: int, end: Index, step: Index) -> Loop:
 
 def _sliding_window(cluster: _Cluster, offsets: Sequence[Index]) -> tuple[Apart, Index]:
     """With where it starts in the tensor. `offsets` are the cluster's, within a box."""
-    tensor, (lows, highs) = cluster.tensor, zip(*map(extremes, offsets), strict=True)
+    tensor, (lows, highs) = cluster.tensor, zip(*map(ends_of, offsets), strict=True)
     if cluster.reach.fixed == tensor.numel - 1:
         return Apart.of(tensor, 0, tensor.numel), 0
     low, end = functools.reduce(minimum, lows), functools.reduce(maximum, highs) + 1
-    # Otherwise the ends stay plain, so that the kernel often has the very text of the whole node's.
+    # The ends are clipped only if need be, so that the kernel often has the very text of the whole node's.
     if not all(_is_linear(x) and known_within(x, tensor.numel) for x in cluster.offsets):
         low = maximum(minimum(low, tensor.numel - 1), 0)
         end = minimum(maximum(end, low + 1), tensor.numel)

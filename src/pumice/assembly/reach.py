@@ -5,25 +5,37 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from pumice.ir.algebra import ceil_div
-from pumice.ir.index import INT32_MAX, Div, Expr, Index, Max, Min, Symbol, Var, product, terms, total
-from pumice.ir.ranges import CACHE_SIZE, evaluate, extremes, maximum
-
-
-@functools.lru_cache(CACHE_SIZE)
-def _symbols(size: Index) -> frozenset[Symbol]:
-    if isinstance(size, Symbol):
-        return frozenset([size])
-    return frozenset().union(*map(_symbols, size.operands)) if isinstance(size, Expr) else frozenset()
+from pumice.ir.index import INT32_MAX, Div, Index, Max, Min, Var, product, symbols, terms, total
+from pumice.ir.ranges import CACHE_SIZE, evaluate, extremes, maximum, minimum
 
 
 def is_bounded(size: Index) -> bool:
-    return all(symbol.high < INT32_MAX for symbol in _symbols(size))
+    return all(symbol.high < INT32_MAX for symbol in symbols(size))
 
 
 @functools.lru_cache(CACHE_SIZE)
 def at_bounds(size: Index) -> int:
     """The value where every dynamic size is as large as it may be."""
-    return evaluate(size, {symbol: symbol.high for symbol in _symbols(size)})
+    return evaluate(size, {symbol: symbol.high for symbol in symbols(size)})
+
+
+def _scales(index: Index) -> dict[Index, Index]:
+    """The size by which each factor that moves is multiplied. What does not move is under 1."""
+    scales: dict[Index, Index] = {}
+    for atoms, coefficient in terms(index):
+        moving = product(x for x in atoms if not x.is_size)
+        scales[moving] = scales.get(moving, 0) + product(x for x in atoms if x.is_size) * coefficient
+    return scales
+
+
+def ends_of(index: Index) -> tuple[Index, Index]:
+    """Its least and greatest value. `extremes` would take the terms of (width - 2) * row one by one, and overshoot."""
+    lows, highs = [], []
+    for factor, scale in _scales(index).items():
+        (low, high), up, down = extremes(factor), maximum(scale, 0), minimum(scale, 0)
+        lows.append(scale if factor == 1 else low * up + high * down)
+        highs.append(scale if factor == 1 else high * up + low * down)
+    return total(lows), total(highs)
 
 
 @dataclass(frozen=True)
@@ -36,11 +48,7 @@ class Reach:
     @classmethod
     def of(cls, index: Index, axes: Collection[Var]) -> "Reach":
         """Any other variable may have any of its values."""
-        scales: dict[Index, Index] = {}
-        for atoms, coefficient in terms(index):
-            moving = product(x for x in atoms if not x.is_size)
-            scales[moving] = scales.get(moving, 0) + product(x for x in atoms if x.is_size) * coefficient
-        parts = [(cls._of_factor(x, axes), maximum(scale, -scale)) for x, scale in scales.items() if x != 1]
+        parts = [(cls._of_factor(x, axes), maximum(scale, -scale)) for x, scale in _scales(index).items() if x != 1]
         slopes = {axis: total(part.slopes.get(axis, 0) * scale for part, scale in parts) for axis in axes}
         return cls(total(part.fixed * scale for part, scale in parts), {x: y for x, y in slopes.items() if y != 0})
 
