@@ -34,8 +34,8 @@ from pumice.plan.target import Target
 class OptimisedMethod:
     signature: Signature
     stages: Sequence[Graph | HostCall]
+    blame: Blame
     step: "tuple[Symbol, OptimisedMethod] | None" = None  # What runs instead when that size is one.
-    blame: Blame = Blame(Graph(()), ())  # noqa: RUF009
 
     @property
     def segments(self) -> list[Graph]:
