@@ -120,7 +120,7 @@ class Boundary:
         if isinstance(node.target, private.HigherOrderOperator):  # A tree cannot hold its graphs and operators.
             function = _with_literals(node.target, spec, literals)
             spec, literals = pytree.tree_structure(((0,) * len(inputs), {})), {}
-        call = {"arguments": argument_tree(spec, literals), "inputs": tuple(inputs), "outputs": outputs}
+        call: dict[str, Any] = {"arguments": argument_tree(spec, literals), "inputs": tuple(inputs), "outputs": outputs}
         self._builder.add(HostCall, reason=reason, function=function, **call)
         return pytree.tree_unflatten([received[i][1] if i in received else None for i in range(len(examples))], results)
 

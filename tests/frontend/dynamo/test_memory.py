@@ -75,6 +75,13 @@ def lists(x, y):
     return torch._foreach_maximum([x, y], 0.5), torch._foreach_norm([x, y]), torch._foreach_lerp([x], [y], 0.25)
 
 
+def through_unfold(x, y):
+    z = y * 2
+    z.unfold(0, 2, 2).mul_(10)
+    y.unfold(1, 1, 3).add_(1)
+    return z, x.unfold(1, 3, 1).sum(2)
+
+
 def addresses_storage(x, y):
     return x.as_strided((2,), (1,), 17) * 2, x.as_strided((2,), (2,))
 
@@ -96,7 +103,8 @@ def test_with_changing_sizes(function, programs):
 
 
 @pytest.mark.parametrize(
-    "function", [swap, writes_after_a_break, changes_strides, through_data, lists, autocast, differentiates]
+    "function",
+    [swap, writes_after_a_break, changes_strides, through_data, through_unfold, lists, autocast, differentiates],
 )
 def test_with_fixed_sizes(function):
     check_calls(function, rows, (3, 3))
@@ -163,6 +171,11 @@ def test_an_overlap_that_pytorch_does_not_know_of_is_refused():
     with pytest.raises(pumice.InputError, match="overlap in memory"):
         torch.compile(lambda a, b: a.mul_(2) + b, backend=backend)(*map(torch.from_numpy, (array[:4], array[2:])))
     assert array.tolist() == [1] * 6
+
+
+def test_a_write_through_overlapping_windows_is_refused():
+    with pytest.raises(pumice.LoweringError, match="unfold, whose elements overlap"):
+        torch.compile(lambda x: x.unfold(0, 2, 1).add_(1), backend=backend)(torch.ones(4))
 
 
 def test_batch_statistics_show_in_the_module():

@@ -1,6 +1,6 @@
 """The backend of `torch.compile(model, backend="pumice")`.
 
-AOTAutograd turns Dynamo's graph into a functional ATen graph (`tracing`). What computes tensors becomes a program, and
+AOTAutograd turns Dynamo's graph into a functional ATen graph (`aot`). What computes tensors becomes a program, and
 the host keeps what concerns Python's numbers and PyTorch's memory (`partition`).
 """
 
@@ -14,12 +14,12 @@ from torch import fx
 import pumice
 from pumice.compiler import decompositions
 from pumice.errors import LoweringError
+from pumice.frontend.dynamo.aot import trace
 from pumice.frontend.dynamo.gradients import Gradients, refuse_tangents
 from pumice.frontend.dynamo.layouts import Layouts
 from pumice.frontend.dynamo.partition import partition
 from pumice.frontend.dynamo.programs import Programs
 from pumice.frontend.dynamo.source import Source
-from pumice.frontend.dynamo.tracing import trace
 from pumice.options import Options
 
 

@@ -44,10 +44,10 @@ class Gradients:
         sources = [arguments[at] for at in self._sources]
         with torch.enable_grad():
             for at in self._written:
-                sources = [_Refusal.apply(arguments[at], *sources)]
+                sources = [_refused(arguments[at], *sources)]
             for at in self._derived:
                 if not results[at].requires_grad:
-                    sources = [_Refusal.apply(_whole(results[at]), *sources)]
+                    sources = [_refused(_whole(results[at]), *sources)]
                 elif not self._views_are_exact:
                     results[at] = results[at].view_as(results[at])
                     results[at].register_hook(_fail)
@@ -83,4 +83,9 @@ class _Refusal(torch.autograd.Function):
         context.mark_dirty(tensor)
         return tensor
 
-    backward = staticmethod(_fail)
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> NoReturn:
+        _fail()
+
+
+_refused: Any = _Refusal.apply

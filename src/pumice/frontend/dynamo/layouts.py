@@ -48,7 +48,7 @@ class Layouts:
         self.matter = len(self._watched) > 1 or bool(self._offsets)
         self._compiled = functools.lru_cache(_MOST_LAYOUTS)(functools.partial(_on_storages, source.module, backend))
 
-    def special(self, arguments: Sequence[Any]) -> Callable[..., Any] | None:
+    def special(self, arguments: Sequence[Any]) -> Any:
         """What to run instead of the usual graph, if that would be wrong."""
         moved = [at for at, offset in self._offsets.items() if arguments[at].storage_offset() != offset]
         if not (storages := {storage_of(arguments[at]) for at in (*moved, *self._overlapping(arguments))}):

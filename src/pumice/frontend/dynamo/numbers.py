@@ -33,7 +33,7 @@ class HostNumbers:
         self, device: fx.Graph, inputs: Mapping[fx.Node, fx.Node], call: fx.Node, fetch: Callable[[fx.Node], fx.Node]
     ) -> None:
         self._call, self._fetch, self._host = call, fetch, call.graph
-        self._made: dict[object, Any] = dict(inputs)  # By the device's node, and by SymPy expression.
+        self._made: dict[object, Any] = dict(inputs.items())  # By the device's node, and by SymPy expression.
         self._readings: dict[Any, tuple[fx.Node, str, tuple[int, ...]]] = {}
         for number, *reading in _readings(device):
             if isinstance(number, _SYMBOLIC) and number.node.expr.is_Symbol:
@@ -159,7 +159,7 @@ def _tensors(nodes: Collection[fx.Node]) -> list[torch.Tensor]:
     return [x for x in pytree.tree_leaves([node.meta.get("val") for node in nodes]) if isinstance(x, torch.Tensor)]
 
 
-def _extents(node: fx.Node) -> list[torch.SymInt]:
+def _extents(node: fx.Node) -> list[Any]:
     return [n for x in _tensors([node]) for n in x.shape if isinstance(n, torch.SymInt)]
 
 

@@ -15,12 +15,13 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from pumice.frontend import private
+from pumice.frontend.dynamo.aot import argument_number, result_number
 from pumice.frontend.dynamo.numbers import HostNumbers, is_number, supply_numbers
 from pumice.frontend.dynamo.source import Source
-from pumice.frontend.dynamo.tracing import argument_number, result_number
 from pumice.frontend.effects import drop_effect_tokens
 from pumice.frontend.operators import aten
 from pumice.frontend.supplied import Number
+from pumice.frontend.writes import hint
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class _Partition:
 
         output.args = ((self._fetched, [], []),)
         for node in reversed(writes):
-            node.replace_all_uses_with(node.args[0])  # type: ignore[arg-type]
+            node.replace_all_uses_with(node.args[0])
             self._device.erase_node(node)
         self._device.eliminate_dead_code()
         drop_effect_tokens(self._device)
@@ -107,7 +108,7 @@ class _Partition:
         expanded = any(isinstance(stride, int) and stride == 0 for stride in example.stride())
         if self._source.shares_memory(example) or expanded or example.is_conj() or example.is_neg():
             return self._view(node)
-        return self._laid_out(node, example)  # type: ignore[arg-type]
+        return self._laid_out(node, example)
 
     def _view(self, node: Any) -> Any:
         """A value as the host makes it from an argument, or from the whole tensor that it is a view of."""
@@ -118,7 +119,7 @@ class _Partition:
         return self._shared[node]
 
     def _replayed(self, node: Any) -> fx.Node:
-        args, kwargs = fx.map_arg((node.args, node.kwargs), self._view)  # type: ignore[misc]
+        args, kwargs = fx.map_arg((node.args, node.kwargs), self._view)
         if node.target is operator.getitem:
             return self._host.call_function(_piece, (self._view(node.args[0].args[0]), *args))
         if node.target is aten.as_strided.default and len(args) > 3:
@@ -166,12 +167,8 @@ def _same(a: Any, b: Any) -> bool:
 def _memory_order(x: torch.Tensor) -> list[int]:
     """The axes from slowest to fastest. Those of one element stay where they are."""
     moving = [dim for dim, extent in enumerate(x.shape) if not _same(extent, 1)]
-    ordered = iter(sorted(moving, key=lambda dim: -_typical(x.stride(dim))))
+    ordered = iter(sorted(moving, key=lambda dim: -hint(x.stride(dim))))
     return [next(ordered) if dim in moving else dim for dim in range(x.dim())]
-
-
-def _typical(size: Any) -> int:
-    return size if isinstance(size, int) else int(size.node.expr.subs(dict.fromkeys(size.node.expr.free_symbols, 256)))
 
 
 # What follows runs with each call. AOTAutograd turns gradients off, but a view must stay tied to its base as in eager
@@ -201,5 +198,5 @@ def _strided(packed: torch.Tensor, order: Sequence[int], strides: Sequence[int] 
     if strides is None or all(a == b or extent == 1 for a, b, extent in zip(strides, dense, shape, strict=True)):
         return packed.as_strided_(shape, strides or dense)
     spread = packed.new_empty_strided(shape, strides)
-    spread.permute(order).copy_(packed)
+    spread.permute(*order).copy_(packed)
     return spread

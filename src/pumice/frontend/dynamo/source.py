@@ -11,6 +11,7 @@ from torch import fx, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from pumice.frontend import private
+from pumice.frontend.writes import hint
 
 
 def example_of(node: object) -> Any:
@@ -81,8 +82,7 @@ def _lift_attributes(module: fx.GraphModule) -> tuple[torch.Tensor, ...]:
 
 
 def _geometry(x: Any) -> list[int] | None:
-    numbers = (*x.shape, *x.stride(), x.storage_offset()) if storage_of(x) else None
-    return numbers and [n.node.hint if isinstance(n, torch.SymInt) else n for n in numbers]
+    return list(map(hint, (*x.shape, *x.stride(), x.storage_offset()))) if storage_of(x) else None
 
 
 def _return_aliases(module: fx.GraphModule, positions: Sequence[int]) -> None:

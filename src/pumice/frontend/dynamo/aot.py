@@ -1,8 +1,8 @@
 """Runs AOTAutograd, which gives a functional ATen graph, and at run time unwraps tensor subclasses."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, NoReturn
 from unittest import mock
 
 import torch
@@ -11,8 +11,10 @@ from torch import fx
 from pumice.errors import LoweringError
 from pumice.frontend import private
 from pumice.frontend.dynamo.source import Source, copy_of, nodes_within, storage_of
+from pumice.frontend.operators import aten
 from pumice.frontend.predictions import corrected_predictions
 from pumice.frontend.recurrent import layers_kept_whole
+from pumice.frontend.writes import windows
 
 _RESULT = "pumice_result"
 _DIFFERENTIATING = ("_grad_increment_nesting", "_jvp_increment_nesting", "_make_dual", "grad", "backward")
@@ -22,20 +24,29 @@ def trace(
     source: Source,
     decompositions: Mapping[Any, Callable[..., Any]],
     compile_functional: Callable[[fx.GraphModule], Callable[..., Any]],
-) -> Callable[..., Any]:
+) -> Any:
     """A function of `source`'s arguments. The functional graph ends by writing to those that the model changes."""
     if devices := {str(x.device) for x in source.examples if isinstance(x, torch.Tensor)} - {"cpu"}:
         raise LoweringError(f"The model has tensors on {min(devices)}. Pumice does its own transfers: call .cpu().")
-    try:
-        with _decomposing(decompositions, whole_composites=not _differentiates(source.module)) as table, _settings():
-            run: Callable[..., Any] = private.aot_module_simplified(
-                _with_results_marked(source),
+    module = _with_results_marked(source)
+
+    def run_aot(table: Mapping[Any, Callable[..., Any]], whole_composites: bool = True) -> Any:
+        with _decomposing(table, whole_composites) as table, _settings():
+            return private.aot_module_simplified(
+                module,
                 _fakes(source),
                 fw_compiler=lambda functional, _: private.make_boxed_func(compile_functional(functional)),
                 decompositions=table,
                 keep_inference_input_mutations=True,
             )
-            return run
+
+    try:
+        if _differentiates(module):
+            return run_aot(decompositions, whole_composites=False)
+        with suppress(_WriteThroughUnfold):
+            return run_aot({**decompositions, aten.unfold_backward.default: _notice_unfold})
+        _replace_unfolds(module)
+        return run_aot(decompositions)
     except (LoweringError, private.RestartAnalysis, *private.graph_break_errors):
         raise
     except Exception as error:
@@ -84,6 +95,29 @@ def _settings() -> Iterator[None]:
         yield
 
 
+class _WriteThroughUnfold(Exception):
+    """Functionalization undoes `unfold` as a gradient would: it adds overlaps, and zeroes what is not covered."""
+
+
+def _notice_unfold(written: torch.Tensor, _shape: object, dim: int, size: int, step: int) -> NoReturn:
+    if step < size and written.shape[dim] > 1:
+        raise LoweringError(
+            "The model writes through unfold, whose elements overlap. Write to the tensor itself, by slices or with "
+            "index_put_."
+        )
+    raise _WriteThroughUnfold
+
+
+def _replace_unfolds(module: fx.GraphModule) -> None:
+    for node in nodes_within(module):
+        if node.target in ("unfold", torch.Tensor.unfold, torch.ops.aten.unfold, aten.unfold.default):
+            node.op, node.target = "call_function", _unfold
+
+
+def _unfold(x: torch.Tensor, dimension: int, size: int, step: int) -> torch.Tensor:
+    return windows(x, dimension, size, step)
+
+
 def _with_results_marked(source: Source) -> fx.GraphModule:
     """Each result goes through a copy that bears its number, and that `partition` takes out again.
 
@@ -92,10 +126,10 @@ def _with_results_marked(source: Source) -> fx.GraphModule:
     module = copy_of(source.module)
     for node in list(module.graph.nodes):
         if isinstance(node.target, private.HigherOrderOperator) and node.target.name() == "register_hook":
-            node.replace_all_uses_with(node.args[0])  # type: ignore[arg-type]
+            node.replace_all_uses_with(node.args[0])
             module.graph.erase_node(node)  # It wants a tensor that needs a gradient, and none will come.
     output = module.graph.output_node()
-    results = list(output.args[0])  # type: ignore[arg-type]
+    results: list[Any] = list(output.args[0])  # type: ignore[arg-type]
     with module.graph.inserting_before(output):
         for at, example in enumerate(source.results):
             if storage_of(example) and not any(example is x for x in source.inputs):
