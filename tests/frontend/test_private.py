@@ -24,12 +24,23 @@ def seen_by_dynamo(fact):
     return found[2], found[1]
 
 
+def replaces_tensors():
+    layer = torch.nn.Linear(1, 1)
+    del layer.bias
+    layer.bias = torch.ones(1)
+    program = torch.export.export(layer, (torch.ones(1),))
+    private.replace_tensors(program, {"weight": torch.nn.Parameter(torch.ones(1, 1)), "bias": torch.tensor([3.0])})
+    return program.module()(torch.ones(1)).item() == 4
+
+
 # What shows that each of the module's functions works.
 PROBES = {
     "schema": lambda: private.schema(aten.add_.Tensor).is_mutable,
     "forget_dispatch": lambda: private.forget_dispatch(aten.lstm.input) is None,
     "version": lambda: private.version(torch.zeros(1).add_(1)) == 1,
     "base": lambda: private.base((x := torch.zeros(2))[1:]) is x,
+    "is_erased": lambda: not private.is_erased(torch.fx.Graph().placeholder("x")),
+    "replace_tensors": replaces_tensors,
     "in_dual_level": lambda: not private.in_dual_level(),
     "is_static": lambda: seen_by_dynamo(lambda _, x: private.is_static(x)) == (True, False),
     "is_of_module": lambda: seen_by_dynamo(lambda node, _: private.is_of_module(node)) == (True, False),

@@ -8,6 +8,7 @@ from torch import fx
 from torch.utils import _pytree as pytree
 
 from pumice.errors import LoweringError
+from pumice.frontend import private
 from pumice.frontend.origins import origin_of
 
 _ALWAYS_AFFORDABLE = 1 << 22  # A folded result may take this many bytes, however small its sources.
@@ -15,12 +16,12 @@ _CHEAP = {"arange", "full", "full_like", "scalar_tensor", "_to_copy", "clone", "
 
 
 def is_pure(node: fx.Node) -> bool:
-    target = node.target
-    if isinstance(target, torch._ops.OpOverload):
+    target: Any = node.target
+    if isinstance(target, private.OpOverload):
         # Attention is tagged as random for the sake of its dropout, which an inference graph does not have.
         seeded = torch.Tag.nondeterministic_seeded in target.tags and "attention" not in target.name()
-        return not seeded and bool(target._schema.returns) and target.namespace in ("aten", "prims", "pumice")
-    return node.op == "call_function" and not isinstance(target, torch._ops.HigherOrderOperator)
+        return not seeded and bool(private.schema(target).returns) and target.namespace in ("aten", "prims", "pumice")
+    return node.op == "call_function" and not isinstance(target, private.HigherOrderOperator)
 
 
 def share_repeats(graph: fx.Graph) -> None:
@@ -83,8 +84,8 @@ def _run(node: fx.Node, args: Any, kwargs: Any) -> Any:
 
 
 def _is_cheap(node: fx.Node) -> bool:
-    target = node.target
-    if not isinstance(target, torch._ops.OpOverload):
+    target: Any = node.target
+    if not isinstance(target, private.OpOverload):
         return False
     if target.is_view or target.overloadpacket.__name__ in _CHEAP:
         return True

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
+from pumice.frontend import private
 from pumice.frontend.quantized import dequantize
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -28,12 +29,12 @@ def decompositions() -> dict[OpOverload, Callable[..., Any]]:
         namespace, operator = name.split(".")
         packet = getattr(getattr(torch.ops, namespace), operator, None)
         overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet is not None else []
-        rules.update({op: partial(_decompose, op, function) for op in overloads if not op._schema.is_mutable})
+        rules.update({op: partial(_decompose, op, function) for op in overloads if not private.schema(op).is_mutable})
     return rules
 
 
 def _decompose(op: OpOverload, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    parameters = op._schema.arguments
+    parameters = private.schema(op).arguments
     given = {
         p.name: args[n] if n < len(args) else kwargs.get(p.name, p.default_value) for n, p in enumerate(parameters)
     }

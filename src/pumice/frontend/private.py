@@ -4,6 +4,7 @@ A name is looked up when it is first wanted, so a release that drops one breaks 
 """
 
 import pkgutil
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -16,9 +17,11 @@ NAMES = {
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
     "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
     "HigherOrderOperator": "torch._ops:HigherOrderOperator",
+    "Mod": "torch.utils._sympy.functions:Mod",
     "OpOverload": "torch._ops:OpOverload",
     "OpOverloadPacket": "torch._ops:OpOverloadPacket",
     "PlainAOTInput": "torch._functorch._aot_autograd.descriptors:PlainAOTInput",
+    "PythonMod": "torch.utils._sympy.functions:PythonMod",
     "PythonPrinter": "torch.utils._sympy.printers:PythonPrinter",
     "PythonReferenceAnalysis": "torch.utils._sympy.reference:PythonReferenceAnalysis",
     "RestartAnalysis": "torch._dynamo.exc:RestartAnalysis",
@@ -87,6 +90,16 @@ def base(tensor: torch.Tensor) -> torch.Tensor | None:
 def guards_code(program: torch.export.ExportedProgram) -> list[str]:
     """What export assumed of the inputs, as Python expressions. Unlike its symbolic guards, these are saved."""
     return program._guards_code
+
+
+def is_erased(node: torch.fx.Node) -> bool:
+    return node._erased
+
+
+def replace_tensors(program: torch.export.ExportedProgram, tensors: Mapping[str, torch.Tensor]) -> None:
+    """Gives a program other parameters, buffers or constants, by name."""
+    program._state_dict = {name: tensors.get(name, x) for name, x in program.state_dict.items()}
+    program._constants = {name: tensors.get(name, x) for name, x in program.constants.items()}
 
 
 def in_dual_level() -> bool:

@@ -11,17 +11,17 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch._decomp import decomposition_table
-from torch._subclasses.fake_tensor import is_fake
+
+from pumice.frontend import private
 
 _LAYERS = [getattr(torch.ops.aten, name).input for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")]
-_KEYS = torch._C.DispatchKey.CompositeImplicitAutograd, torch._C.DispatchKey.Autograd
+_KEYS = private.DispatchKey.CompositeImplicitAutograd, private.DispatchKey.Autograd
 _lock = threading.RLock()
 
 
 def _shapes_only(traced: Callable[..., Any], owner: int, *arguments: Any) -> Any:
     x, initial, *_, bidirectional, _batch_first = arguments
-    if threading.get_ident() != owner or not is_fake(x):
+    if threading.get_ident() != owner or not private.is_fake(x):
         return traced(*arguments)
     states = [initial] if isinstance(initial, torch.Tensor) else initial
     y = x.new_empty((x.shape[0], x.shape[1], states[0].shape[2] * (1 + bidirectional)))
@@ -30,13 +30,14 @@ def _shapes_only(traced: Callable[..., Any], owner: int, *arguments: Any) -> Any
 
 @contextmanager
 def layers_kept_whole() -> Iterator[None]:
-    places = [(op.py_kernels, key) for op in _LAYERS for key in _KEYS] + [(decomposition_table, op) for op in _LAYERS]
+    places = [(op.py_kernels, key) for op in _LAYERS for key in _KEYS]
+    places += [(private.decomposition_table, op) for op in _LAYERS]
 
     def install(entries: list[tuple[Any, Any, Any]]) -> None:
         for table, key, function in entries:
             table[key] = function
         for op in _LAYERS:
-            op._dispatch_cache.clear()
+            private.forget_dispatch(op)
 
     with _lock:
         usual, owner = [(table, key, table[key]) for table, key in places if key in table], threading.get_ident()

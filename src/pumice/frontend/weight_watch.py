@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from pumice.frontend import private
+
 # PyTorch counts a tensor's in-place changes, but not those made through `.data` or in inference mode. So the bytes are
 # compared too: all of a small model's, and evenly spread windows of a large one's.
 _COMPARED_BYTES = 1 << 18
@@ -12,7 +14,7 @@ _WINDOWS = 8
 
 
 def _stamp(tensor: torch.Tensor) -> tuple[int, int]:
-    return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
+    return tensor.data_ptr(), 0 if tensor.is_inference() else private.version(tensor)
 
 
 def _windows(tensor: torch.Tensor, budget: int) -> list[memoryview]:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram, ShapesCollection
 
 from pumice.errors import LoweringError, PumiceError
+from pumice.frontend import private
 from pumice.frontend.pte import sizes, trees
 from pumice.frontend.pte.flat import damaged
 from pumice.frontend.pte.model import Method
@@ -74,7 +75,7 @@ class Rebuilt(nn.Module):
 
         def detached(value: Any) -> Any:
             """Copy what would change when the targets are written."""
-            aliases = isinstance(value, Tensor) and any(value is t or value._base is t for t in targets)
+            aliases = isinstance(value, Tensor) and any(value is t or private.base(value) is t for t in targets)
             return value.clone() if aliases else value
 
         # ExecuTorch lists the new values of mutated inputs before the model's own outputs.

@@ -5,6 +5,8 @@ import math
 import torch
 from torch import fx
 
+from pumice.frontend import private
+
 aten = torch.ops.aten
 
 
@@ -44,7 +46,7 @@ def _is_wholly_masked(node: object, scores: fx.Node, dim: int) -> bool:
 
 
 def _erase_unused(node: fx.Node) -> None:
-    if not node.users and not node._erased:
+    if not node.users and not private.is_erased(node):
         inputs = node.all_input_nodes
         node.graph.erase_node(node)
         for source in inputs:

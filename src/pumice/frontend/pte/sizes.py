@@ -15,11 +15,8 @@ from torch import SymInt, Tensor
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.utils._sympy.functions import Mod, PythonMod
-from torch.utils._sympy.interp import sympy_interp
-from torch.utils._sympy.reference import PythonReferenceAnalysis
-from torch.utils._sympy.value_ranges import ValueRanges
 
+from pumice.frontend import private
 from pumice.frontend.pte.model import TensorValue
 
 Axis = tuple[int, int]
@@ -76,7 +73,7 @@ def assert_relations(inputs: Sequence[Any]) -> None:
     for relation in _relations(shape_env):
         is_bound = len(relation.free_symbols) == 1 and not isinstance(relation, sympy.Eq)
         if not is_bound and not _avoids_one(relation) and shape_env.bound_sympy(relation).lower != sympy.true:
-            holds = sympy_interp(PythonReferenceAnalysis, symbols, relation)
+            holds = private.sympy_interp(private.PythonReferenceAnalysis, symbols, relation)
             stated = f"{relation.lhs.xreplace(names)} {relation.rel_op} {relation.rhs.xreplace(names)}"
             torch.ops.aten._assert_scalar.default(holds, f"the sizes of the inputs must satisfy {stated}")
 
@@ -104,7 +101,7 @@ def restore_bounds(program: ExportedProgram, limits: Mapping[Axis, int]) -> None
     for size, bounds in list(ranges.items()):
         if size.free_symbols <= lows.keys():
             high = min((limits[axis] for axis, n in sizes.items() if n.node.expr == size), default=bounds.upper)
-            ranges[size] = ValueRanges(max(1, min(bounds.lower, size.xreplace(lows))), high)
+            ranges[size] = private.ValueRanges(max(1, min(bounds.lower, size.xreplace(lows))), high)
 
 
 def _relations(shape_env: ShapeEnv) -> list[Any]:
@@ -124,7 +121,9 @@ def _fixed_by(relation: Any) -> set[sympy.Symbol]:
 
 def _shrinks(count: sympy.Expr) -> bool:
     """Whether it might fall as a size rises."""
-    return count.has(Mod, PythonMod) or any(term.as_coeff_Mul()[0].is_negative for term in count.atoms(sympy.Mul))
+    return count.has(private.Mod, private.PythonMod) or any(
+        term.as_coeff_Mul()[0].is_negative for term in count.atoms(sympy.Mul)
+    )
 
 
 def _avoids_one(relation: Any) -> bool:

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload, OpOverloadPacket
+from torch._ops import OpOverload
 
+from pumice.frontend import private
 from pumice.frontend.pte.operators.integers import Position, as_tensor, whole
 from pumice.frontend.pte.operators.registry import means
 from pumice.frontend.pte.reader import dtype_of
@@ -30,7 +31,7 @@ class AtenOperator:
         """Compute the operator, whose first result the file states to be of ``dtype``."""
         given = dict(zip(self.given, arguments, strict=True))
         args, kwargs = [], {}
-        for parameter in self.functional._schema.arguments:
+        for parameter in private.schema(self.functional).arguments:
             if parameter.name in _PLACEMENT:
                 continue
             value = _convert(given.get(parameter.name), str(parameter.real_type), dtype)
@@ -50,7 +51,7 @@ def find(name: str, overload: str) -> AtenOperator | None:
     written = _overloads(name).get(overload)
     if written is None:
         return None
-    given = [parameter for parameter in written._schema.arguments if not parameter.is_out]
+    given = [parameter for parameter in private.schema(written).arguments if not parameter.is_out]
     if any(parameter.name == "filename" for parameter in given):
         return None
     in_place = name.endswith("_") and not name.endswith("__")
@@ -59,7 +60,7 @@ def find(name: str, overload: str) -> AtenOperator | None:
     view = base.removesuffix("_copy")
     bases = [view, base] if any(op.is_view for op in _overloads(view).values()) else [base]
     for candidate in (op for base in bases for op in _overloads(base).values()):
-        schema = candidate._schema
+        schema = private.schema(candidate)
         returns_tensors = schema.returns and all("Tensor" in str(result.type) for result in schema.returns)
         if returns_tensors and not schema.is_mutable and _essence(schema.arguments) == _essence(given):
             return AtenOperator(candidate, tuple(parameter.name for parameter in given), in_place)
@@ -68,7 +69,7 @@ def find(name: str, overload: str) -> AtenOperator | None:
 
 def _overloads(name: str) -> dict[str, OpOverload]:
     packet = getattr(torch.ops.aten, name, None) if name.isascii() and name.isidentifier() else None
-    return {o: getattr(packet, o) for o in packet.overloads()} if isinstance(packet, OpOverloadPacket) else {}
+    return {o: getattr(packet, o) for o in packet.overloads()} if isinstance(packet, private.OpOverloadPacket) else {}
 
 
 def _essence(parameters: Sequence[Any]) -> list[tuple[str, str]]:
