@@ -138,6 +138,14 @@ def test_like_layers_share_a_kernel_and_the_first_overflow_is_named():
     assert overflow_of(program, 2e3 * x)[1][0] == "2"
 
 
+def test_a_recurrence_reports_what_it_stores():
+    rnn = nn.RNN(16, 16, nonlinearity="relu", bias=False)
+    rnn.weight_hh_l0.data = 4 * torch.eye(16)
+    model, x = Net(lambda m, x: m.a(m.rnn(x)[0]), rnn=rnn, a=linear()), torch.randn(16, 2, 16)
+    _, cure = overflow_of(pumice.compile(model, (x,), precision="fp16"), x)
+    assert error(pumice.compile(model, (x,), precision="fp16", keep_fp32=cure)(x), model(x)) < 1e-2
+
+
 def test_every_skeleton_reports():
     texts = {path.name: path.read_text() for path in SHADERS.glob("*.slang")}
     assert [name for name, text in texts.items() if ("void main" in text) != ("report_overflows();" in text)] == []

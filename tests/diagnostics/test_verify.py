@@ -77,22 +77,15 @@ class Chain(nn.Module):
 
 
 def test_a_wrong_operator_is_named_with_its_line(monkeypatch):
-    build = compiler.build
+    build = compiler.build_captured
 
-    def build_with_a_bug(source, *arguments):
-        for exported in source.values() if isinstance(source, dict) else [source]:
-            swapped = exported.graph.find_nodes(op="call_function", target=torch.ops.aten.tanh.default)
-        try:
-            for node in swapped:
+    def build_with_a_bug(methods, options):
+        for method in methods:
+            for node in method.module.graph.find_nodes(op="call_function", target=torch.ops.aten.tanh.default):
                 node.target = torch.ops.aten.sigmoid.default
-            exported.graph_module.recompile()
-            return build(source, *arguments)
-        finally:
-            for node in swapped:
-                node.target = torch.ops.aten.tanh.default
-            exported.graph_module.recompile()
+        return build(methods, options)
 
-    monkeypatch.setattr(compiler, "build", build_with_a_bug)
+    monkeypatch.setattr(compiler, "build_captured", build_with_a_bug)
     x = torch.randn(5, 8)
     result = pumice.compile(Chain().eval(), (x,), dynamic_shapes=({0: torch.export.Dim.AUTO},)).verify(x)
     assert not result and result.op == "aten.tanh.default" and result.source.endswith(line_of(Chain, "tanh"))
@@ -119,6 +112,12 @@ def test_an_overflow_in_fp16_is_found_and_cured():
     assert "up" in result.keep_fp32 and "before" not in result.keep_fp32
     cured = pumice.compile(model, (x,), precision="fp16", keep_fp32=result.keep_fp32)
     assert_matches(cured(x), model(x), rtol=1e-2, atol=1e-2 * float(model(x).abs().max()))
+
+
+def test_a_size_of_one_is_judged_by_its_own_trace():
+    model = as_module(lambda x: x + 1 if x.shape[0] == 1 else x - 1)
+    program = pumice.compile(model, (torch.ones(3),), dynamic_shapes=(({0: torch.export.Dim.AUTO},),))
+    assert program(torch.ones(1)).tolist() == [2] and program.verify(torch.ones(1)) and program.verify(torch.ones(2))
 
 
 def branch(x):

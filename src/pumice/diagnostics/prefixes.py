@@ -7,7 +7,6 @@ prefix returns only what is live at its end, so all before that compiles as it d
 import copy
 import dataclasses
 import operator
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -25,6 +24,7 @@ from torch.export.graph_signature import (
 )
 from torch.utils import _pytree as pytree
 
+from pumice.frontend.capture import functional
 from pumice.frontend.operators import aten
 
 _SORTS = {aten.sort.default: aten.sort.stable, aten.argsort.default: aten.argsort.stable}
@@ -53,8 +53,7 @@ class _Reference(fx.Interpreter):
 class Prefixes:
     def __init__(self, exported: ExportedProgram, state: Mapping[str, torch.Tensor]) -> None:
         """`state` replaces buffers, by name."""
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # PyTorch warns of its own calls.
-            self.whole = exported.run_decompositions({})  # Without mutation, a value is the same wherever it is read.
+        self.whole = functional(exported, {})  # Without mutation, a value is the same wherever it is read.
         self.whole._state_dict = {name: state.get(name, x) for name, x in self.whole.state_dict.items()}
         self.whole._constants = {name: state.get(name, x) for name, x in self.whole.constants.items()}
         self._position = {node: at for at, node in enumerate(self.whole.graph.nodes)}

@@ -218,7 +218,7 @@ class Verifier:
             program = Program(program.bundle, program.device)
         leaves = _leaves(program.method(name), args, kwargs)
         got, overflow = _run_quietly(program.method(name), leaves)
-        plan = program.plan
+        plan, name = program.plan, program.method(name).runner.chosen(leaves).method.name
         as_built: dict[str, Any] = {"precision": plan.precision, "targets": (plan.target,), "device": program.device}
         options = dataclasses.replace(self.options, **as_built)
         tolerance = tolerance_for(options.precision, options.quantize) if self.tolerance is None else self.tolerance
