@@ -90,6 +90,7 @@ def gated(m, x):
 OVERFLOWS = {
     "an input of two products": (lambda m, x: m.c(m.a(x).tanh() + m.b(x.flip(0)).relu()), 1e6, "linear"),
     "one element of an odd row": (lambda m, x: m.a(F.pad(x[:, :15].exp(), (0, 1)))[:, :7] @ x[:7], 6, "linear"),
+    "a mean on the way": (lambda m, x: m.c(m.b(m.a(x * 1e3).relu() @ m.a.weight / 1e5 * 1e4)), 1e4, "linear"),
     "a gate": (gated, 1e3, "mul"),
     "a bfloat16 input": (lambda m, x: x.bfloat16() @ m.a.weight.bfloat16(), 1e6, "matmul"),
     "a scaled look-up": (lambda m, x: m.a(m.b.weight[(x[0] > 9).long()] * 1e6), 1e3, "linear"),
@@ -205,6 +206,19 @@ SOUND = {
     "a table of ids": lambda: Net(lambda m, x: look_up(m, x) - 5e4, table=torch.randint(50, (1 << 16,)) + 5e4),
     "a table of angles": lambda: Net(lambda m, x: (look_up(m, x) * 2).sin(), table=torch.rand(1 << 16) * 1e3),
     "a tiny table": lambda: Net(look_up, table=torch.randn(1 << 16) * 1e-7),
+    "a column of fine differences": lambda: Net(
+        lambda m, x: look_up(m, x)[..., 0] - 1000, table=torch.rand(8192, 8) + 1000 * torch.eye(8)[0]
+    ),
+    "a tiny column": lambda: Net(
+        lambda m, x: look_up(m, x)[..., 0], table=torch.randn(8192, 8) * torch.tensor([1e-7] + 7 * [1])
+    ),
+    "a column of ids in a product": lambda: Net(
+        lambda m, x: (F.one_hot(x.argmax(1), 16).float() @ m.w)[:, 0] % 10,
+        w=torch.cat([torch.randint(5000, 50000, (16, 1)), torch.randn(16, 7)], 1),
+    ),
+    "tiny on the way": lambda: Net(
+        lambda m, x: m.b(F.max_pool1d(m.a(x) * 1e-7, 3, 1, 1) * 1e7), a=linear(), b=linear()
+    ),
     "cdist": lambda: Net(lambda m, x: torch.cdist(x.view(64, 4) + 20, x.view(64, 4) * 2 + 20)),
     "autocast turned off": lambda: Net(without_autocast, a=linear()),
     "a spectrum": lambda: Net(log_mel, waves=waves()),

@@ -18,7 +18,8 @@ SMALLEST_NORMAL = 2.0**-14
 
 _FAINT = 8 * SMALLEST_NORMAL  # Weights that are mostly under this have too many subnormals among them.
 _WHOLE_HALVES = 2048  # Every whole number up to this is a half.
-_SAMPLE = 1 << 13
+_FLAT = 2.0**-6  # Values that differ by less than this share of their size keep five bits of the difference.
+_SAMPLE, _SAMPLE_ROWS = 1 << 13, 256
 
 
 class Contents(NamedTuple):
@@ -52,14 +53,28 @@ def peak_of(constant: Tensor) -> float:
     return max(contents_of(x).peak for x in constant.pieces or (constant.whole,))
 
 
-def has_faint_line(constant: Tensor) -> bool:
-    """Whether all of some row or column is too small for halves, and yet not zero."""
-    assert constant.data is not None
-    values = _as_torch(constant.data, constant.dtype).abs().squeeze()
-    if values.dim() < 2 or not values.numel():
+def has_frail_line(weight: Tensor) -> bool:
+    """Whether halves would spoil some row or column, however well they hold the rest."""
+    assert weight.data is not None
+    values = _as_torch(weight.data, weight.dtype).squeeze()
+    return values.dim() > 1 and any(_any_frail(values.movedim(dim, 0).flatten(1)) for dim in range(values.dim()))
+
+
+def has_frail_column(table: Tensor) -> bool:
+    """As `has_frail_line`, from a sample of the rows. Faint rows are ordinary here: those of words never seen."""
+    assert table.data is not None
+    rows = _as_torch(table.data, table.dtype)[:: -(-len(table.data) // _SAMPLE_ROWS) | 1]
+    return _any_frail(rows.reshape(len(rows), -1).T)
+
+
+def _any_frail(lines: torch.Tensor) -> bool:
+    if not lines.numel():
         return False
-    peaks = torch.cat([values.movedim(dim, 0).flatten(1).amax(1) for dim in range(values.dim())])
-    return bool(((peaks > 0) & (peaks < SMALLEST_NORMAL)).any())
+    peak, spread = lines.abs().amax(1), lines.amax(1) - lines.amin(1)
+    faint = (peak > 0) & (peak < SMALLEST_NORMAL)
+    flat = (spread > 0) & (spread < _FLAT * peak)
+    counts = (lines == lines.round()).all(1)
+    return bool((faint | ((flat | counts) & (lines.half() != lines).any(1))).any())
 
 
 def _examined(tensor: Tensor) -> Contents:

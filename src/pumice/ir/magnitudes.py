@@ -13,7 +13,7 @@ from pumice.ir.ranges import typical
 from pumice.ir.scalar import Apply, Const, IndexValue, Load, Reduce, Scalar
 from pumice.plan.dtypes import DType
 
-WIDE = 1e12
+WIDE = 1e20
 """Stands for values that may be of any size."""
 
 HUGE = 1e8

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from pumice.ir import ops
 from pumice.ir.bindings import fits_bindings
 from pumice.ir.bounds import LARGEST_LEVEL, may_overflow
-from pumice.ir.contents import LARGEST_HALF, SMALLEST_NORMAL, contents_of, has_faint_line
+from pumice.ir.contents import LARGEST_HALF, SMALLEST_NORMAL, contents_of, has_frail_column, has_frail_line
 from pumice.ir.graph import PEAK, STATUS, WEIGHTS, Attention, Graph, MatMul, Node, Role, Store, Tensor
 from pumice.ir.index import Expr
 from pumice.ir.magnitudes import HUGE, PACKED_LEVEL, WIDE, Magnitudes
@@ -50,7 +50,7 @@ def choose_half_products(graph: Graph) -> Graph:
             for table in (load.tensor for load in node.loads if _is_large_table(load)):
                 contents = contents_of(table)
                 exact = node.exact or table in stepped or not (contents.fits_half() and contents.keeps_units)
-                (kept if exact else halves).add(table)
+                (kept if exact or has_frail_column(table) else halves).add(table)
         nodes.append(node)
     return _stored_as_half(graph.with_nodes(nodes), {x for x in halves - kept if x.dtype is DType.F32})
 
@@ -69,7 +69,7 @@ def _judge_operands(node: MatMul | Attention, magnitudes: Magnitudes) -> tuple[b
         if peak > LARGEST_HALF or _has_large_literal(operand):
             return False, WIDE
         half &= all(contents_of(x).fits_half(PACKED_LEVEL if packed else 1) for x in constants)
-        half &= not (small and any(map(has_faint_line, constants)))
+        half &= not (small and any(map(has_frail_line, constants)))
         half &= size == 0 or SMALLEST_NORMAL <= size < HUGE
         factors.append(size if size < _ORDINARY or constants else 1.0)
     if isinstance(node, Attention):
@@ -180,8 +180,10 @@ def _only_feeds(reader: Node, halves: set[Tensor]) -> bool:
 
 
 def _is_tame(value: Scalar) -> bool:
-    """Whether it is a template's result with no more than a bias and an activation: no mask, and no power of it."""
+    """Whether it is a template's result with no more than a bias and an activation: no mask, tiny factor or power."""
     if _has_large_literal(value) or value in (PEAK, WEIGHTS) or any(map(_may_be_mask, loads(value))):
+        return False
+    if Magnitudes().of(value) < SMALLEST_NORMAL:
         return False
     return not (
         isinstance(value, Apply) and value.op in ("exp", "pow", "div", "mul") and len(set(value.arguments)) == 1
