@@ -49,7 +49,7 @@ HostOps = Annotated[
 ]
 Targets = Annotated[
     list[str] | None,
-    Option("--target", help="local, android, android15 or a device's JSON file.", rich_help_panel=_COMPILING),
+    Option("--target", help="local, desktop, android, android15 or a device's JSON file.", rich_help_panel=_COMPILING),
 ]
 
 
