@@ -8,7 +8,6 @@ The exit status is 1 if any entry is wrong or crashes.
 """
 
 import argparse
-import os
 import re
 import sys
 from pathlib import Path
@@ -68,7 +67,6 @@ def chosen_jobs(parser, arguments):
 
 def main():
     parser, arguments = parse_arguments()
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Importing OpInfo would start CUDA, which does not survive a fork.
     from conformance import trial
 
     others = [list(results.read(path).values()) for path in arguments.beside]

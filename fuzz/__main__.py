@@ -3,7 +3,7 @@
   python -m fuzz --count 5000 --workers 16
   python -m fuzz --first 1234 --count 1 --verbose
 
-The exit status is 1 if any program is wrong or crashes.
+The exit status is 1 if any program is wrong or crashes, or if none is right.
 """
 
 import argparse
@@ -39,7 +39,7 @@ def main():
         if result.verdict.fails or (arguments.verbose and result.detail):
             print(result, flush=True)
     print(f"{counts.total()} programs: {', '.join(f'{counts[verdict]} {verdict}' for verdict in Verdict)}.")
-    return any(verdict.fails for verdict in counts)
+    return any(verdict.fails for verdict in counts) or not counts[Verdict.RIGHT]
 
 
 if __name__ == "__main__":

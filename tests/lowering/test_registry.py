@@ -8,7 +8,7 @@ from pumice.lowering import registry
 from pumice.lowering.registry import aten, lowers
 from tests.support import as_module, assert_matches
 
-DROPPED = {"aten.cholesky.default is missing"}  # In 2.14.
+MISSING = {"aten.cholesky.default is missing", "aten._upsample_lanczos2d_aa is missing"}  # From 2.14, and in 2.11.
 
 
 @pytest.fixture
@@ -23,7 +23,8 @@ def library(monkeypatch):
 
 
 def define(library, schema, function, key="CompositeExplicitAutograd"):
-    library.impl(library.define(schema), function, key)
+    library.define(schema)
+    library.impl(schema.partition("(")[0], function, key)
 
 
 def run(function):
@@ -34,7 +35,7 @@ def run(function):
 
 
 def test_every_operator_that_is_named_is_lowered_once():
-    assert set(registry.LEFT_OUT) <= DROPPED
+    assert set(registry.LEFT_OUT) <= MISSING
 
 
 def test_a_missing_operator_is_skipped(library):

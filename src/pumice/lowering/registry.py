@@ -136,5 +136,5 @@ def _overloads(operators: tuple[Any, ...]) -> Iterator[Any]:
 
 def _is_pure(overload: Any) -> bool:
     schema = overload._schema
-    named = "Dimname" in str(schema) or "names" in schema.overload_name
+    named = "name" in schema.overload_name  # As in dimname and names_dim.
     return torch._C._dispatch_has_kernel(overload.name()) and not schema.is_mutable and not named
