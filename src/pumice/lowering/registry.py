@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from pumice.frontend import private
 from pumice.frontend.operators import Missing, Packet
 from pumice.frontend.operators import aten as aten
 from pumice.frontend.operators import prims as prims
@@ -53,7 +54,7 @@ class Lowering:
         An argument that it has no place for was added by a later release, and must be at its default.
         """
         (count, names), positional, named = self._capacity, [], {}
-        for at, argument in enumerate(operator._schema.arguments):
+        for at, argument in enumerate(private.schema(operator).arguments):
             value = args[at] if at < len(args) else kwargs.get(argument.name, argument.default_value)
             if not argument.kwarg_only and at < count:
                 positional.append(value)
@@ -105,7 +106,7 @@ def decomposes(*operators: Any) -> Callable[[F], F]:
 
 def borrow_decompositions(*operators: Any) -> None:
     """Uses PyTorch's own decompositions of operators that export would leave whole."""
-    DECOMPOSITIONS.update(torch._decomp.get_decompositions(list(_overloads(operators))))
+    DECOMPOSITIONS.update(private.get_decompositions(list(_overloads(operators))))
 
 
 def _register(table: dict[Any, Lowering], operators: tuple[Any, ...], linear: bool) -> Callable[[F], F]:
@@ -128,13 +129,13 @@ def _overloads(operators: tuple[Any, ...]) -> Iterator[Any]:
             elif overload is operator:
                 yield overload
             elif _is_pure(overload):
-                if (overload._schema.overload_name or "default") in _FAMILIAR_OVERLOADS:
+                if (private.schema(overload).overload_name or "default") in _FAMILIAR_OVERLOADS:
                     yield overload
                 else:
                     LEFT_OUT.append(f"{overload} is unfamiliar")
 
 
 def _is_pure(overload: Any) -> bool:
-    schema = overload._schema
+    schema = private.schema(overload)
     named = "name" in schema.overload_name  # As in dimname and names_dim.
-    return torch._C._dispatch_has_kernel(overload.name()) and not schema.is_mutable and not named
+    return private.has_kernel(overload.name()) and not schema.is_mutable and not named
