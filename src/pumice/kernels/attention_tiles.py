@@ -150,6 +150,7 @@ def matrix_shape(target: Target) -> MatrixShape | None:
 def register_tilings(problem: Problem, target: Target) -> Iterator[RegisterTiling]:
     subgroup, head, shuffles = _shuffle_width(target), max(problem.depth, problem.width), has_shuffles(target)
     widest = min(subgroup if shuffles else 32, 32, max(head // 2 - 1, 1))
+    fewest = 32 if target.subgroup_size else 64  # A subgroup may be that wide.
     for lanes, team_rows, chunk, staged in itertools.product((1, 2, 4, 8, 16, 32), (1, 2, 4), (4, 8), (0, 1, 2, 4)):
         held = 4 * team_rows * (_ceil(problem.depth, 4 * lanes) + _ceil(problem.width, 4 * lanes))
         if lanes > widest or team_rows > (lanes if shuffles else 1) or held > _MOST_HELD:
@@ -161,7 +162,7 @@ def register_tilings(problem: Problem, target: Target) -> Iterator[RegisterTilin
             tiling, threads = RegisterTiling(lanes, team_rows, teams, splits, chunk, staged), lanes * teams * splits
             shares = teams > 1 if staged else teams <= 4 or lanes == 1  # Staging pays where teams share their keys.
             if (
-                32 <= threads <= 512
+                fewest <= threads <= 512
                 and threads % subgroup == 0
                 and shares
                 and not (chunk > 4 and tiling.is_lean(target))
@@ -173,7 +174,7 @@ def matrix_tilings(problem: Problem, target: Target) -> Iterator[MatrixTiling]:
     if max(problem.depth, problem.width) > _MOST_HELD or not matrix_shape(target):
         return
     for subgroups, bands, splits, key_tiles in itertools.product(range(1, 9), (1, 2), (1, 2, 3, 4, 8), (1, 2, 4)):
-        for slices in (1, 2, 3, 4, 6, 8) if target.core.fragment_percent > 100 else (1,):
+        for slices in (1, 2, 4, 8) if _slices_matrices(target) else (1,):
             if subgroups * splits * slices <= 16:
                 yield MatrixTiling(subgroups, bands, splits, key_tiles, target.has(Feature.MATRIX2), slices)
 
@@ -199,9 +200,11 @@ def _matrix_effort(tiling: MatrixTiling, problem: Problem, group: Workgroup, tar
     # The words of a tile of floats in one thread, as a share of the H100's eight.
     size = shape.m * shape.n / target.subgroup_size / 8 * target.core.fragment_percent / 100
     if target.lean:
-        held = size * tiling.bands * (12 * tiling.own_tiles(problem, shape) + 10 * tiling.key_tiles + 8)
+        held = size * tiling.bands * (12 * tiling.own_tiles(problem, shape) + 8 * tiling.key_tiles + 6)
     else:
         held = size * tiling.bands * (problem.depth / 4 + problem.width / 2 / tiling.slices + 12 * tiling.key_tiles)
+        if _slices_matrices(target):  # Its compiler also keeps each element's position, and each load's address.
+            held += 24 * size + staged / 2
     registers = held + staged / 2 + 40
     crowding = 0 if target.lean else max(registers / target.registers_for(group.invocations) - 0.7, 0)
     work *= (1 + 3.5 * crowding) * (1.1 if tiling.bands > 1 else 1)
@@ -219,7 +222,7 @@ def _register_effort(tiling: RegisterTiling, problem: Problem, group: Workgroup,
     work = chunks * (tiling.chunk * key + 2 * vectors * rows) + 14 * steps * staged
     work += merges(problem, group) * (115 + 2 * group.parts) + 490
     if tiling.is_lean(target):
-        read = 4 * max(slices) * (1 if tiling.staged else problem.loads) + 1.5 * staged * problem.loads
+        read = 4 * max(slices) * (1 if tiling.staged else problem.loads) + 1.25 * staged * problem.loads
         registers = 4 * vectors * rows + read + 4 * rows + 26
     else:
         registers = 4 * vectors * rows + (staged or 2 * tiling.chunk * vectors) + 40
@@ -264,7 +267,8 @@ def ranked(problem: Problem, target: Target) -> list[Tiling]:
         return [tiling for tiling in tilings if tiling.workgroup(problem, target).fits(target)]
 
     fitting = that_fit(matrix_tilings(problem, target)) if problem.half and problem.queries > 1 else []
-    fitting = fitting or that_fit(register_tilings(problem, target))
+    if not fitting or _slices_matrices(target):  # Slices repeat the softmax, which can cost more than matrices save.
+        fitting += that_fit(register_tilings(problem, target))
     # Unrolled code that spills is slow, and NVIDIA's driver has been seen to miscompile it.
     fitting = [tiling for tiling in fitting if not spills(tiling, problem, target)] or fitting
     if target.software:  # It spends longer compiling a kernel than running it.
@@ -277,6 +281,11 @@ def _code_size(tiling: Tiling, problem: Problem) -> int:
         return tiling.bands * tiling.key_tiles + tiling.splits * tiling.slices + abs(tiling.subgroups - 4)
     vectors = tiling.slice(problem.depth) + tiling.slice(problem.width)
     return tiling.chunk * vectors * (tiling.team_rows + tiling.staged) + tiling.splits + 8
+
+
+def _slices_matrices(target: Target) -> bool:
+    """Whether matrices take so many registers that one subgroup may not hold the results of a whole head."""
+    return target.core.fragment_percent > 100
 
 
 def _shuffle_width(target: Target) -> int:

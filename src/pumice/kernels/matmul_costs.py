@@ -147,7 +147,7 @@ def live_registers(problem: Problem, target: Target) -> NDArray[np.float64]:
     vectors = [np.ceil(side * depth / (8 if problem.half else 4) / threads) for side in (rows, columns)]
     fetched = sum(count * words for count, words in zip(vectors, problem.words, strict=True))
     # Compilers work out what they can of each load's address before the loop.
-    addresses = sum(count * (1 + loads) for count, loads in zip(vectors, problem.loads, strict=True))
+    addresses = sum(count * (3 * loads - 1) for count, loads in zip(vectors, problem.loads, strict=True))
     looping = addresses + np.where(stages > 0, operands + stages * fetched, np.maximum(operands, fetched))
     results = 4 if target.lean else 2 * rows * columns / threads / passes
     live: NDArray[np.float64] = _BOOKKEEPING + sums + np.maximum(looping, results * (2 + problem.addends))

@@ -1,7 +1,7 @@
 """What Vulkan does not say of a GPU, and tiles depend on: its registers, its best subgroup width, and its rates.
 
-Registers and widths are those of each vendor's compiler in Mesa, against which `scripts/vendors` checks them. A core's
-other figures are rounded from what vendors publish. Only NVIDIA's have been timed, on an H100.
+Budgets of registers were measured on each vendor's compiler in Mesa, and `scripts/vendors` checks them. A core's other
+figures are rounded from what vendors publish. Only NVIDIA's have been timed, on an H100.
 """
 
 import re
@@ -39,6 +39,7 @@ FAMILIES = {
         Family("nvidia", 32, 255, Core()),
         # Of AMD's 256 registers, its compiler needs some slack.
         Family("rdna", 32, 224, _core(65536, 64, 64, 256, 128, 130)),
+        Family("rdna4", 32, 224, _core(65536, 64, 64, 512, 128, 115)),
         Family("gcn", 64, 224, _core(65536, 64, 64, 64, 128)),
         Family("xe", 8, 128, _core(114688, 64, 128, 128, 128), splits_registers=True),
         Family("xe2", 16, 128, _core(131072, 128, 128, 1024, 128, 200), splits_registers=True),
@@ -87,7 +88,8 @@ def family_of(vendor: int, name: str, narrowest_subgroup: int, *, software: bool
     if software:
         return FAMILIES["software"]
     if vendor == AMD:
-        return FAMILIES["gcn" if narrowest_subgroup == 64 else "rdna"]
+        newer = re.search(r"GFX12|RX 9\d{3}|R9\d{3}", name)  # From RDNA 4 on, operands are not held twice.
+        return FAMILIES["gcn" if narrowest_subgroup == 64 else "rdna4" if newer else "rdna"]
     if vendor == INTEL:
         return FAMILIES["xe2" if narrowest_subgroup >= 16 else "xe"]
     if name.startswith("Apple "):  # Mesa's driver for them gives its own number as the vendor's.

@@ -75,7 +75,7 @@ def profile(
         before = Snapshot(engine.stream, engine.lasting[Space.STATE])
         before.save(written)
 
-        def call(observer: Callable[[Recording, list[Any]], None] = Recording.replay) -> float:
+        def call(observer: Callable[[Recording, list[Any]], object] = Recording.replay) -> float:
             start = time.perf_counter()
             try:
                 runner.build(iter(runner.run(leaves, observer)))
@@ -89,6 +89,7 @@ def profile(
         call_seconds = statistics.median(call() for _ in range(repeats))
         timer = _SegmentTimer(engine, program.plan.kernels, written, repeats)
         call(timer)
+        engine.status_words[:] = 0  # An overflow in the timed runs must not be charged to the next call.
     compiled = kernel_statistics(engine.device, [each.kernel for each in timer.dispatches], program.bundle.blobs)
     return Profile(tuple(timer.dispatches), sum(timer.totals), call_seconds, timer.sizes, compiled)
 

@@ -26,7 +26,7 @@ def find_target(choice: object) -> Target:
     if isinstance(choice, str) and choice in PRESETS:
         return PRESETS[choice]
     if not isinstance(choice, str | os.PathLike) or not os.path.isfile(choice):
-        names = ", ".join(map(repr, ("local", "desktop", *PRESETS)))
+        names = ", ".join(map(repr, ("local", *PRESETS, "desktop")))
         raise LoweringError(f"the target {choice!r} is neither one of {names} nor a device's description. {_ADVICE}")
     try:
         with Path(choice).open("rb") as file:

@@ -95,21 +95,6 @@ struct Rows
         return dots[0];
     }
 
-    [mutating] [ForceInline]
-    void add_value(float score, float4 value[VALUE_SLICE])
-    {
-        let weight = weigh(score, peak);
-        sum += weight;
-        [unroll]
-        for (int r = 0; r < TEAM_ROWS; r++)
-        {
-            let theirs = float4(from_lane(weight, r));
-            [unroll]
-            for (int v = 0; v < VALUE_SLICE; v++)
-                results[r][v] = mad(theirs, value[v], results[r][v]);
-        }
-    }
-
 #if LEAN
     // Takes in four keys, from `offset` in the step that begins at `start`. Only one is ever in registers, and the
     // scores move along a vector, since an index that varies would put them in memory.
@@ -139,11 +124,20 @@ struct Rows
         [loop]
         for (int c = 0; c < 4; c++)
         {
-            float4 value[VALUE_SLICE];
+            let weight = weigh(scores.x, peak);
+            sum += weight;
+            float weights[TEAM_ROWS];
+            [unroll]
+            for (int r = 0; r < TEAM_ROWS; r++)
+                weights[r] = from_lane(weight, r);
             [unroll]
             for (int v = 0; v < VALUE_SLICE; v++)
-                value[v] = read<Values, VALUES_AT, VALUE_VECTORS>(batch, start, offset + c, v * LANES + lane);
-            add_value(scores.x, value);
+            {
+                let value = read<Values, VALUES_AT, VALUE_VECTORS>(batch, start, offset + c, v * LANES + lane);
+                [unroll]
+                for (int r = 0; r < TEAM_ROWS; r++)
+                    results[r][v] = mad(float4(weights[r]), value, results[r][v]);
+            }
             scores = scores.yzwx;
         }
     }
@@ -188,6 +182,8 @@ struct Rows
         [unroll]
         for (int c = 0; c < CHUNK; c++)
         {
+            let weight = weigh(scores[c], peak);
+            sum += weight;
             float4 value[VALUE_SLICE];
             [unroll]
             for (int v = 0; v < VALUE_SLICE; v++)
@@ -196,7 +192,14 @@ struct Rows
                 let at = VALUES_AT + (offset + c) * VALUE_VECTORS + vector;
                 value[v] = asfloat(STAGED ? tile[at] : Values.bits(values[c][v], batch, start + offset + c, vector));
             }
-            add_value(scores[c], value);
+            [unroll]
+            for (int r = 0; r < TEAM_ROWS; r++)
+            {
+                let theirs = float4(from_lane(weight, r));
+                [unroll]
+                for (int v = 0; v < VALUE_SLICE; v++)
+                    results[r][v] = mad(theirs, value[v], results[r][v]);
+            }
         }
     }
 #endif

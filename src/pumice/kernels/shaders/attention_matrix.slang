@@ -197,7 +197,7 @@ void main(uint3 id: SV_GroupID, uint3 local: SV_GroupThreadID)
     let batch = place.batch;
     let thread = int(local.x);
     let split = int(local.x / SUBGROUP % PARTS);
-    let slice = int(local.x / (SUBGROUP * PARTS) % SLICES);
+    let slice = SLICES == 1 ? 0 : int(local.x / (SUBGROUP * PARTS) % SLICES);
     let row = int(local.x / (SUBGROUP * PARTS * SLICES)) * BANDS * M;
     let offset = split * KEY_TILES * N;
 

@@ -10,7 +10,9 @@ static const float LOWEST = -3.402823466e38;
 groupshared uint4 tile[TILE_VECTORS];
 
 // The difference comes first: a mask of the lowest float would overflow if it were scaled.
-float weigh(float score, float peak) { return math::fast_exp(math::exact_sub(score, peak)); }
+// It takes the driver's own exp2, since a longer one can keep loops from being unrolled. Where that turns a NaN into
+// infinity, the division by the sum turns it back.
+float weigh(float score, float peak) { return exp2(math::exact_sub(score, peak) * math::LOG2_E); }
 
 // A vector of an operand is fetched, and only later waited for and worked out.
 interface IOperand
