@@ -35,7 +35,7 @@ def parser() -> argparse.ArgumentParser:
     add("--devices", nargs="+", choices=CHIPS, default=native, help="default: all but mali, which is slow")
     add("--only", nargs="+", default=[], metavar="PART", help="the workloads whose names contain this")
     add("--target", help="build the kernels for this target, such as android15; default: each device's own")
-    add("--execute", nargs="+", choices=software.DRIVERS, help="run the self-test on these, and build nothing")
+    add("--execute", nargs="+", choices=software.WIDTHS, help="run the self-test on these, and build nothing")
     add("--workers", type=int, default=len(os.sched_getaffinity(0)), help="drivers at work at once")
     add("--verbose", action="store_true", help="print every kernel")
     return result
