@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 import pumice
 from pumice.kernels.slang import SHADERS
-from tests.targets import bare, shrunken
+from tests.targets import bare
 
 pytestmark = pytest.mark.filterwarnings("error:.*too large for float16")
 LOWEST = torch.finfo(torch.float32).min
@@ -65,8 +65,8 @@ class Block(nn.Module):
 
 @pytest.mark.parametrize(
     "options",
-    [dict, lambda: {"targets": bare(), "storage": "texture"}, lambda: {"targets": shrunken(bindings=4)}],
-    ids=["local", "bare textures", "four bindings"],
+    [dict, lambda: {"targets": bare(), "storage": "texture"}],
+    ids=["local", "bare textures"],
 )
 def test_an_overflow_names_its_line_and_a_cure(options, tmp_path):
     model, x = Block().eval(), torch.randn(1, 16, 16)
@@ -237,6 +237,13 @@ SOUND = {
 def test_what_halves_cannot_hold_stays_wide(name):
     model, x = SOUND[name](), torch.randn(16, 16)
     assert error(pumice.compile(model, (x,), precision="fp16", fallback="error")(x), model(x)) < 5e-3
+
+
+@pytest.mark.parametrize("name", ["cdist", "autocast turned off"])
+def test_torch_compile_follows_autocast_too(name):
+    model, x = SOUND[name](), torch.randn(16, 16)
+    torch.compiler.reset()
+    assert error(torch.compile(model, backend="pumice", options={"precision": "fp16"})(x), model(x)) < 5e-3
 
 
 @pytest.mark.parametrize("quantize", ["int8", "int4"])

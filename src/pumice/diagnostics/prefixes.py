@@ -24,6 +24,7 @@ from torch.export.graph_signature import (
 )
 from torch.utils import _pytree as pytree
 
+from pumice.frontend import private
 from pumice.frontend.capture import functional
 from pumice.frontend.operators import aten
 
@@ -54,8 +55,7 @@ class Prefixes:
     def __init__(self, exported: ExportedProgram, state: Mapping[str, torch.Tensor]) -> None:
         """`state` replaces buffers, by name."""
         self.whole = functional(exported, {})  # Without mutation, a value is the same wherever it is read.
-        self.whole._state_dict = {name: state.get(name, x) for name, x in self.whole.state_dict.items()}
-        self.whole._constants = {name: state.get(name, x) for name, x in self.whole.constants.items()}
+        private.replace_tensors(self.whole, state)
         self._position = {node: at for at, node in enumerate(self.whole.graph.nodes)}
         self.steps = [node for node in self._position if node.op == "call_function" and _is_tensor(node)]
         outputs = zip(self.whole.graph_signature.output_specs, self.whole.graph.output_node().args[0], strict=True)

@@ -11,21 +11,21 @@ from torch.export import ExportedProgram
 from torch.fx.traceback import NodeSource
 
 from pumice.errors import LoweringError, PumiceWarning
+from pumice.frontend import private
 from pumice.options import Options
 from pumice.plan.model import Origin
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _PYTORCH = os.path.dirname(torch.__file__) + os.sep
 
-# Of what autocast leaves in float32, on CUDA or on the CPU, these come to products. Inside `torch.autocast`, a product
-# that is still float32 is one for which the model has turned autocast off.
+# Of what autocast leaves in float32, on CUDA or on the CPU, these come to products.
 _NEVER_AUTOCAST = re.compile(
-    r"\b(cdist|_euclidean_dist|tensordot|bilinear|v?dot|linalg_(?!matmul|multi_dot|vecdot)\w+|wrap_with_autocast)\b"
+    r"\b(cdist|_euclidean_dist|tensordot|bilinear|v?dot|linalg_(?!matmul|multi_dot|vecdot)\w+)\b"
 )
 
 
 def operator_name(target: object) -> str:
-    if isinstance(target, torch._ops.OpOverload):
+    if isinstance(target, private.OpOverload):
         return str(target)
     module = getattr(target, "__module__", None) or ""
     return f"{module.lstrip('_')}.{getattr(target, '__name__', target)}"
@@ -42,7 +42,7 @@ def origin_of(node: fx.Node) -> Origin:
 
 def spelled(choice: object) -> str:
     """A module or an operator that a user has named, as text that means the same."""
-    return str(choice) if isinstance(choice, str | torch._ops.OpOverloadPacket) else operator_name(choice)
+    return str(choice) if isinstance(choice, str | private.OpOverloadPacket) else operator_name(choice)
 
 
 def _spellings(choice: object) -> tuple[str, str]:
@@ -64,8 +64,11 @@ def stays_fp32(node: fx.Node, choices: Iterable[object]) -> bool:
     """Whether `keep_fp32` names the operator, or autocast would leave what the model called there as it is."""
     origin, result = origin_of(node), node.meta.get("val")
     called = (origin.op, str(node.meta.get("original_aten")), *_traced_from(node.meta.get("from_node") or ()))
-    is_complex = isinstance(result, torch.Tensor) and result.is_complex()
-    return is_complex or any(map(_NEVER_AUTOCAST.search, called)) or any(names_origin(x, origin) for x in choices)
+    dtype = result.dtype if isinstance(result, torch.Tensor) else torch.bool
+    # Inside `torch.autocast`, a product is still float32 only where the model has turned it off.
+    in_region = "wrap_with_autocast" in called or "within_autocast" in node.meta.get("custom", {})
+    left_alone = dtype.is_complex or (in_region and dtype is torch.float32) or any(map(_NEVER_AUTOCAST.search, called))
+    return left_alone or any(names_origin(choice, origin) for choice in choices)
 
 
 def _traced_from(sources: Iterable[NodeSource]) -> Iterator[str]:
@@ -92,6 +95,6 @@ def _is_operator(choice: object) -> bool:
         found: object = torch.ops
         for part in name.split("."):
             found = getattr(found, part, None) if part.isidentifier() else None
-        if isinstance(found, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        if isinstance(found, private.OpOverload | private.OpOverloadPacket):
             return True
     return False
