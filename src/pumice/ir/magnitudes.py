@@ -77,9 +77,9 @@ def _of_operation(step: Apply, found: dict[Scalar, float]) -> float:
     match op, arguments:
         case _ if is_packed_level(step):
             return PACKED_LEVEL
-        case ("min" | "max", [x, Const() as limit] | [Const() as limit, x]):
+        case ("min" | "max", [limited, Const() as limit] | [Const() as limit, limited]):
             raises = (limit.value > 0) == (op == "max")
-            return max(sizes) if raises else found[x]
+            return max(sizes) if raises else found[limited]
         case ("pow", [_, Const() as power]) if sizes[0]:
             return math.exp(min(power.value * math.log(sizes[0]), math.log(_FARTHEST)))
     match op, sizes:
