@@ -60,8 +60,11 @@ class Runner:
         return [np.load(folder / f"out{number}.npy") for number in range(len(list(folder.iterdir())))]
 
     def agrees_with(self, program, *calls):
-        """Makes the calls in order, on one state."""
         program.save(self.model)
+        self.repeats(program, *calls)
+
+    def repeats(self, program, *calls):
+        """Makes the calls in order, on one state, and gets the same bits as the program."""
         self(*[word for number, call in enumerate(calls) for word in ("--then", *call, "-o", f"o/{number}")][1:])
         for number, call in enumerate(calls):
             wanted = program.method().runner.run([array.copy() for array in call])
