@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import pumice
@@ -11,7 +12,7 @@ from pumice.plan.model import Bundle
 from pumice.plan.needs import best_plan, needed_features, unmet_needs
 from pumice.plan.target import Feature, Limits, MatrixShape, Target
 from pumice.runtime import Program
-from tests.support import assert_matches
+from tests.support import assert_matches, check
 
 OPTIONS = {"fp32": {}, "fp16": {"precision": "fp16"}, "int4": {"precision": "fp16", "quantize": "int4"}}
 MATRICES = {Feature.MATRIX, Feature.MATRIX2}
@@ -19,10 +20,10 @@ DOUBLES = {Feature.FLOAT64, Feature.FLOAT64_CONTROLS}
 
 
 def gpu(vendor, widths, shared_kib, *, shape=None, without=(), **fields):
-    shapes = (MatrixShape(*shape, DType.F16, DType.F32),) if shape else ()
+    shapes = tuple(MatrixShape(*shape, DType.F16, sums) for sums in (DType.F32, DType.F16) if shape)
     features = frozenset(Feature) - {Feature.MATRIX2, *without} - (set() if shape else MATRICES)
     limits = Limits(bindings=31, buffer_range=1 << 30, invocations=1024, shared_bytes=shared_kib << 10)
-    return Target("a GPU", (1, 2), features, limits, None, shapes, vendor_id=vendor, **fields), widths
+    return Target("a GPU", (1, 3), features, limits, None, shapes, vendor_id=vendor, **fields), widths
 
 
 # A device, as its driver describes it, and the plans that it takes in fp32 and in fp16.
@@ -78,3 +79,11 @@ def test_every_plan_that_runs_here_is_right_and_matrix_units_are_taken(compiled)
         assert_matches(Program(Bundle((plan,), program.bundle.blobs))(ids), want, precision=plan.precision)
     has_units = kind != "fp32" and device.target.fragment(DType.F16) is not None
     assert (Feature.MATRIX in needed_features(program.plan)) == has_units
+
+
+@pytest.mark.matrix
+def test_attention_takes_the_matrix_units_too():
+    inputs = torch.randn(3, 1, 4, 256, 64)
+    program = check(F.scaled_dot_product_attention, *inputs, precision="fp16", targets=["desktop"])
+    with_units = {plan.target.name for plan in program.bundle.plans if Feature.MATRIX in needed_features(plan)}
+    assert with_units >= {"desktop-nvidia", "desktop-rdna", "desktop-xe2"}

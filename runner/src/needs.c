@@ -116,6 +116,7 @@ static int merit(const gpu *g, const plan *candidate)
         is_meant,
         candidate->needed_features & BIT(FEATURE_MATRIX),
         !candidate->vendors.count,
+        candidate->minor_version <= g->minor_version,
     };
     int rank = 0;
     for (size_t i = 0; i < COUNT(tests); i++)

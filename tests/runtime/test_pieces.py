@@ -15,13 +15,20 @@ import pumice
 from pumice.plan.model import Loop
 from pumice.plan.steps import steps
 from pumice.runtime import Program
-from pumice.runtime.pieces import cut
+from pumice.runtime.pieces import cut, piece_flops
 from pumice.runtime.profiling import profile
 from pumice.vulkan import open_device
 from pumice.vulkan.commands import Launch
 from tests.runtime import plans
 from tests.support import as_module, assert_matches, check
 from tests.targets import bare, shrunken
+
+
+def shorten_pieces(monkeypatch, flops):
+    """On two cores, whatever the device has, since no part is made too small to fill them."""
+    device = open_device()
+    monkeypatch.setattr(device, "target", dataclasses.replace(device.target, cores=2))
+    monkeypatch.setenv("PUMICE_SPLIT", str(piece_flops(device) // flops))
 
 
 def parts_of(program):
@@ -59,21 +66,20 @@ WORK = {
 def test_cut_grids_give_the_same_bits(name, monkeypatch):
     function, *inputs = WORK[name]()
     whole = check(function, *inputs, targets=shrunken(groups=16))  # So that grids have three axes.
-    monkeypatch.setenv("PUMICE_SPLIT", "5000")
+    assert len(parts_of(whole)) == 1
+    shorten_pieces(monkeypatch, 100_000)
     finer = Program(whole.bundle)
     assert torch.equal(finer(*inputs), whole(*inputs))
-    assert len(parts_of(whole)) == 1
     assert any(any(part.launch.base) for piece in parts_of(finer) for part in piece)
     assert len(profile(finer, inputs, repeats=1).dispatches) == whole.report().dispatches
 
 
-@pytest.mark.parametrize(("flops", "split"), [(10**12, "1"), (0, "1000000")])
-def test_a_plan_of_format_1_is_cut_by_its_flops_and_windows(monkeypatch, flops, split):
-    monkeypatch.setattr(open_device(), "target", dataclasses.replace(open_device().target, cores=4))
-    monkeypatch.setenv("PUMICE_SPLIT", split)
+@pytest.mark.parametrize(("flops", "budget"), [(10**12, 10**8), (0, 100)])
+def test_a_plan_of_format_1_is_cut_by_its_flops_and_windows(monkeypatch, flops, budget):
+    shorten_pieces(monkeypatch, budget)
     program, x = Program(plans.bundle(plans.twice_plus(flops=flops))), np.arange(10_000, dtype=np.float32)
     np.testing.assert_array_equal(program(x, x), 3 * x)
-    assert len(parts_of(program)) == 2 * 64 // 4
+    assert len(parts_of(program)) == 2 * 64 // 2
 
 
 def test_loops_count_as_work_though_they_multiply_nothing():

@@ -27,26 +27,28 @@ def _plain(name: str, features: Iterable[Feature], limits: Limits, cores: int) -
 def _with_matrices(
     family: str, vendor: int, cores: int, limits: Limits, shape: tuple[int, int, int], bytes_deep: int
 ) -> Target:
-    shapes = MatrixShape(*shape, DType.F16, DType.F32), MatrixShape(*shape[:2], bytes_deep, DType.I8, DType.I32)
+    halves = (MatrixShape(*shape, DType.F16, sums) for sums in (DType.F32, DType.F16))  # Attention takes both.
+    shapes = *halves, MatrixShape(*shape[:2], bytes_deep, DType.I8, DType.I32)
     features, width = frozenset(Feature) - {Feature.MATRIX2}, FAMILIES[family].subgroup_size
     target = Target(f"desktop-{family}", (1, 3), features, limits, width, shapes, cores, vendors=(vendor,))
     return FAMILIES[family].budgeted(target)
 
 
-_NVIDIA = _with_matrices("nvidia", NVIDIA, 48, replace(_LIMITS, shared_bytes=48 << 10), (16, 16, 16), 32)
+# Cores are those of the larger GPUs, which lose more by too few workgroups than small ones do by too many.
+_NVIDIA = _with_matrices("nvidia", NVIDIA, 80, replace(_LIMITS, shared_bytes=48 << 10), (16, 16, 16), 32)
 
 DESKTOP = (
     _plain("desktop", _NARROW, replace(_LIMITS, invocations=256), 16),
     # Intel's GPUs can run this width, but then have few registers.
     replace(
-        _plain("desktop-32", _NARROW | {Feature.INT64, Feature.SUBGROUP_OPS}, replace(_LIMITS, invocations=512), 20),
+        _plain("desktop-32", _NARROW | {Feature.INT64, Feature.SUBGROUP_OPS}, replace(_LIMITS, invocations=512), 32),
         subgroup_size=32,
         vendors=(AMD, APPLE, NVIDIA, _MESA),
     ),
     # Its kernels keep within a software driver's limit on loops. It is also the last resort of an old GPU.
     replace(_plain("desktop-software", {Feature.FLOAT_CONTROLS}, _SOFTWARE_LIMITS, 4), software=True),
     _NVIDIA,
-    _with_matrices("rdna", AMD, 48, _LIMITS, (16, 16, 16), 16),
+    _with_matrices("rdna", AMD, 64, _LIMITS, (16, 16, 16), 16),
     _with_matrices("xe2", INTEL, 16, replace(_LIMITS, shared_bytes=48 << 10, subgroups=64), (8, 16, 16), 32),
     replace(
         _with_matrices("software", _MESA, 4, replace(_SOFTWARE_LIMITS, subgroups=32), (8, 8, 8), 8),

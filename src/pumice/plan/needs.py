@@ -74,6 +74,7 @@ def _merit(plan: Plan, device: Target) -> tuple[int, ...]:
         device.vendor_id in target.vendors,
         Feature.MATRIX in needed_features(plan),
         not target.vendors,
+        min(target.vulkan, _NEWEST_NEEDED) <= device.vulkan,  # Or it was made for newer devices.
         len(target.features),
     )
 
