@@ -237,7 +237,10 @@ def _numbered(launch: Launch, first_site: int) -> Launch:
 
 def _refusal(node: Node, reason: str) -> LoweringError:
     origin = next((x for x in node.origins if x.source), node.origins[0])
-    return LoweringError(f"{origin.op} at {origin.source} {reason}. Make it smaller, or name the operator in host_ops.")
+    if not origin.source and origin.op.startswith(("output", "update of")):  # A copy, and no operator.
+        return LoweringError(f"The {origin.op} {reason}. Make it smaller.")
+    where = f"{origin.op} at {origin.source}" if origin.source else origin.op
+    return LoweringError(f"{where} {reason}. Make it smaller, or name the operator in host_ops.")
 
 
 def _blame(check: Check, graph: Graph) -> str:
