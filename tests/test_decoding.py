@@ -138,6 +138,19 @@ def test_a_saved_program_decodes(llama, tmp_path):
 
 
 @pytest.mark.slow
+def test_the_module_itself_compiles_from_an_example_of_one_token(llama):
+    model, _, from_export = llama
+    cached = copy.deepcopy(model)
+    cached.generation_config = transformers.GenerationConfig(use_cache=True, cache_implementation="static")
+    cached = TorchExportableModuleForDecoderOnlyLM(cached, batch_size=1, max_cache_len=CAPACITY).model.eval()
+    length = torch.export.Dim("length", max=CAPACITY - 1)
+    example = {"input_ids": torch.tensor([[1]]), "cache_position": torch.arange(1)}
+    program = pumice.compile(cached, example, dynamic_shapes={"input_ids": {1: length}, "cache_position": {0: length}})
+    assert_decodes(program, model, (5, 6, 7))
+    assert len(dispatches_at(program, 1)) == len(dispatches_at(from_export, 1))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "settings"),
     [

@@ -100,7 +100,7 @@ def test_arguments_go_by_position_or_name_and_constants_may_be_left_out(scaled):
         ((X, X.to_sparse()), {}, "sparse"),
         ((X, np.ma.array(X.numpy())), {}, "masked array"),
         ((X[0], X), {}, r"'x' has shape \(3,\), but the program takes \(\w+, 3\)"),
-        ((X, X[:, :2]), {}, "'y' has shape .* Dimension 1 must be 3, not 2. Compile with dynamic_shapes"),
+        ((X, X[:, :2]), {}, "'y' has shape .* Dimension 1 must be 3, not 2. To take other sizes, declare them"),
         ((X, X[:3]), {}, r"Dimension 0 must be \d, not \d \(\w+ = \d, from dimension 0 of '[xy]'\)"),
         ((torch.ones(10, 3),) * 2, {}, "has size 10 in dimension 0, but the program was compiled for . to 9"),
     ],

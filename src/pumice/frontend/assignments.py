@@ -39,6 +39,7 @@ class Assignments:
         self._weights = set(map(id, module.parameters()))
         self._replaced: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # By `.data =`: the tensor, and its old data.
         self._depth = 0  # Of calls of the module, which may call itself.
+        self.followed: list[str] = []
         self.missed: list[str] = []
         self.loose: list[tuple[str, torch.Tensor, bool]] = []  # Assigned, and whether a buffer could follow that.
 
@@ -46,7 +47,7 @@ class Assignments:
     def installed(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(self._module.register_forward_pre_hook(self._before, prepend=True, with_kwargs=True))
-            stack.enter_context(self._module.register_forward_hook(self._after))
+            stack.enter_context(self._module.register_forward_hook(self._after, always_call=True))
             stack.enter_context(overriding(torch.Tensor, {"data": self._data_property()}))
             stack.enter_context(overriding(private.FakeTensor, {"contiguous": self._contiguous_method()}))
             yield
@@ -137,6 +138,7 @@ class Assignments:
             # One tensor under two names stays one only if both are given the same.
             together = holders[key] <= 1 + len(others) and all(other is new for _, _, other in others)
             if together and _fits(old, new):
+                self.followed.append(path)
                 yield self._replaced.pop(key, (old, old))[1], new
             else:
                 self.missed.append(path)
@@ -146,6 +148,7 @@ class Assignments:
         paths = {id(x): "an argument's data" for x in self._inputs} | {id(x): path for path, x in held}
         for key, (tensor, old) in self._replaced.items():
             if key in paths and _fits(old, tensor):
+                self.followed.append(paths[key])
                 yield old, tensor
             elif key in paths:
                 self.missed.append(paths[key])

@@ -11,7 +11,7 @@ from torch.export import Dim, ShapesCollection
 from torch.utils import _pytree as pytree
 
 from pumice.frontend import private
-from pumice.frontend.shapes import UNBOUNDED, Point, Shapes, evaluate, expression, symbols_of
+from pumice.frontend.shapes import UNBOUNDED, Point, Shapes, evaluate, expression, extents, symbols_of
 
 _ENLARGED = (3, 2)  # At 2, the slice x[1:] would be traced as a size of 1 in its turn.
 
@@ -38,6 +38,10 @@ class Example:
     def leaves(self) -> list[Any]:
         return pytree.tree_leaves((self.args, self.kwargs))
 
+    @property
+    def is_empty(self) -> bool:
+        return any(0 in shape for shape in _shapes(self.leaves))
+
     def enlarged(self, module: torch.nn.Module) -> Iterator["Example"]:
         """Export makes a size of 0 or 1 static. These have more there, in ever fewer of the automatic dimensions."""
         dims = self._dynamic_dims(module)
@@ -53,6 +57,11 @@ class Example:
                 if _shapes(example.leaves) not in tried:
                     tried.append(_shapes(example.leaves))
                     yield example
+
+    def least(self, module: torch.nn.Module) -> list[int | None]:
+        """The least size that was declared for each of the arguments' extents, if any."""
+        declared = {id(x): [getattr(dim, "min", None) for _, dim in sizes] for x, sizes in self._dynamic_dims(module)}
+        return [low for x in self.leaves for low in declared.get(id(x), [None for _ in extents([x])])]
 
     def _dynamic_dims(self, module: torch.nn.Module) -> list[tuple[torch.Tensor, list[tuple[int, Any]]]]:
         """Each tensor, with the size and the declaration of each of its dimensions."""

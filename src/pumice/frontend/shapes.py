@@ -54,13 +54,16 @@ class Shapes:
     guards: tuple[Any, ...]
 
     @staticmethod
-    def of(program: ExportedProgram, guards: Sequence[Any], least: Iterable[int] = ()) -> "Shapes":
+    def of(program: ExportedProgram, guards: Sequence[Any], least: Iterable[int | None] = ()) -> "Shapes":
         """Export reports a least size of 2 where it only means that it did not trace 0 and 1, and itself accepts 1.
 
         `least` says otherwise, for each of the arguments' extents in turn.
         """
         inputs = _inputs(program)
-        lows = dict(zip(map(expression, extents(inputs)), least, strict=False))
+        lows: dict[Any, int] = {}
+        for size, low in zip(map(expression, extents(inputs)), least, strict=False):
+            if low is not None:
+                lows[size] = max(lows.get(size, 0), min(low, 2))
         ranges = {}
         for symbol, bounds in program.range_constraints.items():
             low, high = (int(x) if x.is_Integer else None for x in (bounds.lower, bounds.upper))
@@ -81,7 +84,7 @@ class Shapes:
     @property
     def least(self) -> list[int]:
         """As `of` takes it."""
-        return [min(self.bounds(expression(size))[0], 2) for size in extents(self.inputs)]
+        return [self.bounds(expression(size))[0] for size in extents(self.inputs)]
 
     def point_of(self, leaves: Sequence[Any]) -> Point | None:
         """The symbols' values for these arguments, if they have the traced shapes and are within the ranges."""

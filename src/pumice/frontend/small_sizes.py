@@ -8,7 +8,7 @@ band the tracer's answers and every operator's shape are worked out again, on te
 import functools
 import itertools
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,19 +44,25 @@ _FAILS = "fails"
 class Doubt(Exclusion):
     points: tuple[Point, ...] = ()  # Where tracing again may give a graph that is right.
 
+    @staticmethod
+    def of(box: Box, reason: str, points: Iterable[Point]) -> "Doubt":
+        """A variant is for one value of each small symbol. Wider bands are refused."""
+        return Doubt(box, reason, tuple(points) if all(low == high for low, high in box.values()) else ())
+
 
 class SmallSizes:
-    def __init__(self, shapes: Shapes, firm: Iterable[Any]) -> None:
-        """`firm` are the guards to keep, even if all they say is that some size is not 0 or 1."""
-        self._shapes = shapes
-        firm = set(firm)
+    def __init__(self, shapes: Shapes, decisions: Sequence[Decision], firm: Collection[Any] = ()) -> None:
+        """`decisions` are the model's. `firm` are guards that may be the model's too, whatever they look like."""
+        self.shapes = shapes
         factors = {x: [] if x in firm else _factors(x, shapes.example) for x in shapes.guards}
-        self._firm = [guard for guard in shapes.guards if not factors[guard]]
+        asked = {decision.symbols for decision in decisions}
+        waived = {x for x in shapes.guards if x not in firm and x.free_symbols not in asked and _is_about_layout(x)}
+        self._firm = [guard for guard in shapes.guards if not factors[guard] and guard not in waived]
         self._derived = list(dict.fromkeys(size for sizes in factors.values() for size in sizes))
         self._cut = functools.cache(self._cut_range)
         self._points = functools.cache(self._find_points)
         self.guards = tuple(
-            Guard(x, {symbol: self._cut(symbol)[0] for symbol in symbols_of(x)} if factors[x] else None)
+            Guard(x, None if x in self._firm else {symbol: self._cut(symbol)[0] for symbol in symbols_of(x)})
             for x in shapes.guards
         )
         self.doubts: list[Doubt] = []
@@ -66,17 +72,17 @@ class SmallSizes:
         leaves: Sequence[Any],
     ) -> bool:
         """Whether the graph takes arguments of these shapes."""
-        point = self._shapes.point_of(leaves)
+        point = self.shapes.point_of(leaves)
         if point is None or any(contains(doubt.box, point) for doubt in self.doubts):
             return False
         return all(evaluate(x.relation, point) is True for x in self.guards if contains(x.within or {}, point))
 
     def check_decisions(self, decisions: Iterable[Decision], is_harmless: Callable[[Doubt], bool]) -> None:
-        example = self._shapes.example
+        example = self.shapes.example
         for decision in (x for x in decisions if x.symbols <= example.keys()):
             for box, points in self._open_boxes(decision.symbols):
                 if not all(decision.holds(point, example) for point in points):
-                    doubt = Doubt(box, f"{decision.source} treats it specially", points)
+                    doubt = Doubt.of(box, f"{decision.source} treats it specially", points)
                     self.doubts += [] if is_harmless(doubt) else [doubt]
 
     def check_operators(self, source: fx.GraphModule, decomposed: fx.GraphModule) -> None:
@@ -91,7 +97,7 @@ class SmallSizes:
                         self._check(call, failure_is_final=module is source)
 
     def _check(self, call: "_Call", *, failure_is_final: bool) -> None:
-        known = call.symbols <= self._shapes.example.keys()
+        known = call.symbols <= self.shapes.example.keys()
         for box, points in self._open_boxes(call.symbols):
             faults = [call.fault(point) for point in points]
             # Assertions may tie a size that depends on data to the others, and then a point fails that never occurs.
@@ -102,7 +108,7 @@ class SmallSizes:
             hopeful = (x for x, fault in zip(points, faults, strict=True) if fault != _FAILS or not failure_is_final)
             origin = origin_of(call.node)
             where = f"{origin.op} at {origin.source}" if origin.source else origin.op
-            self.doubts.append(Doubt(box, f"{where} {next(filter(None, faults))}", tuple(hopeful) if known else ()))
+            self.doubts.append(Doubt.of(box, f"{where} {next(filter(None, faults))}", hopeful if known else ()))
 
     def _open_boxes(self, symbols: frozenset[Any]) -> Iterator[tuple[Box, tuple[Point, ...]]]:
         """Each way for some of the symbols to be small, unless there is doubt of it already."""
@@ -136,12 +142,12 @@ class SmallSizes:
         return tuple(points)
 
     def _example(self, symbol: Any) -> int:
-        low, high = self._shapes.bounds(symbol)
-        return self._shapes.example.get(symbol, min(max(_TYPICAL, low), high))
+        low, high = self.shapes.bounds(symbol)
+        return self.shapes.example.get(symbol, min(max(_TYPICAL, low), high))
 
     def _cut_range(self, symbol: Any) -> tuple[tuple[int, int], list[tuple[int, int]]]:
         """The part of a symbol's range in which nothing is small, and the bands at its two ends, 1 before 0."""
-        (low, high), example = self._shapes.bounds(symbol), self._example(symbol)
+        (low, high), example = self.shapes.bounds(symbol), self._example(symbol)
         sizes = [symbol, *(size for size in self._derived if symbol in size.free_symbols)]
 
         def smallness(value: int) -> tuple[int, ...]:
@@ -162,6 +168,13 @@ def _factors(guard: Any, example: Point) -> list[Any]:
         return []
     sizes = [x for x in sympy.Mul.make_args(guard.lhs) if x.free_symbols]
     return sizes if all(len(x.free_symbols) == 1 and evaluate(x, example) >= 2 for x in sizes) else []
+
+
+def _is_about_layout(guard: Any) -> bool:
+    """Whether it has a form in which the tracer tells strides apart. Those fail where sizes of 1 make strides equal."""
+    if isinstance(guard, sympy.Lt | sympy.Le | sympy.Gt | sympy.Ge):
+        return bool(guard.lts == (1 if isinstance(guard, sympy.Lt | sympy.Gt) else 2))
+    return isinstance(guard, sympy.Ne)
 
 
 def _may_depend_on_smallness(node: fx.Node) -> bool:

@@ -4,7 +4,7 @@ import io
 import logging
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, redirect_stderr
 from dataclasses import dataclass, field
 from typing import Any
@@ -31,13 +31,17 @@ class Trace:
     tracer: "Tracer | None" = None  # What made it, unless it came exported.
     decisions: tuple[Decision, ...] = ()
 
+    def sizes(self, least: Iterable[int] = ()) -> SmallSizes:
+        return SmallSizes(Shapes.of(self.program, recorded_guards(self.program), least), self.decisions)
+
 
 @dataclass
 class _Attempt:
     trace: Trace | None = None
     error: Exception | None = None
     missed: list[str] = field(default_factory=list)  # What `forward` changes, though the program does not.
-    adoptable: list[tuple[str, torch.Tensor]] = field(default_factory=list)  # Loose tensors among those.
+    followed: list[str] = field(default_factory=list)  # What it assigns, and only a trace that is not strict follows.
+    adoptable: list[tuple[str, torch.Tensor]] = field(default_factory=list)  # Loose tensors that were missed.
     warned: list[warnings.WarningMessage] = field(default_factory=list)
 
 
@@ -46,6 +50,7 @@ class Tracer:
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
+        self.least: list[int | None] = []  # As declared for the first trace.
         self._strict = False
         self._adopted: dict[str, torch.Tensor] = {}  # Loose tensors that are traced as buffers, by the buffer's name.
         self._told: set[str] = set()
@@ -54,17 +59,20 @@ class Tracer:
         name = type(self.module).__name__
         try:
             given = Example.of(self.module, example_inputs, dynamic_shapes)
+            self.least = given.least(self.module)
             examples = [*given.enlarged(self.module), given]
         except Exception as error:
             raise _refusal(name, error) from error
-        errors = []
+        errors, assigned = [], []
         for strict in (False, True):
             self._strict = strict
             for example in examples[:: max(len(examples) - 1, 1) if strict else 1]:
                 with nullcontext() if len(examples) == 1 and not strict else _quiet():
                     attempt = self._attempt(example)
-                if attempt.trace and (example is given or _takes(attempt.trace.program, given)):
+                if attempt.trace and (example is given or attempt.trace.sizes().allows(given.leaves)):
+                    attempt.missed += assigned if strict else []  # Dynamo drops them, and names only their module.
                     return self._accept(attempt)
+                assigned += attempt.missed + attempt.followed
                 errors += [attempt.error] if attempt.error else []
         raise _refusal(name, errors[0]) from errors[0]
 
@@ -135,6 +143,7 @@ class Tracer:
             except Exception as error:
                 attempt.error = error
         attempt.missed += assignments.missed
+        attempt.followed += assignments.followed
         read, written = _constants(attempt.trace.program) if attempt.trace else (None, set())
         changed = [*assignments.loose, *((path, x, True) for path, x in snapshot.loose if _memory(x) in written)]
         for path, tensor, fits in changed:
@@ -162,10 +171,6 @@ class Tracer:
 
 def _refusal(name: str, error: Exception) -> LoweringError:
     return LoweringError(f"torch.export could not capture {name}. {type(error).__name__}: {error}")
-
-
-def _takes(program: ExportedProgram, example: Example) -> bool:
-    return SmallSizes(Shapes.of(program, recorded_guards(program)), ()).allows(example.leaves)
 
 
 @contextmanager

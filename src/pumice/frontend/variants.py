@@ -4,9 +4,8 @@ All of it happens while compiling. So later edits to the model reach no variant,
 """
 
 import functools
-import itertools
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +13,7 @@ import sympy
 import torch
 from torch import fx
 from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
 
 from pumice.errors import LoweringError
 from pumice.frontend import private
@@ -25,6 +25,7 @@ from pumice.frontend.shapes import (
     SYMBOLIC,
     Point,
     Shapes,
+    contains,
     environment,
     expression,
     extents,
@@ -39,15 +40,15 @@ _VIEWS_OF_ALL = (aten.alias.default, aten.contiguous.default, aten.slice.Tensor,
 
 
 def capture_with_variants(
-    name: str, trace: Trace, decompositions: Mapping[Any, Callable[..., Any]], *, at_least_two: bool
+    name: str, trace: Trace, decompositions: Mapping[Any, Callable[..., Any]], **_: bool
 ) -> Captured:
-    return _Method(name, trace, decompositions, at_least_two).captured()
+    return _Method(name, trace, decompositions).captured()
 
 
 class _Method:
-    def __init__(self, name: str, trace: Trace, table: Mapping[Any, Callable[..., Any]], at_least_two: bool) -> None:
+    def __init__(self, name: str, trace: Trace, table: Mapping[Any, Callable[..., Any]]) -> None:
         self._name, self._first, self._table = name, trace, table
-        self._least: Iterable[int] = itertools.repeat(2) if at_least_two else ()
+        self._least: Sequence[int | None] = trace.tracer.least if trace.tracer else ()
         self._traces: dict[object, Trace | None] = {}
 
     @functools.cached_property
@@ -58,6 +59,7 @@ class _Method:
         general, sizes, waiting = self._capture(self._name, self._first, None)
         if self._first.tracer:
             general = replace(general, arguments=with_signature(general.arguments, self._tracer.module.forward))
+            waiting += self._declared_examples(sizes)
         variants: list[Captured] = []
         served, taken = [sizes], set()
         for example in waiting:  # It grows, as variants have doubts of their own.
@@ -77,10 +79,23 @@ class _Method:
             waiting += more
         return replace(general, variants=tuple(variants))
 
+    def _declared_examples(self, sizes: SmallSizes) -> Iterator[Example]:
+        """At the sizes of 0 and 1 that were asked for by name. A guard may exclude them, as `if n > 8` does."""
+        shapes = sizes.shapes
+        for size, low in zip(map(expression, extents(shapes.inputs)), self._tracer.least, strict=False):
+            for small in ({size: value} for value in (1, 0) if size.is_Symbol and low is not None and low <= value):
+                if not any(contains(doubt.box, small) for doubt in sizes.doubts):
+                    yield from self._examples(
+                        self._first.program, shapes, Doubt({size: (small[size],) * 2}, "", (small,))
+                    )
+
     def _trace(self, example: Example) -> Trace | None:
         key = tuple(extents(example.leaves)), repr(example.dynamic_shapes)
         if key not in self._traces and len(self._traces) < _MOST_TRACES:
-            self._traces[key] = self._tracer.again(example)
+            trace = self._tracer.again(example)
+            self._traces[key] = (
+                trace if trace and not any(map(_lacks_its_dimension, trace.program.graph.nodes)) else None
+            )
         return self._traces.get(key)
 
     def _capture(self, name: str, trace: Trace, general: Captured | None) -> tuple[Captured, SmallSizes, list[Example]]:
@@ -99,34 +114,60 @@ class _Method:
         shapes = Shapes.of(decomposed, guards, self._least)
         if general is None:
             self._least = shapes.least
-        sizes = SmallSizes(shapes, firm)
+        sizes = SmallSizes(shapes, (*trace.decisions, *decomposing), firm)
 
-        def examples(doubt: Doubt) -> list[Example]:
-            fixed = {symbol: low for symbol, (low, high) in doubt.box.items() if low == high}
-            if len(fixed) < len(doubt.box) or not doubt.points:
-                return []
-            # The variants for these may assume more than 2 of the other sizes, and so not find that 1 is special too.
-            ones = {symbol: 1 for symbol in doubt.points[0] if shapes.bounds(symbol)[0] <= 1} | fixed
-            cases = [*((point, fixed) for point in doubt.points), (ones, ones)]
-            module, nesting = self._tracer.module, program.call_spec.in_spec
-            return [example_at(module, nesting, shapes, {**shapes.example, **x}, static) for x, static in cases]
-
-        def is_harmless(doubt: Doubt) -> bool:
-            other = next(map(self._trace, examples(doubt)), None)
-            fixed = {symbol: low for symbol, (low, _) in doubt.box.items()}
-            return other is not None and _is_a_case_of(other, program, shapes, fixed)
-
-        sizes.check_decisions(trace.decisions if self._first.tracer else (), is_harmless)
+        # The Python code of an exported program is only its guards.
+        self._check_decisions(trace if self._first.tracer else Trace(program), sizes)
         sizes.check_decisions(decomposing, lambda _: False)
         sizes.check_operators(program.graph_module, method.module)
-        assumed = {"guards": sizes.guards, "exclusions": tuple(sizes.doubts), "example": shapes.example}
-        method = replace(method, ranges=shapes.ranges, **assumed)  # type: ignore[arg-type]
-        return method, sizes, [example for doubt in sizes.doubts for example in examples(doubt)]
+        method = replace(
+            method, ranges=shapes.ranges, guards=sizes.guards, exclusions=tuple(sizes.doubts), example=shapes.example
+        )
+        return method, sizes, [example for doubt in sizes.doubts for example in self._examples(program, shapes, doubt)]
+
+    def _check_decisions(self, trace: Trace, sizes: SmallSizes) -> None:
+        """Many a question about 1 makes no difference to the graph, and then needs no variant."""
+
+        def is_harmless(doubt: Doubt) -> bool:
+            other = next(map(self._trace, self._examples(trace.program, sizes.shapes, doubt)), None)
+            if other is None:
+                return False
+            own = other.sizes(sizes.shapes.least)
+            fixed = {symbol: low for symbol, (low, _) in doubt.box.items()}
+            if not _is_a_case_of(other.program, own.shapes, trace.program, sizes.shapes, fixed):
+                return False
+            self._check_decisions(other, own)
+            # Most models fail on empty tensors, which is no reason for a variant.
+            examples = (x for inner in own.doubts for x in self._examples(other.program, own.shapes, inner)[:1])
+            return all(x.points for x in own.doubts) and all(x.is_empty and not self._trace(x) for x in examples)
+
+        sizes.check_decisions(trace.decisions, is_harmless)
+
+    def _examples(self, program: ExportedProgram, shapes: Shapes, doubt: Doubt) -> list[Example]:
+        if not doubt.points:
+            return []
+        fixed = {symbol: low for symbol, (low, _) in doubt.box.items()}
+        # The variants for the points may assume more than 2 of the other sizes, and so not find that 1 is special too.
+        ones = {symbol: 1 for symbol in doubt.points[0] if shapes.bounds(symbol)[0] <= 1} | fixed
+        cases = [*((point, fixed) for point in doubt.points), (ones, ones)]
+        module, nesting = self._tracer.module, program.call_spec.in_spec
+        return [example_at(module, nesting, shapes, {**shapes.example, **point}, static) for point, static in cases]
 
 
-def _is_a_case_of(trace: Trace, general: ExportedProgram, shapes: Shapes, fixed: Point) -> bool:
-    """Whether a trace is only the general graph with some sizes fixed, for all values of the others."""
-    own = Shapes.of(trace.program, recorded_guards(trace.program))
+def _lacks_its_dimension(node: fx.Node) -> bool:
+    """After `squeeze`, an operator may name a dimension that is gone. Some notice only when they run."""
+    if not isinstance(node.target, private.OpOverload):
+        return False
+    given = dict(zip((x.name for x in private.schema(node.target).arguments), node.args, strict=False)) | node.kwargs
+    examples = pytree.tree_leaves([x.meta.get("val") for x in (node, *node.all_input_nodes)])
+    rank = max([1, *(x.dim() for x in examples if isinstance(x, torch.Tensor))])
+    return any(isinstance(dim, int) and not -rank <= dim < rank for dim in pytree.tree_leaves(given.get("dim")))
+
+
+def _is_a_case_of(
+    special: ExportedProgram, own: Shapes, general: ExportedProgram, shapes: Shapes, fixed: Point
+) -> bool:
+    """Whether a graph is only the general one with some sizes fixed, for all values of the others."""
     values = {symbol: sympy.Integer(value) for symbol, value in fixed.items()}
     pairs = [
         (expression(a), expression(b).xreplace(values))
@@ -140,17 +181,12 @@ def _is_a_case_of(trace: Trace, general: ExportedProgram, shapes: Shapes, fixed:
     for guard in (x.xreplace(renamed) for x in own.guards):
         if guard not in assumed and private.bound_sympy(guard, ranges).lower != sympy.true:
             return False
-    sizes = SmallSizes(own, ())
-    sizes.check_decisions(trace.decisions, lambda _: False)
-    constants = trace.program.constants
+    constants = general.constants
     return (
-        not sizes.doubts
-        and _steps(trace.program.graph_module, renamed) == _steps(general.graph_module, values)
-        and constants.keys() == general.constants.keys()
-        and all(
-            x is general.constants[name] or torch.equal(x, general.constants[name]) for name, x in constants.items()
-        )
-        and trace.program.call_spec == general.call_spec
+        _steps(special.graph_module, renamed) == _steps(general.graph_module, values)
+        and special.call_spec == general.call_spec
+        and special.constants.keys() == constants.keys()
+        and all(x is constants[name] or torch.equal(x, constants[name]) for name, x in special.constants.items())
     )
 
 
