@@ -25,7 +25,7 @@ class Chip:
         libraries = root / "usr/lib" / ("aarch64-linux-gnu" if self.emulated else "x86_64-linux-gnu")
         shim = packages.intel_shim() if self.shim == "intel" else libraries / f"lib{self.shim}_noop_drm_shim.so"
         path = f"{libraries}:{libraries}/blas:{libraries}/lapack"
-        loader = [next(libraries.glob("ld-linux-*")), "--library-path", path, "--preload", shim]
+        loader: list[str | Path] = [next(libraries.glob("ld-linux-*")), "--library-path", path, "--preload", shim]
         if self.emulated:
             command = [packages.QEMU.root / "usr/bin/qemu-aarch64-static", *loader, root / "usr/bin/python3"]
         else:

@@ -69,7 +69,7 @@ def _long_epilogue(x: torch.Tensor, w: torch.Tensor, a: torch.Tensor, b: torch.T
     return y, (y * a).tanh()
 
 
-def _convolution(channels: tuple[int, int], side: int, *window: int, **options: Any) -> tuple[Any, ...]:
+def _convolution(channels: tuple[int, int], side: int, *window: Any, **options: Any) -> tuple[Any, ...]:
     return nn.Sequential(nn.Conv2d(*channels, *window, **options), nn.SiLU()), randn(1, channels[0], side, side)
 
 
@@ -139,7 +139,7 @@ def zoo() -> dict[str, Case]:
     from benchmarks import zoo
 
     def make(name: str) -> tuple[Any, ...]:
-        model, inputs = zoo.build(name)
+        model, inputs = zoo.build(name)  # type: ignore[no-untyped-call]
         return model, *inputs
 
     return dict(_in_both_precisions({name: partial(make, name) for name in zoo.MODELS | zoo.HELD_OUT}))
