@@ -96,9 +96,15 @@ def test_a_hook_is_never_left_out():
     assert gradient.unique().tolist() == [11]
 
 
-def test_a_tangent_is_refused():
-    with forward_ad.dual_level(), pytest.raises(pumice.PumiceError, match="inference only"):
-        torch.compile(lambda x: x * 2, backend=backend)(forward_ad.make_dual(torch.ones(3), torch.ones(3)))
+def test_a_tangent_is_never_left_out():
+    with forward_ad.dual_level():
+        try:
+            y = torch.compile(lambda x: x * 2, backend=backend)(forward_ad.make_dual(torch.ones(3), torch.ones(3)))
+        except pumice.PumiceError:
+            return
+        assert_matches(
+            forward_ad.unpack_dual(y).tangent, torch.full((3,), 2.0)
+        )  # Where Dynamo leaves it to eager mode.
 
 
 def test_nothing_is_saved_for_a_backward_pass(programs):

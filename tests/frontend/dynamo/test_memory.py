@@ -174,7 +174,7 @@ def test_an_overlap_that_pytorch_does_not_know_of_is_refused():
 
 
 def test_a_write_through_overlapping_windows_is_refused():
-    with pytest.raises(pumice.LoweringError, match="unfold, whose elements overlap"):
+    with pytest.raises(pumice.LoweringError, match="unfold.* overlap"):
         torch.compile(lambda x: x.unfold(0, 2, 1).add_(1), backend=backend)(torch.ones(4))
 
 

@@ -58,7 +58,7 @@ def test_float64_loses_nothing(programs):
         (lambda x, n: (x + n, x.float() * n, n * n, torch.full((2,), n // 3)), (2, -5, 2**40, -(2**50), 0, 1)),
         (lambda x, n: x + n % 7, (2, 2**70, -(2**70))),
         (lambda x, n: (x[:n] * 2, x[n] * 2, x.roll(n)), (-2, -3, -4)),
-        (lambda x, n: x[: 1 << n] * 2, (1, 2, 3)),
+        (lambda x, n: x[: n & 7] * 2, (2, 11, 21)),
         (lambda x, n: torch.arange(n, n + 3), (5, 2**40, -(2**40))),
     ],
     ids=["arithmetic", "beyond 64 bits", "positions", "a size", "a range"],

@@ -96,15 +96,10 @@ def _settings() -> Iterator[None]:
 
 
 class _WriteThroughUnfold(Exception):
-    """Functionalization undoes `unfold` as a gradient would: it adds overlaps, and zeroes what is not covered."""
+    """Functionalization undoes `unfold` as a gradient would: it zeroes what no window covers."""
 
 
-def _notice_unfold(written: torch.Tensor, _shape: object, dim: int, size: int, step: int) -> NoReturn:
-    if step < size and written.shape[dim] > 1:
-        raise LoweringError(
-            "The model writes through unfold, whose elements overlap. Write to the tensor itself, by slices or with "
-            "index_put_."
-        )
+def _notice_unfold(*_: object) -> NoReturn:
     raise _WriteThroughUnfold
 
 
@@ -115,7 +110,8 @@ def _replace_unfolds(module: fx.GraphModule) -> None:
 
 
 def _unfold(x: torch.Tensor, dimension: int, size: int, step: int) -> torch.Tensor:
-    return windows(x, dimension, size, step)
+    """PyTorch itself refuses a write through windows that overlap."""
+    return x.unfold(dimension, size, step) if step < size else windows(x, dimension, size, step)
 
 
 def _with_results_marked(source: Source) -> fx.GraphModule:
