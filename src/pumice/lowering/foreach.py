@@ -29,7 +29,12 @@ def _each(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> list[Te
     return [function(*(x[at] if isinstance(x, list | tuple) else x for x in args), **kwargs) for at in range(count)]
 
 
+def _serves(name: str, overload: Any) -> bool:
+    kind = str(overload).rpartition(".")[2]
+    is_list_of_numbers = name.startswith("addc") and kind == "Tensor"
+    return kind in ("default", "List", "Scalar", "ScalarList", "ScalarAndTensor", "Tensor") and not is_list_of_numbers
+
+
 for _name, _function in _FUNCTIONS.items():
-    for _overload in ("default", "List", "Scalar", "ScalarList", "ScalarAndTensor", "Tensor"):
-        if not (_name.startswith("addc") and _overload == "Tensor"):  # That tensor is a list of numbers.
-            decomposes(getattr(getattr(aten, f"_foreach_{_name}"), _overload))(partial(_each, _function))
+    _overloads = getattr(aten, f"_foreach_{_name}").overloads()
+    decomposes(*filter(partial(_serves, _name), _overloads))(partial(_each, _function))
