@@ -18,6 +18,7 @@ from pumice.cli.trace import TracedTimes, read_trace
 from pumice.errors import InputError
 from pumice.plan.foreign import FileKind, kind_of
 from pumice.plan.model import Bundle, Plan
+from pumice.plan.streams import gathered
 
 if TYPE_CHECKING:
     from pumice.frontend.pte import Description
@@ -66,7 +67,7 @@ def inspect(
 def _source(bundle: Bundle, plan: Plan, wanted: str) -> str:
     for number, kernel in enumerate(plan.kernels):
         if wanted in (str(number), kernel.name):
-            return bundle.blobs[kernel.source].tobytes().decode(errors="replace")
+            return gathered(bundle.blobs[kernel.source]).tobytes().decode(errors="replace")
     raise InputError(
         f"There is no kernel {wanted!r}. Give a name or a number from the table that `pumice inspect` prints."
     )

@@ -2,19 +2,20 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from pumice.errors import FileFormatError
 from pumice.plan.codec import MAX_DEPTH, from_json, nesting_depth, parse_json, to_json
-from pumice.plan.files import write_atomically
+from pumice.plan.files import replacing
 from pumice.plan.foreign import FileKind, require_kind
 from pumice.plan.mapping import CHECKSUM, OPENING, MappedBlobs, checksum_of, let_go_of
 from pumice.plan.model import Blob, Bundle, HostCall, Plan
 from pumice.plan.operators import is_allowed
+from pumice.plan.streams import Streamed, pieces_of
 from pumice.plan.tree import Kind, Tree
 from pumice.plan.validation import validate
 
@@ -28,7 +29,7 @@ _AGAIN = "Copy or download it again, or compile the model again."
 def write_bundle(bundle: Bundle, path: str | os.PathLike[str]) -> None:
     destination = Path(os.path.realpath(path))  # Through a link, to the file that it names.
     let_go_of(destination)
-    blobs = {name: np.ascontiguousarray(bundle.blobs[name]) for name in sorted(bundle.blobs)}
+    blobs = {name: bundle.blobs[name] for name in sorted(bundle.blobs)}
     for plan in bundle.plans:
         _check_savable(plan, blobs)
     metadata = {"format": "pumice", "checksum": "0" * 8, "version": str(VERSION), "plans": str(len(bundle.plans))}
@@ -46,13 +47,23 @@ def write_bundle(bundle: Bundle, path: str | os.PathLike[str]) -> None:
             "deep. Compile it for fewer targets, or with fewer dynamic sizes or flatter arguments."
         )
     header = bytearray(len(text).to_bytes(8, "little") + text)
-    header[CHECKSUM] = checksum_of(header, *(blob.data for blob in blobs.values()))
     try:
-        write_atomically(destination, [bytes(header), *(blob.data for blob in blobs.values())])
+        with replacing(destination) as file:
+            file.write(header)
+            checksum = checksum_of(header, _written(file, blobs.values()))
+            file.seek(CHECKSUM.start)
+            file.write(checksum)
     except OSError as error:
         raise FileFormatError(
             f"Cannot write {os.fspath(path)}: {error.strerror or error}. A file that was there is unchanged."
         ) from error
+
+
+def _written(file: BinaryIO, blobs: Iterable[Blob | Streamed]) -> Iterator[memoryview]:
+    for blob in blobs:
+        for piece in pieces_of(blob):
+            file.write(data := np.ascontiguousarray(piece).data)
+            yield data
 
 
 def read_bundle(path: str | os.PathLike[str]) -> Bundle:
@@ -115,7 +126,7 @@ def _plan_texts(metadata: Any) -> list[str]:
     return texts
 
 
-def _check_savable(plan: Plan, blobs: Mapping[str, Blob]) -> None:
+def _check_savable(plan: Plan, blobs: Mapping[str, Blob | Streamed]) -> None:
     for method in plan.all_methods:
         for stage in method.stages:
             if isinstance(stage, HostCall) and (stage.function or not is_allowed(stage.origin.op)):

@@ -3,17 +3,24 @@
 import contextlib
 import os
 import stat
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 
 def write_atomically(path: Path, pieces: Iterable[bytes | memoryview]) -> None:
+    with replacing(path) as file:
+        file.writelines(pieces)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
     """Readers see the old file or the whole new one, even after a power cut. Who may read it stays as it was."""
     temporary = path.parent / f".pumice-{os.urandom(8).hex()}.tmp"
     try:
         with temporary.open("xb") as file:
             _inherit_access(path, temporary)
-            file.writelines(pieces)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         temporary.replace(path)

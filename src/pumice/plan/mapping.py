@@ -6,7 +6,7 @@ import os
 import sys
 import weakref
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +21,7 @@ CHECKSUM = slice(8 + len(OPENING), 8 + len(OPENING) + 8)
 _MAPPING_PINS = sys.platform == "win32"  # There a file cannot be replaced while it is open or mapped.
 
 
-def checksum_of(start: bytes | bytearray | mmap.mmap, *others: memoryview) -> bytes:
+def checksum_of(start: bytes | bytearray | mmap.mmap, others: Iterable[memoryview] = ()) -> bytes:
     """Of a file in pieces, the first of which has the place for it."""
     with memoryview(start) as view:
         checksum = zlib.crc32(view[CHECKSUM.stop :], zlib.crc32(view[: CHECKSUM.start]))

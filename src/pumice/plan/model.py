@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,9 @@ from pumice.plan.dtypes import DType
 from pumice.plan.sizes import Size
 from pumice.plan.target import Feature, MatrixShape, Target
 from pumice.plan.tree import Tree
+
+if TYPE_CHECKING:
+    from pumice.plan.streams import Streamed
 
 Blob: TypeAlias = NDArray[np.uint8]
 """Flat bytes: a packed weight, the initial value of some state, a SPIR-V module or its Slang source."""
@@ -273,7 +276,7 @@ class Bundle:
     """What a `.pumice` file holds: a plan for each target, and their blobs, named by content."""
 
     plans: tuple[Plan, ...]
-    blobs: Mapping[str, Blob]
+    blobs: "Mapping[str, Blob | Streamed]"  # Kernels are never streamed.
 
 
 def loop_symbols(number: int) -> tuple[str, str]:

@@ -26,6 +26,7 @@ from pumice.plan.model import (
 from pumice.plan.operators import is_allowed
 from pumice.plan.sizes import Size, symbols_in
 from pumice.plan.steps import padded
+from pumice.plan.streams import Streamed, gathered
 from pumice.plan.tree import Kind, Literal, LiteralKind, Tree
 
 _SPIRV_MAGIC = (0x07230203).to_bytes(4, "little")
@@ -33,7 +34,7 @@ _TEXELS = (4, 8, 16)
 _MAX_RANK = 64  # NumPy's.
 
 
-def validate(plan: Plan, blobs: Mapping[str, Blob], *, trusted: bool = False) -> None:
+def validate(plan: Plan, blobs: Mapping[str, Blob | Streamed], *, trusted: bool = False) -> None:
     """Raises FileFormatError with a clause that says what is wrong. A `trusted` plan may call any operator."""
     _require(plan.target.limits.offset_alignment > 0, "its target's alignment is not positive")
     for kernel in plan.kernels:
@@ -60,13 +61,13 @@ def _require(holds: object, problem: str) -> None:
         raise FileFormatError(problem)
 
 
-def _blob(blobs: Mapping[str, Blob], name: str) -> Blob:
+def _blob(blobs: Mapping[str, Blob | Streamed], name: str) -> Blob | Streamed:
     _require(name in blobs, f"the blob {name!r} is missing")
     return blobs[name]
 
 
-def _check_kernel(kernel: Kernel, blobs: Mapping[str, Blob]) -> None:
-    code = _blob(blobs, kernel.spirv)
+def _check_kernel(kernel: Kernel, blobs: Mapping[str, Blob | Streamed]) -> None:
+    code = gathered(_blob(blobs, kernel.spirv))
     _blob(blobs, kernel.source)
     is_spirv = code.size >= 20 and code.size % 4 == 0 and code[:4].tobytes() == _SPIRV_MAGIC
     _require(is_spirv, f"the kernel {kernel.name!r} is not SPIR-V")
@@ -120,7 +121,7 @@ def _check_call(tree: Tree, leaves: int) -> None:
 class _MethodChecker:
     """Walks a method in order, keeping what exists so far."""
 
-    def __init__(self, plan: Plan, method: Method, blobs: Mapping[str, Blob], trusted: bool) -> None:
+    def __init__(self, plan: Plan, method: Method, blobs: Mapping[str, Blob | Streamed], trusted: bool) -> None:
         self._plan, self._method, self._blobs, self._trusted = plan, method, blobs, trusted
         self._made: set[int] = set()
         self._bound: set[str] = set()

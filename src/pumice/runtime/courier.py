@@ -1,13 +1,16 @@
 """Moving bytes to and from a device outside of calls: weights, state, and tensors that stay there."""
 
+import contextlib
 import functools
+import itertools
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from operator import methodcaller
 
 import numpy as np
 
 from pumice.plan.model import Blob
+from pumice.plan.streams import Streamed, pieces_of
 from pumice.runtime.copying import in_parallel
 from pumice.runtime.pool import Pool
 from pumice.vulkan.device import Device
@@ -24,7 +27,7 @@ class Courier:
         self.pool = Pool(device, Memory.DEVICE)
         self._device = device
         self._stream = Stream(device)
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     @functools.cached_property
     def _staging(self) -> Buffer:
@@ -34,33 +37,47 @@ class Courier:
     def _readback(self) -> Buffer:
         return Buffer(self._device, _STAGING_BYTES, Memory.READBACK)
 
-    def write(self, destination: Range, pieces: Sequence[tuple[int, Blob]]) -> None:
+    def write(self, destination: Range, pieces: Sequence[tuple[int, Blob | Streamed]]) -> None:
         """Put each piece at its offset, and zeros everywhere else. The range's size is a multiple of four."""
         self._device.ensure_usable()
+        contents = _Contents(pieces)
         if destination.buffer.address:
-            _assemble(destination.view(), 0, pieces)
-            return
-        with self._lock:
-            if not pieces:
+            contents.fill(destination.view())
+        elif not pieces:
+            with self._lock:
                 self._stream.fill(destination, 0)
-                return
-            for start in range(0, destination.size, _STAGING_BYTES):
-                staged = Range(self._staging, 0, min(_STAGING_BYTES, destination.size - start))
-                _assemble(staged.view(), start, pieces)
-                self._stream.copy((staged, destination.part(start, staged.size)))
+        else:
+            with self._staging_for([blob for _, blob in pieces], destination.size) as staging:
+                for start in range(0, destination.size, staging.size):
+                    staged = Range(staging, 0, min(staging.size, destination.size - start))
+                    contents.fill(staged.view())
+                    with self._lock:
+                        self._stream.copy((staged, destination.part(start, staged.size)))
 
-    def write_images(self, images: Sequence[Image], contents: Sequence[Blob]) -> None:
+    def write_images(self, images: Sequence[Image], blobs: Sequence[Blob | Streamed]) -> None:
         if not images:
             return
         with self._lock:
             self._stream.once(lambda commands: commands.initialise(images))
-            for image, data in zip(images, contents, strict=True):
-                row = image.width * image.texel
-                step = self._staging.size // row
+        with self._staging_for(blobs, _STAGING_BYTES) as staging:
+            for image, blob in zip(images, blobs, strict=True):
+                row, contents = image.width * image.texel, _Contents([(0, blob)])
+                step = staging.size // row
                 for first in range(0, image.height, step):
-                    staged = Range(self._staging, 0, min(step, image.height - first) * row)
-                    _assemble(staged.view(), first * row, [(0, data)])
-                    self._stream.once(methodcaller("copy_rows", staged, image, first))
+                    staged = Range(staging, 0, min(step, image.height - first) * row)
+                    contents.fill(staged.view())
+                    with self._lock:
+                        self._stream.once(methodcaller("copy_rows", staged, image, first))
+
+    @contextlib.contextmanager
+    def _staging_for(self, blobs: Sequence[Blob | Streamed], size: int) -> Iterator[Buffer]:
+        """A stream is slow, and may itself need the courier to make its pieces. So it gets a buffer of its own."""
+        if any(isinstance(blob, Streamed) for blob in blobs):
+            with contextlib.closing(Buffer(self._device, min(size, _STAGING_BYTES), Memory.HOST)) as own:
+                yield own
+        else:
+            with self._lock:
+                yield self._staging
 
     def read(self, source: Range) -> Blob:
         self._device.ensure_usable()
@@ -79,20 +96,50 @@ def courier_of(device: Device) -> Courier:
     return Courier(device)
 
 
-def _assemble(window: Blob, start: int, pieces: Sequence[tuple[int, Blob]]) -> None:
-    """Fill `window`, which shows the bytes from `start` on."""
-    copies, filled = [], 0
-    for offset, data in sorted(pieces, key=lambda piece: piece[0]):
-        low, high = max(offset - start, 0), min(offset + data.size - start, window.size)
-        if low < high:
-            window[filled:low] = 0
-            filled = max(filled, high)
-            for at in range(low, high, _CHUNK_BYTES):
-                end = min(at + _CHUNK_BYTES, high)
-                copies.append((window[at:end], data[at + start - offset : end + start - offset]))
-    window[filled:] = 0
-    if window.size > _CHUNK_BYTES:
+class _Contents:
+    """Fills windows that follow one another."""
+
+    def __init__(self, pieces: Sequence[tuple[int, Blob | Streamed]]) -> None:
+        self._runs = _runs(pieces)
+        self._unfinished: list[tuple[int, Blob, bool]] = []
+        self._start = 0
+
+    def fill(self, window: Blob) -> None:
+        start, filled = self._start, 0
+        runs, self._unfinished = self._unfinished, []
+        copies: list[tuple[Blob, Blob]] = []
+        for offset, data, is_fleeting in itertools.chain(runs, self._runs):
+            low, high = max(offset - start, 0), min(offset + data.size - start, window.size)
+            if low < high:
+                window[filled:low] = 0
+                filled = max(filled, high)
+                for at in range(low, high, _CHUNK_BYTES):
+                    end = min(at + _CHUNK_BYTES, high)
+                    copies.append((window[at:end], data[at + start - offset : end + start - offset]))
+            if is_fleeting:
+                _copy_all(copies)
+            if offset + data.size > start + window.size:
+                self._unfinished.append((offset, data, is_fleeting))
+                if is_fleeting or offset >= start + window.size:
+                    break
+        window[filled:] = 0
+        _copy_all(copies)
+        self._start += window.size
+
+
+def _runs(pieces: Sequence[tuple[int, Blob | Streamed]]) -> Iterator[tuple[int, Blob, bool]]:
+    """Each with its offset, and whether it is gone once the next is taken."""
+    for offset, blob in sorted(pieces, key=lambda piece: piece[0]):
+        position = offset
+        for data in pieces_of(blob):
+            yield position, data, isinstance(blob, Streamed)
+            position += data.size
+
+
+def _copy_all(copies: list[tuple[Blob, Blob]]) -> None:
+    if sum(source.size for _, source in copies) > _CHUNK_BYTES:
         in_parallel(lambda copy: np.copyto(*copy), copies)
     else:
         for destination, source in copies:
             destination[:] = source
+    copies.clear()

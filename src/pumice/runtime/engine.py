@@ -2,8 +2,9 @@
 
 import collections
 import contextlib
+import functools
 import threading
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,7 +12,9 @@ import numpy as np
 from pumice.errors import DeviceError, PumiceError
 from pumice.plan.model import STATUS_BYTES, Blob, Block, Kernel, Plan, Space
 from pumice.plan.sizes import evaluate
+from pumice.plan.spool import Spooled
 from pumice.plan.steps import padded
+from pumice.plan.streams import Streamed, gathered
 from pumice.runtime.courier import courier_of
 from pumice.runtime.pool import Pool
 from pumice.runtime.snapshot import Snapshot
@@ -29,11 +32,17 @@ CLOSED = "This program is closed. Load or compile it again."
 RECORDINGS = 128
 """How many sets of sizes keep their command buffers."""
 
+_PIECE_BYTES = 8 << 20
+
+
+def _lasting(blob: Blob | Streamed) -> Blob | Streamed:
+    return blob if isinstance(blob, Spooled) else gathered(blob)
+
 
 class Engine:
     """Calls take turns under `lock`: they share the state and the workspace, and one of them fills a GPU anyway."""
 
-    def __init__(self, plan: Plan, blobs: Mapping[str, Blob], device: Device) -> None:
+    def __init__(self, plan: Plan, blobs: Mapping[str, Blob | Streamed], device: Device) -> None:
         device.ensure_usable()
         self.device = device
         self.lock = threading.RLock()
@@ -54,10 +63,11 @@ class Engine:
             {x.kernel for segment in plan.segments for x in segment.dispatches if not x.loops or x.guard == 1}
         )
         self._kernels = plan.kernels
+        spirv = {x.spirv: gathered(blobs[x.spirv]) for x in plan.kernels}
         self._pipelines = dict(
-            zip(usual, build_pipelines(device, [plan.kernels[n] for n in usual], blobs), strict=True)
+            zip(usual, build_pipelines(device, [plan.kernels[n] for n in usual], spirv), strict=True)
         )
-        self._spirv = {x.spirv: blobs[x.spirv].copy() for n, x in enumerate(plan.kernels) if n not in self._pipelines}
+        self._spirv = {x.spirv: spirv[x.spirv] for n, x in enumerate(plan.kernels) if n not in self._pipelines}
 
         # The error word is zero between calls, so a call neither clears it nor copies it back.
         status = Range(Buffer(device, STATUS_BYTES, Memory.SHARED), 0, STATUS_BYTES)
@@ -73,7 +83,7 @@ class Engine:
         self.images = create_images(device, [(evaluate(x.size, {}), x.texel) for x in plan.images], writable=False)
         courier_of(device).write_images(self.images, [blobs[image.blob or ""] for image in plan.images])
         # Copies, because the file that these blobs come from may be overwritten before the next reset.
-        self._initial = [[(each.offset, blobs[each.blob].copy()) for each in block.contents] for block in plan.state]
+        self._initial = [[(each.offset, _lasting(blobs[each.blob])) for each in block.contents] for block in plan.state]
         self.undo = Snapshot(self.stream, self.lasting[Space.STATE])
         self.reset()
 
@@ -81,6 +91,19 @@ class Engine:
         self.device.ensure_usable()
         if self.closed:
             raise PumiceError(CLOSED)
+
+    def read_back(self, block: int, offset: int, size: int) -> Streamed:
+        """Bytes of the weights, for as long as it is open."""
+        return Streamed(size, functools.partial(self._pieces, block, offset, size))
+
+    def _pieces(self, block: int, offset: int, size: int) -> Iterator[Blob]:
+        for done in range(0, size, _PIECE_BYTES):
+            self.device.ensure_usable()
+            with self.lock:
+                self.ensure_open()
+                part = self.lasting[Space.WEIGHTS][block].part(offset + done, min(_PIECE_BYTES, size - done))
+                piece = courier_of(self.device).read(part)
+            yield piece
 
     def kernel(self, number: int) -> tuple[Kernel, Pipeline]:
         if number not in self._pipelines:

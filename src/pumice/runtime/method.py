@@ -12,6 +12,7 @@ from pumice.plan.dtypes import DType
 from pumice.plan.model import Blob, HostCall, HostValue, Method, Overflow, Segment
 from pumice.plan.sizes import evaluate
 from pumice.plan.steps import shape_of, written_state
+from pumice.plan.streams import Streamed, gathered
 from pumice.runtime.arguments import Argument
 from pumice.runtime.arrays import STORAGE, to_numpy, to_torch
 from pumice.runtime.binding import Binder
@@ -38,7 +39,7 @@ class _Stage(NamedTuple):
 class Runner:
     """Runs a method's stages. Its values are a list that follows `Method.values`."""
 
-    def __init__(self, method: Method, blobs: Mapping[str, Blob], engine: Engine) -> None:
+    def __init__(self, method: Method, blobs: Mapping[str, Blob | Streamed], engine: Engine) -> None:
         self.method = method
         self.engine = engine
         specs = method.values
@@ -225,8 +226,8 @@ def _wants_torch(types: set[type]) -> bool:
     return types <= {bool, int, float}  # With no tensor to go by, a caller who has PyTorch gets its tensors.
 
 
-def _constant(spec: HostValue, data: Blob) -> Any:
-    array = data.copy().view(STORAGE[spec.dtype])
+def _constant(spec: HostValue, data: Blob | Streamed) -> Any:
+    array = gathered(data).view(STORAGE[spec.dtype])
     shape = shape_of(spec, {})
     array = array[: np.prod(shape, dtype=int)].reshape(shape)
     return array.item() if spec.number else array

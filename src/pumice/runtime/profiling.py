@@ -8,6 +8,7 @@ from typing import Any
 
 from pumice.plan.model import Dispatch, Kernel, Origin, Segment, Space
 from pumice.plan.steps import Step, written_state
+from pumice.plan.streams import gathered
 from pumice.runtime.engine import Engine
 from pumice.runtime.program import Program
 from pumice.runtime.recording import Recording
@@ -90,7 +91,8 @@ def profile(
         timer = _SegmentTimer(engine, program.plan.kernels, written, repeats)
         call(timer)
         engine.status_words[:] = 0  # An overflow in the timed runs must not be charged to the next call.
-    compiled = kernel_statistics(engine.device, [each.kernel for each in timer.dispatches], program.bundle.blobs)
+    kernels, blobs = [each.kernel for each in timer.dispatches], program.bundle.blobs
+    compiled = kernel_statistics(engine.device, kernels, {x.spirv: gathered(blobs[x.spirv]) for x in kernels})
     return Profile(tuple(timer.dispatches), sum(timer.totals), call_seconds, timer.sizes, compiled)
 
 
