@@ -90,13 +90,13 @@ def compile(
     with progress.task("Compiling"):
         if isinstance(source, Captured):  # From the torch.compile backend.
             check_choices([source.module], options)
-            return Program(build_captured([source], options), device)
+            return Program(build_captured([source], options).bundle, device)
         traced = traces(source, example_inputs, dynamic_shapes)
         check_choices((trace.program for trace in traced.values()), options)
         methods = capture_methods(traced, options)
-        bundle = build_captured(methods, options)
+        binding = build_captured(methods, options)
     sources = {each.name: each.source for method in methods for each in (method, *method.variants) if each.source}
-    return Program(bundle, device, Verifier(sources, options), lazy=targets is not None)
+    return Program(binding.bundle, device, Verifier(sources, options), lazy=targets is not None, source=binding.source)
 
 
 def _several(given: Any) -> tuple[object, ...]:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import fx
 from torch.utils import _pytree as pytree
 
 from pumice import progress, tuning
@@ -22,6 +23,7 @@ from pumice.frontend.export import traces
 from pumice.frontend.folding import share_repeats
 from pumice.frontend.origins import names_operator
 from pumice.frontend.quantizer import quantize_layers
+from pumice.frontend.stored import StoredTensors
 from pumice.frontend.tracing import Trace
 from pumice.frontend.variants import capture_with_variants
 from pumice.ir.graph import Check, Graph, Tensor
@@ -35,18 +37,25 @@ from pumice.lowering.state import find_states
 from pumice.options import Options
 from pumice.passes.pipeline import optimise, optimise_together
 from pumice.passes.variants import step_length
-from pumice.plan.desktop import DESKTOP, plans_for
+from pumice.plan.desktop import DESKTOP
 from pumice.plan.model import Blob, Bundle, HostCall, Method, Plan
+from pumice.plan.streams import Streamed
 from pumice.plan.target import Target
 from pumice.plan.validation import validate
+from pumice.runtime.handover import Binding
 from pumice.vulkan import open_device
 from pumice.vulkan.targets import find_target
+from pumice.weights.binding import Compiled, State
+from pumice.weights.evaluation import Evaluator
+from pumice.weights.questions import asking
+from pumice.weights.recipes import Recipe
+from pumice.weights.sources import first_binding
 
 
 def build(source: object, example_inputs: Any, options: Options) -> Bundle:
     # Once exported, a source carries its own shapes.
     shapes = None if isinstance(source, Mapping) else options.dynamic_shapes
-    return build_captured(capture_methods(traces(source, example_inputs, shapes), options), options)
+    return build_captured(capture_methods(traces(source, example_inputs, shapes), options), options).bundle
 
 
 def capture_methods(sources: Mapping[str, Trace], options: Options) -> list[Captured]:
@@ -55,12 +64,40 @@ def capture_methods(sources: Mapping[str, Trace], options: Options) -> list[Capt
     return [capture_with_variants(name, trace, table, at_least_two=two) for name, trace in sources.items()]
 
 
-def build_captured(methods: Sequence[Captured], options: Options) -> Bundle:
+def build_captured(methods: Sequence[Captured], options: Options) -> Binding:
     """Compiles functional graphs that were traced with `decompositions(options)`. It changes them."""
-    compilation = _Compilation(methods, options)
-    plans = plans_for(_targets(options), compilation.plan)
-    _warn_of_host_calls(plans, options)
-    return Bundle(plans, compilation.blobs)
+    for method in methods:
+        for each in (method, *method.variants):
+            share_repeats(each.module.graph)
+    stored = StoredTensors(methods)
+    states = find_states(methods, stored.sources)
+    compile_with = partial(_compile, methods, stored, states, replace(options, targets=_targets(options)))
+    binding = first_binding(compile_with, stored.checkpoint)
+    _warn_of_host_calls(binding.bundle.plans, options)
+    return binding
+
+
+def _compile(
+    methods: Sequence[Captured],
+    stored: StoredTensors,
+    states: Mapping[fx.Node, Tensor],
+    options: Options,
+    evaluator: Evaluator,
+) -> Compiled:
+    """It sees the weights only through the questions that it asks."""
+    with asking(evaluator) as assumptions:
+        compilation = _Compilation(methods, stored.constants(), states, options)
+        plans = tuple(map(compilation.plan, _targets(options)))
+    _check(plans, compilation.kernels | {key: evaluator.stream(x) for key, x in compilation.recipes.items()})
+    return Compiled(plans, compilation.kernels, compilation.recipes, tuple(assumptions), tuple(compilation.places))
+
+
+def _check(plans: Sequence[Plan], blobs: Mapping[str, Blob | Streamed]) -> None:
+    try:
+        for plan in plans:
+            validate(plan, blobs, trusted=True)
+    except FileFormatError as error:
+        raise LoweringError(f"The program would not run: {error}. That is a bug in Pumice; please report it.") from None
 
 
 def decompositions(options: Options) -> dict[Any, Callable[..., Any]]:
@@ -90,16 +127,23 @@ def _target(choice: object, options: Options) -> Target:
 class _Compilation:
     """What a program's targets have in common: its ATen graphs, constants and state."""
 
-    def __init__(self, methods: Sequence[Captured], options: Options) -> None:
-        self.blobs: dict[str, Blob] = {}
+    def __init__(
+        self,
+        methods: Sequence[Captured],
+        stored: Mapping[fx.Node, Any],
+        states: Mapping[fx.Node, Tensor],
+        options: Options,
+    ) -> None:
+        self.kernels: dict[str, Blob] = {}
+        self.recipes: dict[str, Recipe] = {}
+        self.places: list[tuple[State, ...]] = []  # Of each plan's state.
         self._options, self._dump = options, Dump()
         self._general = methods
         self._methods = [each for method in methods for each in (method, *method.variants)]
         for method in self._methods:
-            share_repeats(method.module.graph)
             self._dump(f"{method.name}-aten.txt", method.module.graph.__str__)
-        self._states = find_states(methods)
-        self._constants = {method.name: find_constants(method, self._states, options) for method in self._methods}
+        self._states = states
+        self._constants = {method.name: find_constants(method, stored, states, options) for method in self._methods}
         self._notes: list[str] = []
         if options.quantize:
             packed, self._notes = quantize_layers(
@@ -125,16 +169,12 @@ class _Compilation:
         optimised = [method.with_segments(remaining) for method in optimised]
         nodes = [node for segment in segments for node in segment.nodes if not isinstance(node, Check)]
         choices = dict(zip(nodes, tuning.choose(nodes, target, self._options), strict=True))
-        builder = PlanBuilder(target, choices, self.blobs, self._dump, self._options.storage)
+        builder = PlanBuilder(target, choices, self._dump, self._options.storage)
         plan = builder.plan(optimised, self._options.precision, list(dict.fromkeys(notes)))
-        plan = replace(plan, methods=self._with_variants(plan.methods))
-        try:
-            validate(plan, self.blobs, trusted=True)
-        except FileFormatError as error:
-            raise LoweringError(
-                f"The program would not run: {error}. That is a bug in Pumice; please report it."
-            ) from None
-        return plan
+        self.kernels |= builder.blobs
+        self.recipes |= builder.recipes
+        self.places.append(builder.state.states)
+        return replace(plan, methods=self._with_variants(plan.methods))
 
     def _with_step(
         self, method: Captured, target: Target, own_states: dict[str, Tensor], notes: list[str]

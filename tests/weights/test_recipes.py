@@ -11,7 +11,7 @@ from pumice.plan.streams import Streamed, gathered
 from pumice.weights import evaluation
 from pumice.weights.boxes import as_bytes
 from pumice.weights.evaluation import Evaluator
-from pumice.weights.questions import asking, identical, rechecked, relied_on, uniform_value
+from pumice.weights.questions import asking, identical, rechecked, uniform_value
 from pumice.weights.recipes import Reads, Source, Step, filled, join, literal, padded
 from pumice.weights.references import in_memory
 from pumice.weights.steps import step
@@ -161,7 +161,6 @@ ZEROS, RISING = torch.zeros(4), torch.arange(4.0)
         (uniform_value, RISING, ZEROS, True, False),
         (uniform_value, RISING, -RISING, True, True),
         (lambda w: identical(w, literal(RISING)), RISING, ZEROS, False, False),
-        (relied_on, RISING, RISING + 1, False, False),
     ],
 )
 def test_an_answer_is_checked_against_other_weights(ask, old, new, holds, exactly):

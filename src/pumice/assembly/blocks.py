@@ -3,41 +3,43 @@
 import itertools
 from collections.abc import Sequence
 
-import numpy as np
-
 from pumice.ir.graph import Tensor
 from pumice.ir.ranges import typical
-from pumice.plan.model import PADDING, Blob, Block, Image, Placement, blob_name
+from pumice.plan.model import PADDING, Block, Image, Placement
 from pumice.plan.target import Limits
+from pumice.weights.binding import State
+from pumice.weights.recipes import Recipe, join
 
 _ALIGNMENT = 256  # Whole cache lines, on any device.
 _BLOCK_BYTES = 1 << 28  # Smaller blocks upload in smaller pieces, and still find room in a fragmented heap.
 
 
-def add_blob(blobs: dict[str, Blob], data: Blob) -> str:
-    name = blob_name(data)
-    if name not in blobs:
-        blobs[name] = data.copy()  # It may be the model's own memory, which the user is free to change.
-    return name
-
-
-def bytes_of(tensor: Tensor) -> Blob:
+def recipe_of(tensor: Tensor) -> Recipe:
+    """Of its bytes, whatever its shape."""
+    if tensor.pieces:
+        return join([recipe_of(piece) for piece in tensor.pieces])
     assert tensor.data is not None
-    return np.ascontiguousarray(tensor.data).reshape(-1).view(np.uint8)
+    return tensor.data.flatten()
+
+
+def add_recipe(recipes: dict[str, Recipe], recipe: Recipe) -> str:
+    """Gives the name of its blob, until binding knows the bytes."""
+    recipes[recipe.key] = recipe
+    return recipe.key
 
 
 class WeightImages:
     """Each constant is an image of its own, with the same bytes that it would have in a buffer."""
 
-    def __init__(self, blobs: dict[str, Blob]) -> None:
-        self._blobs = blobs
+    def __init__(self, recipes: dict[str, Recipe]) -> None:
+        self._recipes = recipes
         self._numbers: dict[Image, int] = {}
         self._known: dict[Tensor, int] = {}
 
     def place(self, tensor: Tensor) -> int:
         if tensor not in self._known:
-            data = np.concatenate([bytes_of(piece) for piece in tensor.pieces or (tensor,)])
-            image = Image(data.size, PADDING, add_blob(self._blobs, data))
+            recipe = recipe_of(tensor)
+            image = Image(recipe.nbytes, PADDING, add_recipe(self._recipes, recipe))
             self._known[tensor] = self._numbers.setdefault(image, len(self._numbers))
         return self._known[tensor]
 
@@ -49,23 +51,20 @@ class WeightImages:
 class Blocks:
     """Lays tensors end to end in buffers, in the order in which kernels first use them."""
 
-    def __init__(self, limits: Limits, blobs: dict[str, Blob], *, shared: bool) -> None:
-        """With `shared`, tensors of equal content take one place."""
-        self._limits, self._blobs, self._shared = limits, blobs, shared
+    def __init__(self, limits: Limits, recipes: dict[str, Recipe], *, shared: bool) -> None:
+        """With `shared`, tensors of one recipe take one place."""
+        self._limits, self._recipes, self._shared = limits, recipes, shared
         self._blocks: list[Block] = []
-        self._places: dict[Tensor | str, tuple[int, int]] = {}
+        self._places: dict[Tensor | Recipe, tuple[int, int]] = {}
 
     def place(self, tensor: Tensor) -> tuple[int, int]:
         """The tensor's block and offset."""
         if tensor.pieces:
             return self._place_in_a_row(tensor.pieces)
         if tensor not in self._places:
-            data = bytes_of(tensor)
-            # State starts as zeros anyway, so an empty cache takes no room in the file.
-            blob = add_blob(self._blobs, data) if self._shared or data.any() else None
-            key = blob if self._shared and blob else tensor
+            key = recipe_of(tensor) if self._shared else tensor
             if key not in self._places:
-                self._places[key] = self._append(blob, data.size)
+                self._places[key] = self._append(recipe_of(tensor))
             self._places[tensor] = self._places[key]
         return self._places[tensor]
 
@@ -83,7 +82,7 @@ class Blocks:
 
     def _place_in_a_row(self, pieces: Sequence[Tensor]) -> tuple[int, int]:
         """Each piece fills whole lines. Those that are new fall into a row by themselves."""
-        sizes = [bytes_of(piece).size for piece in pieces]
+        sizes = [recipe_of(piece).nbytes for piece in pieces]
         places = [self.place(piece) for piece in pieces]
         block, start = places[0]
         if places != [(block, start + offset) for offset in itertools.accumulate(sizes[:-1], initial=0)]:
@@ -93,8 +92,7 @@ class Blocks:
 
     def _lay_down(self, tensors: Sequence[Tensor]) -> None:
         for tensor in tensors:
-            data = bytes_of(tensor)
-            self._places[tensor] = self._append(add_blob(self._blobs, data), data.size)
+            self._places[tensor] = self._append(recipe_of(tensor))
 
     def _aligned(self, size: int) -> int:
         alignment = max(self._limits.offset_alignment, _ALIGNMENT)
@@ -104,13 +102,19 @@ class Blocks:
         if not self._blocks or self._blocks[-1].size + size > min(self._limits.allocation, _BLOCK_BYTES):
             self._blocks += [] if self._blocks and not self._blocks[-1].size else [Block(0, ())]
 
-    def _append(self, blob: str | None, size: int) -> tuple[int, int]:
-        size = self._aligned(size)
+    def _append(self, recipe: Recipe) -> tuple[int, int]:
+        size = self._aligned(recipe.nbytes)
         self._make_room(size)
         last = self._blocks[-1]
-        self._blocks[-1] = Block(last.size + size, last.contents + ((Placement(blob, last.size),) if blob else ()))
+        self._blocks[-1] = Block(
+            last.size + size, (*last.contents, Placement(add_recipe(self._recipes, recipe), last.size))
+        )
         return len(self._blocks) - 1, last.size
 
     @property
     def blocks(self) -> tuple[Block, ...]:
         return tuple(self._blocks)
+
+    @property
+    def states(self) -> tuple[State, ...]:
+        return tuple(State(x.name, recipe_of(x), *place) for x, place in self._places.items() if isinstance(x, Tensor))

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pumice.assembly.blocks import add_blob
 from pumice.errors import LoweringError
 from pumice.kernels import spirv
 from pumice.kernels.launch import Launch
@@ -30,10 +29,16 @@ def compile_kernels(
             )
         if shared > target.limits.shared_bytes:
             raise LoweringError(f"a {launch.name} kernel needs more shared memory than {target.name} has.")
-        names = (add_blob(blobs, np.frombuffer(data, np.uint8)) for data in (module, launch.source.encode()))
+        names = (_add_blob(blobs, data) for data in (module, launch.source.encode()))
         counts = len(launch.bindings), len(launch.constants), launch.invocations, shared
         sampled = tuple(i for i, x in enumerate(launch.bindings) if x.image and not x.writes)
         stored = tuple(i for i, x in enumerate(launch.bindings) if x.image and x.writes)
         needs = features, launch.subgroup_size, sampled, stored, matrix_shapes(module, target.matrix_shapes), vulkan
         kernels.append(model.Kernel(launch.name, next(names), next(names), *counts, *needs))
     return tuple(kernels)
+
+
+def _add_blob(blobs: dict[str, model.Blob], data: bytes) -> str:
+    blob = np.frombuffer(data, np.uint8)
+    blobs[name := model.blob_name(blob)] = blob
+    return name

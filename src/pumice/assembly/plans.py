@@ -28,6 +28,7 @@ from pumice.passes.ordering import waves
 from pumice.plan import model
 from pumice.plan.sizes import SizeOp
 from pumice.plan.target import Target
+from pumice.weights.recipes import Recipe
 
 
 @dataclass(frozen=True)
@@ -56,13 +57,13 @@ class OptimisedMethod:
 
 
 class PlanBuilder:
-    def __init__(
-        self, target: Target, choices: Mapping[Node, Hashable], blobs: dict[str, model.Blob], dump: Dump, storage: str
-    ) -> None:
-        self._target, self._choices, self._blobs, self._dump = target, choices, blobs, dump
-        self._weights = Blocks(target.limits, blobs, shared=True)
-        self._state = Blocks(target.limits, blobs, shared=False)
-        self._images = WeightImages(blobs)
+    def __init__(self, target: Target, choices: Mapping[Node, Hashable], dump: Dump, storage: str) -> None:
+        self._target, self._choices, self._dump = target, choices, dump
+        self.blobs: dict[str, model.Blob] = {}  # The kernels'.
+        self.recipes: dict[str, Recipe] = {}
+        self._weights = Blocks(target.limits, self.recipes, shared=True)
+        self.state = Blocks(target.limits, self.recipes, shared=False)
+        self._images = WeightImages(self.recipes)
         self._textures = storage == "texture"
         self._kernels: dict[str, tuple[int, Launch]] = {}
 
@@ -71,20 +72,20 @@ class PlanBuilder:
         assembled = tuple(self._method(method, blame) for method in methods)
         for number, launch in self._kernels.values():
             self._dump(f"kernel{number}-{launch.name}.slang", launch.source.__str__)
-        kernels = compile_kernels([launch for _, launch in self._kernels.values()], self._target, self._blobs)
+        kernels = compile_kernels([launch for _, launch in self._kernels.values()], self._target, self.blobs)
         return model.Plan(
             self._target,
             precision,
             kernels,
             self._weights.blocks,
-            self._state.blocks,
+            self.state.blocks,
             assembled,
             tuple(notes),
             self._images.images,
         )
 
     def _method(self, method: OptimisedMethod, blame: Blame) -> model.Method:
-        signature, values = method.signature, HostValues(self._blobs)
+        signature, values = method.signature, HostValues(self.recipes)
         inputs = values.supplied(signature.inputs)
         conditions = list(signature.conditions)
         stages: list[model.Segment | model.HostCall] = []
@@ -140,7 +141,7 @@ class PlanBuilder:
         if sibling:
             edges, checks = {Role.INPUT: [*sibling.inputs], Role.OUTPUT: [*sibling.outputs]}, [*sibling.checks]
         state_written = late_checks = False
-        windows = Windows(self._weights, self._state, memory, values, edges, self._images, len(images))
+        windows = Windows(self._weights, self.state, memory, values, edges, self._images, len(images))
         for wave in ordered:
             apart = True
             for node in wave:

@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 
-from pumice.assembly.blocks import add_blob, bytes_of
+from pumice.assembly.blocks import add_recipe, recipe_of
 from pumice.assembly.sizes import plan_size
 from pumice.ir.graph import Role, Tensor
 from pumice.ir.index import INT32_MAX, Index, Symbol, constant_term, terms
 from pumice.plan import model
+from pumice.weights.recipes import Recipe
 
 
 class HostValues:
-    def __init__(self, blobs: dict[str, model.Blob]) -> None:
-        self._blobs = blobs
+    def __init__(self, recipes: dict[str, Recipe]) -> None:
+        self._recipes = recipes
         self._numbers: dict[Tensor, int] = {}
         self.values: list[model.HostValue] = []
         self.symbols: dict[Symbol, model.Symbol] = {}
@@ -23,7 +24,7 @@ class HostValues:
             assert form is not None
             self._numbers[tensor] = len(self.values)
             size = None if form.size is None else plan_size(form.size)
-            blob = add_blob(self._blobs, bytes_of(tensor)) if tensor.role is Role.CONSTANT else None
+            blob = add_recipe(self._recipes, recipe_of(tensor)) if tensor.role is Role.CONSTANT else None
             shape = tuple(map(plan_size, form.shape))
             self.values.append(model.HostValue(tensor.name, form.dtype, shape, form.number, size, blob))
         return self._numbers[tensor]

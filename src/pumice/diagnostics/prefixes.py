@@ -51,11 +51,19 @@ class _Reference(fx.Interpreter):
         return super().call_function(target, args, kwargs)
 
 
+def _like(traced: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """With the strides that the graph's views were traced for."""
+    if traced.layout is torch.strided and (values.stride(), values.device) != (traced.stride(), traced.device):
+        values = torch.empty_like(traced).copy_(values)
+    return torch.nn.Parameter(values, requires_grad=False) if isinstance(traced, torch.nn.Parameter) else values
+
+
 class Prefixes:
     def __init__(self, exported: ExportedProgram, state: Mapping[str, torch.Tensor]) -> None:
-        """`state` replaces buffers, by name."""
+        """`state` replaces tensors, by name."""
         self.whole = functional(exported, {})  # Without mutation, a value is the same wherever it is read.
-        private.replace_tensors(self.whole, state)
+        held = {**self.whole.state_dict, **self.whole.constants}
+        private.replace_tensors(self.whole, {name: _like(held[name], x) for name, x in state.items() if name in held})
         self._position = {node: at for at, node in enumerate(self.whole.graph.nodes)}
         self.steps = [node for node in self._position if node.op == "call_function" and _is_tensor(node)]
         outputs = zip(self.whole.graph_signature.output_specs, self.whole.graph.output_node().args[0], strict=True)

@@ -198,22 +198,15 @@ def _other_causes(options: Options, origin: Origin) -> str:
     )
 
 
-def _initial_state(exported: ExportedProgram) -> dict[str, torch.Tensor]:
-    """Copies of the buffers of a model that may mutate them, since running it in PyTorch will."""
-    schemas = (getattr(node.target, "_schema", None) for node in exported.graph.nodes)
-    mutates = exported.graph_signature.buffers_to_mutate or any(schema and schema.is_mutable for schema in schemas)
-    return {name: buffer.detach().clone() for name, buffer in exported.named_buffers()} if mutates else {}
-
-
 class Verifier:
     """Holds a program's source. It starts from the initial state, and changes neither state nor arguments."""
 
     def __init__(self, methods: Mapping[str, ExportedProgram], options: Options, tolerance: float | None = None):
         self.methods, self.options, self.tolerance = methods, options, tolerance
-        self._state = {name: _initial_state(exported) for name, exported in methods.items()}
 
     @torch.no_grad()
     def __call__(self, program: Program, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verification:
+        source = program.source
         if program.plan.state:
             program = Program(program.bundle, program.device)
         leaves = _leaves(program.method(name), args, kwargs)
@@ -222,7 +215,9 @@ class Verifier:
         as_built: dict[str, Any] = {"precision": plan.precision, "targets": (plan.target,), "device": program.device}
         options = dataclasses.replace(self.options, **as_built)
         tolerance = tolerance_for(options.precision, options.quantize) if self.tolerance is None else self.tolerance
-        investigation = _Investigation(Prefixes(self.methods[name], self._state[name]), options, leaves, tolerance)
+        investigation = _Investigation(
+            Prefixes(self.methods[name], source.tensors(name) if source else {}), options, leaves, tolerance
+        )
         result = Verification(investigation.differences(got), tolerance)
         if result.ok and not (overflow and plan.state):
             return result

@@ -1,5 +1,6 @@
-"""Simplifies the ATen graph: what depends only on constants is computed now, and repeated work is done once."""
+"""Simplifies the ATen graph: what depends only on constants becomes a recipe, and repeated work is done once."""
 
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -7,9 +8,9 @@ import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
-from pumice.errors import LoweringError
 from pumice.frontend import private
 from pumice.frontend.origins import origin_of
+from pumice.frontend.translation import reads_storage, recipe_for
 
 _ALWAYS_AFFORDABLE = 1 << 22  # A folded result may take this many bytes, however small its sources.
 _CHEAP = {"arange", "full", "full_like", "scalar_tensor", "_to_copy", "clone", "iota", "linspace", "empty"}
@@ -36,51 +37,50 @@ def share_repeats(graph: fx.Graph) -> None:
 
 
 def fold_constants(
-    graph: fx.Graph, given: Mapping[fx.Node, torch.Tensor], keep: Callable[[fx.Node], bool]
+    graph: fx.Graph, given: Mapping[fx.Node, Any], keep: Callable[[fx.Node], bool]
 ) -> dict[fx.Node, Any]:
-    """The value of every node that is better known than computed, as far as the rest of the graph reads it.
+    """The recipe of every node that is better stored than computed.
 
     Arithmetic on positions, such as a causal mask, stays in the graph: it costs no memory there, and ranges can
     decide it.
     """
     known: dict[fx.Node, Any] = dict(given)
     arithmetic: set[fx.Node] = set()
-    waiting = {node: len(node.users) for node in graph.nodes}
     folded = set(given)
 
     def value(node: fx.Node) -> Any:
         if node not in known:
-            args, kwargs = fx.map_arg((node.args, node.kwargs), value)
-            known[node] = _run(node, args, {k: "cpu" if k == "device" else v for k, v in kwargs.items()})
+            arguments: Any = fx.map_arg((node.args, node.kwargs), value)
+            args, kwargs = arguments
+            kwargs = {k: "cpu" if k == "device" else v for k, v in kwargs.items()}
+            if node.target is operator.getitem:
+                known[node] = args[0][args[1]]
+            else:
+                known[node] = recipe_for(node.target, args, kwargs, node.meta["val"], origin_of(node).source)
         return known[node]
 
     for node in graph.nodes:
         sources = node.all_input_nodes
-        if not is_pure(node) or keep(node) or not all(x in folded or x in arithmetic for x in sources):
+        if not _can_fold(node) or keep(node) or not all(x in folded or x in arithmetic for x in sources):
             continue
         results = pytree.tree_leaves(node.meta.get("val"))
-        if not all(isinstance(x, torch.Tensor) and all(type(n) is int for n in x.shape) for x in results):
+        if not all(map(_is_plain, results)) or any(isinstance(known.get(x), torch.Tensor) for x in sources):
             continue
         if all(x in arithmetic for x in sources) and _is_cheap(node):
             arithmetic.add(node)
         elif _bytes(results) <= max(_ALWAYS_AFFORDABLE, 16 * _bytes([x.meta.get("val") for x in sources])):
             value(node)
             folded.add(node)
-            for source in sources:
-                waiting[source] -= 1
-                if not waiting[source] and source in folded:
-                    known[source] = None
     return {node: known[node] for node in folded}
 
 
-def _run(node: fx.Node, args: Any, kwargs: Any) -> Any:
-    assert callable(node.target)
-    try:
-        with torch.no_grad():
-            return node.target(*args, **kwargs)
-    except Exception as error:
-        origin = origin_of(node)
-        raise LoweringError(f"{origin.op} at {origin.source} fails on its constant arguments: {error}") from error
+def _can_fold(node: fx.Node) -> bool:
+    is_operator = isinstance(node.target, private.OpOverload)
+    return is_pure(node) and (not reads_storage(node.target) if is_operator else node.target is operator.getitem)
+
+
+def _is_plain(x: Any) -> bool:
+    return isinstance(x, torch.Tensor) and x.layout is torch.strided and all(type(n) is int for n in x.shape)
 
 
 def _is_cheap(node: fx.Node) -> bool:

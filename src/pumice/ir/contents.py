@@ -1,15 +1,17 @@
-"""What the numbers in a float constant are like, and so whether halves can stand for them."""
+"""What the numbers in a float constant are like, and so whether halves can stand for them.
+
+The answers are coarse, so that other checkpoints of a model nearly always give the same.
+"""
 
 import math
-import weakref
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from pumice.ir.graph import Tensor
-from pumice.plan.dtypes import DType
+from pumice.weights.questions import Values, peek, question
+from pumice.weights.recipes import Recipe, squeezed
 
 LARGEST_HALF = 65504.0
 
@@ -20,51 +22,91 @@ _FAINT = 8 * SMALLEST_NORMAL  # Weights that are mostly under this have too many
 _WHOLE_HALVES = 2048  # Every whole number up to this is a half.
 _FLAT = 2.0**-6  # Values that differ by less than this share of their size keep five bits of the difference.
 _SAMPLE, _SAMPLE_ROWS = 1 << 13, 256
+_BOUNDS = (16.0, 128.0, 2048.0)
 
 
-class Contents(NamedTuple):
-    peak: float  # Infinite if any value is not finite. All the rest are from a sample.
-    size: float  # The root mean square of the finite values.
-    upper: float  # The magnitude that nine in ten are under, zeros aside.
-    counts: bool  # It holds only whole numbers, of which a half would change some.
-
-    def fits_half(self, factor: float = 1.0) -> bool:
-        """`factor` is what its values are typically multiplied by before they are rounded."""
-        return self.peak <= LARGEST_HALF and self.upper * factor >= _FAINT and not self.counts
-
-    @property
-    def keeps_units(self) -> bool:
-        """Whether halves hold its values to better than one."""
-        return self.peak <= _WHOLE_HALVES
+def fits_half(tensor: Tensor, factor: float = 1.0) -> bool:
+    """`factor` is what its values are typically multiplied by before they are rounded."""
+    return _fits_half(_recipe(tensor), factor)
 
 
-_KNOWN: weakref.WeakKeyDictionary[Tensor, Contents] = weakref.WeakKeyDictionary()
+def is_within(tensor: Tensor, limit: float) -> bool:
+    """Whether every value is finite, and no larger than this."""
+    return _is_within(_recipe(tensor), limit)
 
 
-def contents_of(tensor: Tensor) -> Contents:
-    """Of a constant, or of a state as it starts."""
-    if tensor not in _KNOWN:
-        _KNOWN[tensor] = _examined(tensor)
-    return _KNOWN[tensor]
+def keeps_units(tensor: Tensor) -> bool:
+    """Whether halves hold its values to better than one."""
+    return is_within(tensor, _WHOLE_HALVES)
 
 
 def peak_of(constant: Tensor) -> float:
-    """Also for a part of a constant, or several laid end to end."""
-    return max(contents_of(x).peak for x in constant.pieces or (constant.whole,))
+    """A bound with room to grow. Also for a part of a constant, or several laid end to end."""
+
+    def bound(tensor: Tensor) -> float:
+        peak = peek(_recipe(tensor)).summary(_contents).peak
+        roomy = next((x for x in _BOUNDS if 4 * peak <= x), LARGEST_HALF)
+        return roomy if is_within(tensor, roomy) else math.inf
+
+    return max(map(bound, constant.pieces or (constant.whole,)))
+
+
+def size_of(tensor: Tensor) -> float:
+    """The root mean square of the finite values. Other weights will have it to within a few powers of two."""
+    recipe = _recipe(tensor)
+    return _size_of_matrix(recipe) if len(squeezed(recipe.shape)) > 1 else _size_of_vector(recipe)
 
 
 def has_frail_line(weight: Tensor) -> bool:
     """Whether halves would spoil some row or column, however well they hold the rest."""
-    assert weight.data is not None
-    values = _as_torch(weight.data, weight.dtype).squeeze()
-    return values.dim() > 1 and any(_any_frail(values.movedim(dim, 0).flatten(1)) for dim in range(values.dim()))
+    shape = squeezed(_recipe(weight).shape)
+    return len(shape) > 1 and _has_frail_line(_recipe(weight).reshape(shape), tuple(range(len(shape))))
 
 
 def has_frail_column(table: Tensor) -> bool:
     """As `has_frail_line`, from a sample of the rows. Faint rows are ordinary here: those of words never seen."""
-    assert table.data is not None
-    rows = _as_torch(table.data, table.dtype)[:: -(-len(table.data) // _SAMPLE_ROWS) | 1]
-    return _any_frail(rows.reshape(len(rows), -1).T)
+    count, *others = (whole := _recipe(table)).shape
+    rows = whole.slice(0, 0, count, -(-count // _SAMPLE_ROWS) | 1)
+    return _has_frail_line(rows.reshape((rows.shape[0], math.prod(others))), (1,))
+
+
+def _recipe(tensor: Tensor) -> Recipe:
+    """Of a constant, or of a state as it starts."""
+    assert tensor.data is not None
+    return tensor.data
+
+
+@question(safe=(False,))
+def _fits_half(values: Values, factor: float) -> bool:
+    found = values.summary(_contents)
+    return found.peak <= LARGEST_HALF and found.upper * factor >= _FAINT and not found.counts
+
+
+@question(safe=(False,))
+def _is_within(values: Values, limit: float) -> bool:
+    peak = values.summary(_contents).peak
+    return peak <= limit and peak < math.inf
+
+
+def _is_near(old: float, new: float, least: float) -> bool:
+    """Growth hardly matters, since kernels report overflows. Nothing reports an underflow."""
+    return new == old or (least if old else _FAINT) <= new <= max(16 * old, 256)
+
+
+@question(close=lambda old, new: _is_near(old, new, old / 4))  # A chain of products compounds any shrinking.
+def _size_of_matrix(values: Values) -> float:
+    return values.summary(_contents).size
+
+
+@question(close=lambda old, new: _is_near(old, new, min(old / 16, 2.0**-10)))  # Biases and scales vary widely.
+def _size_of_vector(values: Values) -> float:
+    return values.summary(_contents).size
+
+
+@question(safe=(True,))
+def _has_frail_line(values: Values, dims: tuple[int, ...]) -> bool:
+    whole = values.whole()
+    return any(_any_frail(whole.movedim(dim, 0).flatten(1)) for dim in dims)
 
 
 def _any_frail(lines: torch.Tensor) -> bool:
@@ -77,26 +119,30 @@ def _any_frail(lines: torch.Tensor) -> bool:
     return bool((faint | ((flat | counts) & (lines.half() != lines).any(1))).any())
 
 
-def _examined(tensor: Tensor) -> Contents:
-    data = tensor.data
-    assert data is not None
-    if not data.size:
-        return Contents(0.0, 0.0, math.inf, counts=False)
-    values = _as_torch(data, tensor.dtype)
-    peak = float(torch.maximum(values.amax(), -values.amin()))
-    step = -(-data.size // _SAMPLE) | 1  # Odd, so that it does not keep to a few columns.
-    sample = _as_torch(data.flat[::step], tensor.dtype).double().abs().numpy()
+class _Contents(NamedTuple):
+    peak: float  # Infinite if any value is not finite. All the rest are from a sample.
+    size: float
+    upper: float  # The magnitude that nine in ten are under, zeros aside.
+    counts: bool  # It holds only whole numbers, of which a half would change some.
+
+
+def _contents(values: Values) -> _Contents:
+    if not (count := math.prod(values.shape)):
+        return _Contents(0.0, 0.0, math.inf, counts=False)
+    step = -(-count // _SAMPLE) | 1  # Odd, so that it does not keep to a few columns.
+    peak, samples, seen = 0.0, [], 0
+    for piece in values.pieces():
+        largest = float(torch.maximum(piece.amax(), -piece.amin()))
+        peak = math.inf if math.isnan(largest) else max(peak, largest)
+        samples.append(piece.reshape(-1)[-seen % step :: step].double().abs())
+        seen += piece.numel()
+    sample = torch.cat(samples).numpy()
     finite = sample[np.isfinite(sample)]
     nonzero = finite[finite > 0]
     whole = peak > _WHOLE_HALVES and (finite == finite.round()).all()
-    return Contents(
-        peak=math.inf if math.isnan(peak) else peak,
+    return _Contents(
+        peak=peak,
         size=math.hypot(*finite) / math.sqrt(max(finite.size, 1)),
         upper=float(np.quantile(nonzero, 0.9)) if nonzero.size else math.inf,
-        counts=bool(whole and (values.half() != values).any()),
+        counts=bool(whole and any((piece.half() != piece).any() for piece in values.pieces())),
     )
-
-
-def _as_torch(data: NDArray[Any], dtype: DType) -> torch.Tensor:
-    values = torch.from_numpy(data)
-    return values.view(torch.bfloat16) if dtype is DType.BF16 else values

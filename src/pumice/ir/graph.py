@@ -9,8 +9,6 @@ from enum import Enum, IntEnum
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
-from numpy.typing import NDArray
-
 from pumice.ir import ops
 from pumice.ir.algebra import flatten
 from pumice.ir.index import INT32_MAX, Expr, Index, Shape, Var, product
@@ -19,6 +17,7 @@ from pumice.ir.scalar import Fold, Load, Placeholder, Reduce, Scalar, walk
 from pumice.plan.dtypes import DType
 from pumice.plan.model import STATUS_BYTES, Origin
 from pumice.plan.tree import Tree
+from pumice.weights.recipes import Recipe
 
 RESULT = Placeholder("result", DType.F32)
 """In a template's stores: what the template computed for this position."""
@@ -73,7 +72,7 @@ class Tensor:
     shape: Shape
     dtype: DType
     role: Role = Role.TEMPORARY
-    data: NDArray[Any] | None = None  # Of a constant, or the initial state. bfloat16 is held as its bits.
+    data: Recipe | None = None  # Of a constant, or the initial state.
     host: HostForm | None = None  # Of whatever the host holds.
     part_of: Tensor | None = None  # The tensor whose memory this is a run of, if not its own.
     start: Index = 0  # Where that run begins, in elements.

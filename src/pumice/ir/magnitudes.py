@@ -6,7 +6,7 @@ An estimate only chooses where halves are not even tried. Whatever does become a
 import math
 
 from pumice.ir.bounds import as_extremum, bounds, is_packed_level
-from pumice.ir.contents import LARGEST_HALF, contents_of
+from pumice.ir.contents import LARGEST_HALF, size_of
 from pumice.ir.graph import RESULT, Attention, Graph, MatMul, Node, Role, Tensor
 from pumice.ir.index import is_size
 from pumice.ir.ranges import typical
@@ -35,7 +35,7 @@ class Magnitudes:
 
     def __getitem__(self, tensor: Tensor) -> float:
         if tensor.role is Role.CONSTANT and tensor.dtype.is_float:
-            return contents_of(tensor).size
+            return size_of(tensor)
         return self._tensors.get(tensor, self._given) if tensor.dtype.is_float else _INTEGERS.get(tensor.dtype, 1.0)
 
     def enter(self, node: Node, result: float = 1.0) -> None:

@@ -20,9 +20,10 @@ from pumice.ir.scalar import Scalar
 from pumice.lowering.builder import Builder, write
 from pumice.lowering.generator import draw_from
 from pumice.lowering.sizes import Sizes
-from pumice.lowering.value import Complex, Declined, Value, dtype_of, generate, real_dtype, stored, to_numpy
+from pumice.lowering.value import Complex, Declined, Value, dtype_of, generate, real_dtype, stored
 from pumice.plan.dtypes import DType
 from pumice.plan.target import Feature
+from pumice.weights.recipes import Recipe
 
 _ON_DEVICE = (Value, Complex, Scalar, Expr)
 
@@ -108,7 +109,7 @@ class Boundary:
 
     def host_call(self, node: fx.Node, args: Any, kwargs: Any, reason: str) -> Any:
         leaves, spec = pytree.tree_flatten((tuple(args), dict(kwargs)))
-        if any(isinstance(leaf, torch.Tensor) for leaf in leaves):
+        if any(isinstance(leaf, Recipe | torch.Tensor) for leaf in leaves):
             raise Declined("reads a constant that a program cannot store")
         literals = {i: leaf for i, leaf in enumerate(leaves) if not isinstance(leaf, _ON_DEVICE)}
         inputs = [self._argument(f"{node.name}_{i}", leaf) for i, leaf in enumerate(leaves) if i not in literals]
@@ -127,7 +128,7 @@ class Boundary:
     def _argument(self, name: str, value: Any) -> Tensor:
         if isinstance(value, Value) and value.data is not None:
             constant = _tensor(name, HostForm(value.dtype, value.shape), Role.CONSTANT)
-            return dataclasses.replace(constant, data=to_numpy(value.data))
+            return dataclasses.replace(constant, data=value.data)
         return self.send(name, value)
 
 

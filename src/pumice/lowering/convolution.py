@@ -1,9 +1,8 @@
 """Convolutions of any rank, as matrix products whose operands are gathered by index arithmetic."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-
-import torch
 
 from pumice.ir import ops
 from pumice.ir.algebra import ceil_div, flatten, round_up, unflatten
@@ -15,6 +14,7 @@ from pumice.lowering.integers import integer_layer
 from pumice.lowering.registry import aten, lowers
 from pumice.lowering.value import Position, Value, constant, generate
 from pumice.lowering.windows import over_window, per_axis
+from pumice.weights.recipes import padded
 
 _VECTOR = 8  # The most elements that a kernel loads at once.
 
@@ -180,10 +180,10 @@ def _as_product(problem: _Convolution, *, integers: bool = False) -> Value:
     steps = (ceil_div(size, axis.phases) for size, axis in zip(problem.shape[2:], problem.axes, strict=True))
     rows, columns = (problem.shape[0], *steps), (problem.outputs,)
     data = None if problem.transposed else problem.weight.data
-    if data is not None and (length := data[0].numel()) > _VECTOR and length % _VECTOR:
+    if data is not None and (length := math.prod(data.shape[1:])) > _VECTOR and length % _VECTOR:
         # Zeros after each filter align the next one, so that the weights at least are loaded as vectors.
         extra = hint(round_up(length, _VECTOR)) - length
-        filters = constant(torch.nn.functional.pad(data.permute(order).flatten(1), (0, extra)))
+        filters = constant(padded(data.permute(order).reshape((data.shape[0], length)), 1, _VECTOR))
         y = contract(
             batch,
             rows,

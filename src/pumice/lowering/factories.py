@@ -14,6 +14,7 @@ from pumice.lowering.registry import aten, lowers, prims
 from pumice.lowering.value import Declined, Position, Value, constant, generate, torch_dtype
 from pumice.plan.dtypes import DType
 from pumice.plan.target import Feature
+from pumice.weights.recipes import literal
 
 
 def filled(fill: Value | Operand) -> Value:
@@ -73,7 +74,7 @@ def _is_whole(x: Operand) -> bool:
 
 def _worked_out(operator: Any) -> Callable[..., Value]:
     """For a factory whose arguments are all known. PyTorch computes these in float64, which kernels may lack."""
-    return lambda *arguments: constant(operator(*arguments, dtype=torch_dtype(result().dtype)))
+    return lambda *arguments: constant(literal(operator(*arguments, dtype=torch_dtype(result().dtype))))
 
 
 for _operator in (aten.hann_window.default, aten.hann_window.periodic):

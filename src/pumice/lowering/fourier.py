@@ -20,6 +20,7 @@ from pumice.lowering.complex import view_as_complex, view_as_real
 from pumice.lowering.registry import aten, lowers_complex
 from pumice.lowering.value import Complex, Declined, Position, Value, constant, generate, replaced, torch_dtype
 from pumice.plan.dtypes import DType
+from pumice.weights.recipes import literal
 
 _ONE_PRODUCT = 512  # Up to this length, factoring saves less than its second dispatch costs.
 _LONGEST_UNFACTORED = 46340  # The product of two positions must fit 32 bits.
@@ -122,7 +123,7 @@ def _rotations(length: Index, sign: int, shape: Sequence[Index], dtype: DType, *
         k, p, j, q = torch.meshgrid(*(torch.arange(_as_int(n)) for n in shape), indexing="ij")
         quarters = (4 * sign * (k * j % length) + (q - p) * length) % (4 * length)
         from_axis = (quarters - 2 * length).abs() - length  # As a sine, the zeros are exact.
-        return constant(torch.sin(from_axis.double() * (math.pi / 2 / length)).to(torch_dtype(dtype)))
+        return constant(literal(torch.sin(from_axis.double() * (math.pi / 2 / length)).to(torch_dtype(dtype))))
 
     def cosine(at: Position) -> Scalar:
         from_axis = fn.absolute(ops.scalar(at[0] - 2 * length, dtype)) - length

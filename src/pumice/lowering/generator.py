@@ -19,6 +19,7 @@ from pumice.lowering import functions as fn
 from pumice.lowering.builder import current
 from pumice.lowering.value import Declined, Position, Value, generate
 from pumice.plan.dtypes import DType
+from pumice.weights.recipes import SEED, filled, join
 
 _STATE = "random generator"  # No buffer of a module can have this name.
 _COUNT_LOW, _COUNT_HIGH, _SEED_LOW, _SEED_HIGH = range(4)
@@ -81,9 +82,8 @@ def noise(shape: Shape, generator: object = None) -> Noise:
         raise Declined("draws from a torch.Generator of its own, which lives on the host")
     builder = current()
     if _STATE not in builder.states:
-        words = torch.randint(-(1 << 31), 1 << 31, (4,), dtype=torch.int32)
-        words[[_COUNT_LOW, _COUNT_HIGH]] = 0
-        builder.states[_STATE] = Tensor(_STATE, (4,), DType.I32, Role.STATE, words.numpy())
+        words = join([filled((_SEED_LOW,), 0, torch.int32), SEED])
+        builder.states[_STATE] = Tensor(_STATE, words.shape, DType.I32, Role.STATE, words)
     state = builder.states[_STATE]
     if state.role is Role.STATE:
         builder.updates[state] = _counted(state)

@@ -24,9 +24,10 @@ from pumice.lowering.packed import unpacked
 from pumice.lowering.positions import binds_a_size, is_only_a_position, position_in
 from pumice.lowering.registry import COMPLEX_LOWERINGS, LOWERINGS, aten
 from pumice.lowering.sizes import Sizes
-from pumice.lowering.value import Complex, Declined, Value, dtype_of, from_torch, real_dtype
+from pumice.lowering.value import Complex, Declined, Value, dtype_of, real_dtype, real_or_complex
 from pumice.plan.dtypes import DType
 from pumice.plan.target import Feature
+from pumice.weights.recipes import Recipe, literal
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 _IGNORED = (
@@ -49,10 +50,10 @@ class Interpreter:
             if isinstance(constants.get(node), QuantizedUse):
                 self.values[node] = unpacked(constants[node])
             elif node in constants:
-                self.values[node] = pytree.tree_map_only(torch.Tensor, _constant_if_possible, constants[node])
+                self.values[node] = pytree.tree_map_only(Recipe, _constant_if_possible, constants[node])
             elif node.op == "get_attr":
                 found = operator.attrgetter(str(node.target))(module)
-                self.values[node] = from_torch(found) if isinstance(found, torch.Tensor) else found
+                self.values[node] = real_or_complex(literal(found)) if isinstance(found, torch.Tensor) else found
             elif node.op == "call_function":
                 self._builder.origin = origin_of(node)
                 self.values[node] = self._call(node)
@@ -189,10 +190,10 @@ class Interpreter:
         return [*fx.map_arg(pytree.tree_leaves(module.graph.output_node().args[0]), self.values.get)]
 
 
-def _constant_if_possible(data: torch.Tensor) -> Any:
-    """A constant that kernels cannot hold stays a PyTorch tensor. Its readers are declined for its dtype."""
+def _constant_if_possible(data: Recipe) -> Any:
+    """A constant that kernels cannot hold stays a recipe. Its readers are declined for its dtype."""
     try:
-        return from_torch(data) if data.layout is torch.strided else data
+        return real_or_complex(data)
     except Declined:
         return data
 

@@ -24,14 +24,16 @@ from pumice.options import Options
 from pumice.plan.model import Origin
 
 
-def find_constants(method: Captured, states: Mapping[fx.Node, Tensor], options: Options) -> dict[fx.Node, Any]:
+def find_constants(
+    method: Captured, recipes: Mapping[fx.Node, Any], states: Mapping[fx.Node, Tensor], options: Options
+) -> dict[fx.Node, Any]:
     """What is known while compiling. A quantized weight is never expanded, so nothing after it is folded."""
 
     def keep(node: fx.Node) -> bool:
         return any(names_operator(choice, operator_name(node.target)) for choice in options.host_ops)
 
     graph, dequantize = method.module.graph, torch.ops.pumice.dequantize.default
-    given = {node: data for node, (_, data) in method.stored.items() if node not in states}
+    given = {node: recipes[node] for node in method.stored if node not in states}
     known = fold_constants(graph, given, lambda node: node.target is dequantize or keep(node))
     for node in graph.find_nodes(op="call_function", target=dequantize):
         if all(source in known for source in node.all_input_nodes):

@@ -12,6 +12,8 @@ from pumice.lowering.builder import current, result, settle
 from pumice.lowering.reducing import averaged, count, mapped, moments
 from pumice.lowering.registry import aten, lowers
 from pumice.lowering.value import Value, constant, generate, torch_dtype
+from pumice.weights.recipes import Reads
+from pumice.weights.steps import step
 
 
 def _inverse_deviation(variance: Value, eps: Operand) -> Value:
@@ -79,15 +81,21 @@ def _with_running_statistics(
     x = x.widened()
     known = all(given is None or given.data is not None for given in (weight, bias))
     if known and mean.data is not None and variance.data is not None and isinstance(eps, float):
-        scale = (variance.data.double() + eps).rsqrt() * _contents(weight, 1)
-        shift = _contents(bias, 0) - mean.data.double() * scale
+        scale = _folded_scale(variance.data, weight and weight.data, eps)
+        shift = _folded_shift(mean.data, bias and bias.data, scale)
         return _channel_affine(x, *(constant(folded.to(torch_dtype(x.dtype))) for folded in (scale, shift)))
     centre, spread = _by_channel(mean.to(x.dtype), x), _by_channel(_inverse_deviation(variance.to(x.dtype), eps), x)
     return _channel_affine(mapped(lambda v, m, s: (v - m) * s, x, centre, spread), weight, bias)
 
 
-def _contents(x: Value | None, default: float) -> torch.Tensor | float:
-    return default if x is None or x.data is None else x.data.double()
+@step(Reads.ELEMENTS)
+def _folded_scale(variance: torch.Tensor, weight: torch.Tensor | None, eps: float) -> torch.Tensor:
+    return (variance.double() + eps).rsqrt() * (1 if weight is None else weight.double())
+
+
+@step(Reads.ELEMENTS)
+def _folded_shift(mean: torch.Tensor, bias: torch.Tensor | None, scale: torch.Tensor) -> torch.Tensor:
+    return (0 if bias is None else bias.double()) - mean.double() * scale
 
 
 def _zeros(number: int) -> Value:

@@ -1,6 +1,7 @@
 """Quantized weights. They stay packed in words, and whatever kernel reads one unpacks it."""
 
 import functools
+import math
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,6 +17,9 @@ from pumice.ir.scalar import Const, Scalar
 from pumice.lowering.registry import lowers
 from pumice.lowering.value import Position, Value, constant, dtype_of, generate
 from pumice.plan.dtypes import DType
+from pumice.weights.questions import uniform_value
+from pumice.weights.recipes import Reads
+from pumice.weights.steps import step
 
 _ROW_BYTES = 16  # Rows start where the widest load can.
 _VALUES: weakref.WeakKeyDictionary[Quantized, Value] = weakref.WeakKeyDictionary()
@@ -56,7 +60,9 @@ def _value(weight: Quantized) -> Value:
     order = list(range(1, len(shape)))
     if len(shape) > 2 and weight.scales.shape[1] == 1:
         order = [*order[1:], 1]  # A convolution reads its input channels last.
-    words = _pack(weight.levels.permute(0, *order).reshape(shape[0], -1), bits)
+    rows = shape[0], math.prod(shape[1:])
+    packed = _pack(weight.levels.permute((0, *order)).reshape(rows), bits)
+    words = Tensor("packed", packed.shape, DType.U32, Role.CONSTANT, packed)
     scales, zeros = constant(weight.scales), constant(weight.zeros)
     grouped, dtype = scales.shape[1] != 1, dtype_of(weight.dtype)
     wide, middle = ops.computed_in(dtype), 2 ** (bits - 1)
@@ -82,7 +88,8 @@ def _value(weight: Quantized) -> Value:
         return ops.signed_byte(low) if bits == 8 else ops.cast(ops.cast(low & 15, DType.I32) - middle, DType.I8)
 
     value = generate(shape, dtype, element)
-    if dtype is not DType.F32 or (grouped and (group % 16 or len(shape) > 2)) or not (weight.zeros == middle).all():
+    is_symmetric = not weight.zeros.replaceable and uniform_value(weight.zeros.compact) == middle
+    if dtype is not DType.F32 or (grouped and (group % 16 or len(shape) > 2)) or not is_symmetric:
         return value
     return Integral(
         shape,
@@ -92,21 +99,23 @@ def _value(weight: Quantized) -> Value:
         unscaled=Value(shape, dtype, lambda at: _level(*field(at), bits, middle)),
         scales=Value(shape, dtype, functools.partial(of_group, scales)),
         grouped=grouped,
-        sums=functools.cache(functools.partial(_row_sums, weight.levels, middle, weight.scales, group)),
+        sums=functools.cache(lambda: constant(_row_sums(weight.levels.reshape(rows), middle, weight.scales, group))),
     )
 
 
-def _row_sums(levels: torch.Tensor, zero: int, scales: torch.Tensor, group: int) -> Value:
+@step(Reads.ROWS, costly=True)
+def _row_sums(levels: torch.Tensor, zero: int, scales: torch.Tensor, group: int) -> torch.Tensor:
     """Those of one scale are left unscaled, and so exact."""
-    groups = torch.stack([x.sum(1) - zero * x.shape[1] for x in levels.flatten(1).split(group, 1)], 1)
-    return constant((groups * scales.double() if scales.shape[1] > 1 else groups).sum(1).float())
+    centred = torch.nn.functional.pad(levels.int() - zero, (0, -levels.shape[1] % group))
+    groups = centred.unflatten(1, (-1, group)).sum(2)
+    return (groups * scales.double() if scales.shape[1] > 1 else groups).sum(1).float()
 
 
-def _pack(levels: torch.Tensor, bits: int) -> Tensor:
+@step(Reads.ROWS)
+def _pack(levels: torch.Tensor, bits: int) -> torch.Tensor:
     padded = torch.nn.functional.pad(levels, (0, -levels.shape[1] % (_ROW_BYTES * 8 // bits)))
-    packed = padded[:, ::2] | padded[:, 1::2] << 4 if bits == 4 else padded
-    data = packed.contiguous().numpy().view("<u4")
-    return Tensor("packed", data.shape, DType.U32, Role.CONSTANT, data)
+    packed: torch.Tensor = padded[:, ::2] | padded[:, 1::2] << 4 if bits == 4 else padded
+    return packed.contiguous().view(torch.uint32)
 
 
 def _level(word: Scalar, shift: Index, bits: int, zero: float) -> Scalar:

@@ -8,6 +8,7 @@ from pumice.ir.scalar import Apply, Load, Scalar
 from pumice.lowering.builder import current
 from pumice.lowering.value import Value
 from pumice.plan.dtypes import DType
+from pumice.weights.questions import Values, question
 
 
 def writer(tensor: Tensor) -> Loops | None:
@@ -47,6 +48,9 @@ def counts_up(indices: Value) -> bool:
 
 def _is_run(load: Load, var: Var) -> bool:
     data = load.tensor.data
-    if data is None or data.ndim != 1 or var in free(load.index[0] - var):
-        return False
-    return bool((data[1:] - data[:-1] == 1).all())
+    return data is not None and len(data.shape) == 1 and var not in free(load.index[0] - var) and _is_rising(data)
+
+
+@question(safe=(False,))
+def _is_rising(values: Values) -> bool:
+    return bool((values.whole().diff() == 1).all())

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 
 from pumice.ir import ops
@@ -22,6 +21,8 @@ from pumice.lowering.value import Declined, Position, Value, constant, generate,
 from pumice.lowering.views import joined, narrowed
 from pumice.plan.dtypes import DType
 from pumice.plan.target import SOFTWARE_LOOP_LIMIT
+from pumice.weights.recipes import Reads, filled, join
+from pumice.weights.steps import step as recipe_step
 
 _FEW_UNITS = 192  # By estimate, one core reads this layer's weights in the time of an unrolled step's dispatches.
 _LONG = 512  # More steps than this take too long to compile, one by one.
@@ -54,13 +55,13 @@ def _relu_cell(given: _Gate, fed_back: _Gate, _state: Sequence[Scalar]) -> Seque
 def _stacked(values: Sequence[Value]) -> Value:
     known = [value.data for value in values if value.data is not None]
     if len(known) == len(values):
-        return constant(torch.stack(known))
+        return constant(join([x.reshape((1, *x.shape)) for x in known]))
     return joined([value.reshape((1, *value.shape)) for value in values], 0)
 
 
 def _as_data(step: int, length: int) -> Index:
     """Read from memory, the time is not in the kernel's text, so every step shares one kernel."""
-    return ops.to_index(Tensor("constant", (), DType.I32, Role.CONSTANT, np.array(step, np.int32))[()], length)
+    return ops.to_index(Tensor("constant", (), DType.I32, Role.CONSTANT, filled((), step, torch.int32))[()], length)
 
 
 def _affine(x: Value, weight: Value, bias: Value | None) -> Value:
@@ -158,6 +159,11 @@ def _looped(layer: _Layer) -> tuple[Value, Sequence[Value]]:
     return steps, [_at_the_end(steps), stored(memory).reshape((directions, batch, layer.units))][: len(first)]
 
 
+@recipe_step(Reads.WHOLE)
+def _product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    return (a.double() @ b.double()).float()
+
+
 def _looped_with_projection(layer: _Layer, projection: Value) -> tuple[Value, Sequence[Value]]:
     """The loop carries the hidden state unprojected. The first one is not of that kind, so it counts as an input."""
     head_start, given, memory = times_transposed(layer.initial[0], layer.weight), layer.given, layer.initial[1]
@@ -168,7 +174,7 @@ def _looped_with_projection(layer: _Layer, projection: Value) -> tuple[Value, Se
     if layer.weight.data is None or projection.data is None:
         weight = times_transposed(layer.weight, transposed(projection))
     else:
-        weight = constant((layer.weight.data.double() @ projection.data.double()).float())
+        weight = constant(_product(layer.weight.data, projection.data))
     initial = generate(memory.shape, given.dtype, lambda _: 0), memory
     steps, final = _looped(
         _Layer(layer.cell, Value(given.shape, given.dtype, with_head_start), initial, weight, layer.bias, None)

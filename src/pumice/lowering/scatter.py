@@ -22,6 +22,7 @@ from pumice.lowering.segments import KINDS, Bins
 from pumice.lowering.sorting import sort_keys
 from pumice.lowering.value import Declined, Position, Value, generate, normalize_dim, replaced
 from pumice.plan.dtypes import DType
+from pumice.weights.questions import Values, question
 
 
 def _slots(indices: Value, extent: Index, *, wrap: bool) -> Value:
@@ -61,10 +62,16 @@ def _is_last(slots: Value, dim: int) -> Value:
     return scatter(Spec(slots.shape, DType.I32), slots.shape, write).to(DType.BOOL)
 
 
+@question(safe=(False,))
+def _are_distinct(values: Values, extent: int) -> bool:
+    places = values.whole() % extent
+    return bool(places.unique().numel() == places.numel())
+
+
 def _plainly_distinct(indices: Value, extent: Index, wrap: bool) -> bool:
     """Whether valid indices cannot repeat, as a cache's positions cannot. Then nothing need look for duplicates."""
     if indices.data is not None and isinstance(extent, int) and extent > 0:
-        return bool((indices.data % extent).unique().numel() == indices.numel)
+        return _are_distinct(indices.data, extent)
     # A run longer than the axis could wrap round onto itself.
     return (not wrap or known_le(indices.numel, extent)) and counts_up(indices.reshape((indices.numel,)))
 

@@ -12,25 +12,31 @@ from torch import fx
 from pumice.errors import LoweringError, PumiceWarning
 from pumice.frontend.capture import Captured
 from pumice.ir.graph import Role, Tensor
-from pumice.lowering.value import dtype_of, to_numpy
+from pumice.lowering.value import as_pairs, dtype_of
+from pumice.weights.recipes import Recipe
 
 
-def find_states(methods: Sequence[Captured]) -> dict[fx.Node, Tensor]:
+def find_states(methods: Sequence[Captured], sources: Mapping[fx.Node, Recipe]) -> dict[fx.Node, Tensor]:
     """The tensor on the device for each buffer that any method, or variant of one, changes."""
     traced = [each for method in methods for each in (method, *method.variants)]
     same = _Sameness(traced)
     shared: dict[Hashable, Tensor] = {}
+    memory: dict[Tensor, torch.Tensor] = {}
     for method in traced:
-        for name, data in map(method.stored.__getitem__, method.mutated_buffers):
-            real = torch.view_as_real(data) if data.is_complex() else data
-            fresh = Tensor(name, tuple(real.shape), dtype_of(real.dtype), Role.STATE, to_numpy(real))
-            shared.setdefault(same.key(name, data), fresh)
+        for node in method.mutated_buffers:
+            name, data = method.stored[node]
+            if (key := same.key(name, data)) not in shared:
+                first = as_pairs(sources[node])
+                # A name says which state is which when the program is compiled again for other weights.
+                name = f"{method.name}.{name}" if any(x.name == name for x in shared.values()) else name
+                shared[key] = state = Tensor(name, first.shape, dtype_of(first.dtype), Role.STATE, first)
+                memory[state] = data
     if not shared:
         return {}
     keys = {node: same.key(*held) for method in traced for node, held in method.stored.items()}
     states = {node: shared[key] for node, key in keys.items() if key in shared}
     for method in traced:
-        _refuse_aliases(method, states)
+        _refuse_aliases(method, states, memory)
     _warn_of_namesakes(methods, states)
     return states
 
@@ -72,7 +78,7 @@ def _namesakes(first: Captured, second: Captured) -> list[tuple[str, torch.Tenso
     return [(name, a, b) for name, a, b in pairs if (a.shape, a.dtype) == (b.shape, b.dtype)]
 
 
-def _refuse_aliases(method: Captured, states: Mapping[fx.Node, Tensor]) -> None:
+def _refuse_aliases(method: Captured, states: Mapping[fx.Node, Tensor], held: Mapping[Tensor, torch.Tensor]) -> None:
     """Export traces each name as a tensor of its own, so a write by one would not show through the other."""
     used = ((node, *held) for node, held in method.stored.items() if node.users)
     memory = {node: (name, _bytes(data)) for node, name, data in used if _is_plain(data)}
@@ -82,7 +88,7 @@ def _refuse_aliases(method: Captured, states: Mapping[fx.Node, Tensor]) -> None:
             if states.get(node) is state:
                 clashes = written.get(state, node) is not node
             else:
-                clashes = np.shares_memory(data, state.data)
+                clashes = _is_plain(held[state]) and np.shares_memory(data, _bytes(held[state]))
             if clashes:
                 raise LoweringError(
                     f"{name} shares memory with {state.name}, which the model changes. Keep one buffer, and take "

@@ -5,10 +5,9 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
-from numpy.typing import NDArray
 
 from pumice.ir import ops
 from pumice.ir.algebra import flatten, unflatten
@@ -16,6 +15,9 @@ from pumice.ir.graph import Role, Tensor
 from pumice.ir.index import Index, Shape, product
 from pumice.ir.scalar import Operand, Scalar
 from pumice.plan.dtypes import DType
+from pumice.weights.questions import uniform_value
+from pumice.weights.recipes import Reads, Recipe, join
+from pumice.weights.steps import step
 
 Position: TypeAlias = tuple[Index, ...]
 
@@ -31,7 +33,7 @@ class Value:
     shape: Shape
     dtype: DType
     at: Callable[[Position], Scalar]
-    data: torch.Tensor | None = None  # The contents, if they are known while compiling.
+    data: Recipe | None = None  # For a constant.
 
     @property
     def rank(self) -> int:
@@ -84,7 +86,7 @@ class Value:
         """The same value. A constant is stored with its axes in this order, the last of them contiguous."""
         if self.data is None:
             return self
-        packed = constant(self.data.permute(*order))
+        packed = constant(self.data.permute(order))
         return packed.reindex(self.shape, lambda position: [position[dim] for dim in order])
 
 
@@ -109,44 +111,42 @@ def generate(shape: Sequence[Index], dtype: DType, element: Callable[[Position],
     return Value(tuple(shape), dtype, lambda position: ops.scalar(element(position), dtype))
 
 
-def constant(data: torch.Tensor) -> Value:
-    """A tensor known while compiling. It takes memory only if some kernel reads it, and none along broadcast axes."""
+def constant(data: Recipe) -> Value:
+    """It takes memory only if some kernel reads it, and none along broadcast axes."""
     dtype = dtype_of(data.dtype)
 
     @functools.cache
     def backing() -> Value:
-        compact = data[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in data.stride())]
-        if compact.numel() == 0 or _is_uniform(compact):
-            element = compact.flatten()[0].item() if compact.numel() else 0
+        compact = data.compact
+        # A bias of zeros is an accident of one checkpoint.
+        is_learnt = data.replaceable and dtype.is_float and compact.numel
+        if not is_learnt and (element := uniform_value(compact)) is not None:
             return generate(compact.shape, dtype, lambda _: element)
-        return stored(Tensor("constant", tuple(compact.shape), dtype, Role.CONSTANT, to_numpy(compact)))
+        return stored(Tensor("constant", compact.shape, dtype, Role.CONSTANT, compact))
 
-    return Value(tuple(data.shape), dtype, lambda position: backing()[position], data)
+    return Value(data.shape, dtype, lambda position: backing()[position], data)
 
 
-def from_torch(data: torch.Tensor) -> Value | Complex:
-    if data.is_complex():
-        whole = data.resolve_conj()
-        return Complex(constant(whole.real), constant(whole.imag))
+def real_or_complex(data: Recipe) -> Value | Complex:
+    if data.dtype.is_complex:
+        return Complex(*(constant(_part(data.compact, name).expand(data.shape)) for name in ("real", "imag")))
     return constant(data)
+
+
+@step(Reads.ELEMENTS)
+def _part(x: torch.Tensor, name: str) -> torch.Tensor:
+    return x.real if name == "real" else x.imag
+
+
+def as_pairs(data: Recipe) -> Recipe:
+    """A complex tensor as it is stored, with a last axis for its parts. A real one is unchanged."""
+    if not data.dtype.is_complex:
+        return data
+    return join([_part(data, name).reshape((*data.shape, 1)) for name in ("real", "imag")], -1)
 
 
 def real_dtype(dtype: DType) -> DType:
     return {DType.C64: DType.F32, DType.C128: DType.F64}.get(dtype, dtype)
-
-
-def _is_uniform(data: torch.Tensor) -> bool:
-    corner = (0,) * data.dim()
-    if data[corner].item() != data[(-1,) * data.dim()].item():
-        return False
-    same = bool((data == data[corner]).all())
-    return same and (not data.is_floating_point() or bool((data.signbit() == data[corner].signbit()).all()))
-
-
-def to_numpy(data: torch.Tensor) -> NDArray[Any]:
-    """Shares the tensor's memory and strides. NumPy has no bfloat16, so that comes as its bits."""
-    data = data.detach().resolve_conj().resolve_neg()
-    return (data.view(torch.int16) if data.dtype is torch.bfloat16 else data).numpy()
 
 
 def dtype_of(dtype: torch.dtype) -> DType:

@@ -13,6 +13,7 @@ from pumice.ir.rewrite import substitute
 from pumice.ir.scalar import Apply, Const, Load, Scalar, walk
 from pumice.plan.dtypes import DType
 from pumice.plan.target import Target
+from pumice.weights.questions import Values, question
 
 _FEWEST_KEYS = 192  # Kernels take in about this many at a time.
 _GAP = 1e30  # No product of a query and a key makes up for a mask this much lower than another.
@@ -73,12 +74,17 @@ def _is_low(value: Scalar) -> bool:
     return isinstance(value, Const) and value.value <= -_GAP
 
 
+@question(safe=(False, True))
+def _has_low_values(values: Values) -> bool:
+    return any(float(piece.min()) < -_GAP for piece in values.pieces())
+
+
 def _can_hide(value: Scalar, graph: Graph, depth: int) -> bool:
     """Whether this looks like a mask and not a mere bias. A wrong guess costs only time."""
     for step in walk(value):
         if isinstance(step, Load) and step.dtype.is_float:
             tensor, writer = step.tensor, graph.writer.get(step.tensor)
-            if tensor.role is Role.INPUT or (tensor.data is not None and float(tensor.data.min(initial=0)) < -_GAP):
+            if tensor.role is Role.INPUT or (tensor.data is not None and _has_low_values(tensor.data)):
                 return True
             if depth and isinstance(writer, Loops) and _can_hide(writer.stores[0].value, graph, depth - 1):
                 return True

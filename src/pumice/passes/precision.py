@@ -6,15 +6,21 @@ What can be seen not to fit a half stays float32. Kernels test the rest as they 
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
-from numpy.typing import NDArray
 
 from pumice.ir import ops
 from pumice.ir.bindings import fits_bindings
 from pumice.ir.bounds import LARGEST_LEVEL, may_overflow
-from pumice.ir.contents import LARGEST_HALF, SMALLEST_NORMAL, contents_of, has_frail_column, has_frail_line
+from pumice.ir.contents import (
+    LARGEST_HALF,
+    SMALLEST_NORMAL,
+    fits_half,
+    has_frail_column,
+    has_frail_line,
+    is_within,
+    keeps_units,
+)
 from pumice.ir.graph import PEAK, STATUS, WEIGHTS, Attention, Graph, MatMul, Node, Role, Store, Tensor
 from pumice.ir.index import Expr
 from pumice.ir.magnitudes import HUGE, PACKED_LEVEL, WIDE, Magnitudes
@@ -48,8 +54,7 @@ def choose_half_products(graph: Graph) -> Graph:
         else:
             magnitudes.enter(node)
             for table in (load.tensor for load in node.loads if _is_large_table(load)):
-                contents = contents_of(table)
-                exact = node.exact or table in stepped or not (contents.fits_half() and contents.keeps_units)
+                exact = node.exact or table in stepped or not (fits_half(table) and keeps_units(table))
                 (kept if exact or has_frail_column(table) else halves).add(table)
         nodes.append(node)
     return _stored_as_half(graph.with_nodes(nodes), {x for x in halves - kept if x.dtype is DType.F32})
@@ -65,10 +70,10 @@ def _judge_operands(node: MatMul | Attention, magnitudes: Magnitudes) -> tuple[b
         read = {load.tensor for load in loads(operand)}
         constants = [x for x in read if x.role is Role.CONSTANT and x.dtype.is_float]
         packed = any(x.role is Role.CONSTANT and x.dtype is DType.U32 for x in read)  # Then those are its scales.
-        peak = max((contents_of(x).peak for x in constants), default=0) * (LARGEST_LEVEL if packed else 1)
-        if peak > LARGEST_HALF or _has_large_literal(operand):
+        limit = LARGEST_HALF / (LARGEST_LEVEL if packed else 1)
+        if not all(is_within(x, limit) for x in constants) or _has_large_literal(operand):
             return False, WIDE
-        half &= all(contents_of(x).fits_half(PACKED_LEVEL if packed else 1) for x in constants)
+        half &= all(fits_half(x, PACKED_LEVEL if packed else 1) for x in constants)
         half &= not (small and any(map(has_frail_line, constants)))
         half &= size == 0 or SMALLEST_NORMAL <= size < HUGE
         factors.append(size if size < _ORDINARY or constants else 1.0)
@@ -84,7 +89,7 @@ def _multiplications(node: MatMul) -> int:
 def _is_large_table(load: Load) -> bool:
     table = load.tensor
     looked_up = any(isinstance(i, Expr) and i.lookups for i in load.index)
-    large = table.data is not None and table.data.size >= _LARGE_TABLE
+    large = table.data is not None and table.data.numel >= _LARGE_TABLE
     return looked_up and large and table.role is Role.CONSTANT and table.dtype is DType.F32
 
 
@@ -131,7 +136,7 @@ def store_state_as_half(segments: Sequence[Graph]) -> list[Graph]:
         rounded.update(x.whole for x in plain)
         exact.update(x.whole for x in elsewhere | ({load.tensor for load in node.loads} - plain))
     states = (x for x in rounded - exact if x.role is Role.STATE and x.dtype is DType.F32)
-    wholes = {x: _halved(x) for x in states if contents_of(x).fits_half()}
+    wholes = {x: _halved(x) for x in states if fits_half(x)}
     parts = {x for node in nodes for x in node.reads + node.writes if x.whole in wholes}
     halves = {x: dataclasses.replace(x, dtype=DType.F16, data=None, part_of=wholes[x.whole]) for x in parts}
     return [_with_halves(_with_finite_state(graph), halves) for graph in segments]
@@ -141,7 +146,7 @@ def _with_finite_state(graph: Graph) -> Graph:
     """After an overflow, state gets zeros for infinities and NaNs. A later call may mask those, but 0 * NaN is NaN."""
     unspoilt = ops.eq(STATUS[(3,)], 0)
     states = {x.whole for node in graph.nodes for x in node.writes if x.role is Role.STATE and x.dtype.is_float}
-    finite = {x for x in states if contents_of(x).peak < math.inf}  # The others mean their infinities.
+    finite = {x for x in states if is_within(x, math.inf)}  # The others mean their infinities.
 
     def cleaned(store: Store) -> Store:
         if store.tensor.whole not in finite:
@@ -197,7 +202,7 @@ def _has_large_literal(value: Scalar) -> bool:
 
 def _may_be_mask(load: Load) -> bool:
     tensor = load.tensor
-    return tensor.dtype.is_float and (tensor.role is not Role.CONSTANT or contents_of(tensor).peak > LARGEST_HALF)
+    return tensor.dtype.is_float and (tensor.role is not Role.CONSTANT or not is_within(tensor, LARGEST_HALF))
 
 
 def _stored_as_half(graph: Graph, tensors: set[Tensor]) -> Graph:
@@ -205,7 +210,7 @@ def _stored_as_half(graph: Graph, tensors: set[Tensor]) -> Graph:
 
 
 def _halved(tensor: Tensor) -> Tensor:
-    return dataclasses.replace(tensor, dtype=DType.F16, data=None if tensor.data is None else _to_half(tensor.data))
+    return dataclasses.replace(tensor, dtype=DType.F16, data=tensor.data and tensor.data.to(torch.float16))
 
 
 def _with_halves(graph: Graph, halves: Mapping[Tensor, Tensor]) -> Graph:
@@ -225,7 +230,3 @@ def _with_halves(graph: Graph, halves: Mapping[Tensor, Tensor]) -> Graph:
         return node.replace(stores=tuple(map(narrowed, node.stores)))
 
     return graph.with_nodes(map(converted, graph.nodes))
-
-
-def _to_half(data: NDArray[Any]) -> NDArray[Any]:
-    return torch.from_numpy(data).half().numpy()  # Many times as fast as NumPy's own conversion.

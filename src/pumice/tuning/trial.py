@@ -18,6 +18,8 @@ from pumice.plan.model import Blob, Dispatch, Kernel, Space, Window
 from pumice.plan.steps import padded
 from pumice.runtime.timing import Scratch
 from pumice.vulkan import Device
+from pumice.weights.boxes import as_bytes
+from pumice.weights.questions import peek
 
 _CACHE_BYTES = 80 << 20  # More than the last-level cache of nearly any GPU.
 _LARGE_BYTES = 1 << 16  # A constant this large is a matrix, even where no template reads it.
@@ -136,8 +138,9 @@ def _contents(tensor: Tensor) -> Blob:
     if tensor.pieces:
         return np.concatenate([_contents(piece) for piece in tensor.pieces])
     if tensor.role is Role.CONSTANT and tensor.whole.data is not None:
-        data = np.ascontiguousarray(tensor.whole.data).reshape(-1)[typical_size(tensor.start) :][:count]
-    elif tensor.dtype.is_float:
+        start = typical_size(tensor.start)
+        return as_bytes(peek(tensor.whole.data.flatten().slice(0, start, start + count)).whole())
+    if tensor.dtype.is_float:
         data = np.resize(_noise(tensor.dtype), count)
     else:
         data = np.full(count, tensor is not STATUS, tensor.dtype.value)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from pumice.plan.model import Blob, Block, Bundle, Method, Plan
 from pumice.plan.streams import Streamed
+from pumice.weights.boxes import as_bytes, without_repeats
 from pumice.weights.evaluation import Evaluator
 from pumice.weights.questions import Assumption
 from pumice.weights.recipes import Recipe
@@ -15,7 +16,7 @@ class State:
     """Where a plan keeps something that calls change."""
 
     name: str
-    recipe: str  # The key of its first value's.
+    recipe: Recipe  # Of its first value, as it is stored.
     block: int
     offset: int
 
@@ -39,7 +40,7 @@ def bind(compiled: Compiled, evaluator: Evaluator) -> Bundle:
         return name
 
     def is_zero(key: str) -> bool:
-        return not any(piece.any() for piece in evaluator.stream(compiled.recipes[key]).pieces())
+        return not any(as_bytes(without_repeats(x)).any() for x in evaluator.pieces(compiled.recipes[key]))
 
     def block(old: Block, empty: frozenset[str] = frozenset()) -> Block:
         return replace(old, contents=tuple(replace(x, blob=named(x.blob)) for x in old.contents if x.blob not in empty))
@@ -49,7 +50,7 @@ def bind(compiled: Compiled, evaluator: Evaluator) -> Bundle:
         return replace(old, values=values, variants=tuple(map(method, old.variants)))
 
     # State starts as zeros anyway, so an empty cache takes no room in the file.
-    empty = frozenset(filter(is_zero, {x.recipe for states in compiled.states for x in states}))
+    empty = frozenset(filter(is_zero, {x.recipe.key for states in compiled.states for x in states}))
     plans = tuple(
         replace(
             plan,
@@ -60,4 +61,4 @@ def bind(compiled: Compiled, evaluator: Evaluator) -> Bundle:
         )
         for plan in compiled.plans
     )
-    return Bundle(plans, blobs)  # type: ignore[arg-type]
+    return Bundle(plans, blobs)

@@ -62,6 +62,11 @@ def covering(start: int, stop: int, shape: Sequence[int]) -> Iterator[Box]:
             start += length
 
 
+def without_repeats(tensor: torch.Tensor) -> torch.Tensor:
+    """With an extent of one along each axis that it is broadcast along."""
+    return tensor[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in tensor.stride())]
+
+
 def as_bytes(tensor: torch.Tensor) -> Blob:
     """In row-major order. It is the tensor's own memory where that is possible."""
     if not tensor.numel():

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import safetensors
@@ -17,9 +17,12 @@ import torch
 
 from pumice.errors import FileFormatError, InputError, PumiceWarning
 from pumice.plan.spool import Spool, mapped
+from pumice.runtime.handover import Keys
 from pumice.runtime.tensors import DeviceTensor
 from pumice.weights.references import Reference, in_bytes, in_memory, preserved
 
+_OPTIONAL = "num_batches_tracked"  # Many checkpoints lack it, and PyTorch lets them.
+_IGNORED = "_extra_state"  # It is not a tensor of the model.
 _SAFETENSORS_TYPES = {
     "BOOL": torch.bool, "U8": torch.uint8, "I8": torch.int8, "U16": torch.uint16, "I16": torch.int16,
     "U32": torch.uint32, "I32": torch.int32, "U64": torch.uint64, "I64": torch.int64, "F16": torch.float16,
@@ -28,26 +31,21 @@ _SAFETENSORS_TYPES = {
 }  # fmt: skip
 
 
-class Keys(NamedTuple):
-    """What `load_state_dict` returns, as in PyTorch."""
-
-    missing_keys: list[str]
-    unexpected_keys: list[str]
-
-
 @dataclass(frozen=True)
 class Checkpoint:
     references: Mapping[str, Reference]  # By the name of the source.
     names: Mapping[str, str]  # The source for each key of the model's state dict, in its order. Tied keys have one.
-    mutable: frozenset[str] = frozenset()  # The sources that running the model in PyTorch changes.
+    uses: Mapping[str, Mapping[str, str]]  # For each method, the source for each of its own names.
+    mutable: frozenset[str]  # The sources that running the model in PyTorch changes.
 
-    def updated(self, state: Any, *, strict: bool) -> tuple["Checkpoint", Keys]:
+    def match(self, state: Any, *, strict: bool) -> tuple[dict[str, Reference], Keys]:
+        """What a state dict has for each source that it names."""
         entries = _entries(state)
         given = {name: _reference(name, entries[name], self.references[x]) for name, x in self._known(entries)}
         sources = {self.names[name]: name for name in given}  # As in PyTorch, the last of several tied keys wins.
         keys = Keys(
-            [name for name, source in self.names.items() if source not in sources],
-            [name for name in entries if name not in self.names and not str(name).endswith("_extra_state")],
+            [name for name, source in self.names.items() if source not in sources and not name.endswith(_OPTIONAL)],
+            [name for name in entries if name not in self.names and not str(name).endswith(_IGNORED)],
         )
         if strict and any(keys):
             raise InputError(_mismatch(keys, self.names))
@@ -56,7 +54,7 @@ class Checkpoint:
             if name != last and reference.digest != given[last].digest:
                 message = f"{name} and {last} are one tensor in the model, but differ here. Both become {last}."
                 warnings.warn(message, PumiceWarning, stacklevel=4)
-        return self.holding({source: given[name] for source, name in sources.items()}), keys
+        return {source: given[name] for source, name in sources.items()}, keys
 
     def holding(self, references: Mapping[str, Reference]) -> "Checkpoint":
         """With these tensors as they are now: a later change to one can be told."""
@@ -113,7 +111,7 @@ def _tensor(name: str, value: Any, dtype: torch.dtype) -> torch.Tensor:
         raise InputError(f"{name} is on the meta device and has no values.")
     if value.is_nested or type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise InputError(f"{name} is a {type(value).__name__} with no data of its own. Give a plain tensor.")
-    return value if type(value) in (torch.Tensor, torch.nn.Parameter) else value.as_subclass(torch.Tensor)
+    return value
 
 
 def _mismatch(keys: Keys, names: Iterable[str]) -> str:

@@ -29,6 +29,7 @@ class Evaluator:
         The user has had time to change the sources that are `doubted`, so each is checked before it is read.
         """
         self.references = references
+        self.summaries: dict[object, Any] = {}
         self._substitutes = substitutes or {}
         self._doubted = set(doubted)
         self._spool = Spool()
@@ -55,9 +56,7 @@ class Evaluator:
         return Streamed(recipe.nbytes, lambda: map(as_bytes, self.pieces(recipe)))
 
     def whole(self, recipe: Recipe) -> torch.Tensor:
-        """For a small tensor. It must not be changed."""
-        if isinstance(recipe, Source):
-            return self._open(recipe).cpu()
+        """For a small tensor."""
         return from_bytes(gathered(self.stream(recipe)), recipe.shape, recipe.dtype)
 
     def _prepare(self, recipe: Recipe) -> None:
@@ -82,6 +81,8 @@ class Evaluator:
         if recipe.reads is Reads.ROWS:
             most = min(self._at_once(x) * recipe.numel / x.numel for x in operands) * recipe.piece / PIECE
             return max(min(most, recipe.piece), math.prod(recipe.shape[1:]))
+        if recipe.op == "slice":  # What it steps over is made too.
+            return self._at_once(operands[0]) / int(recipe.args[-1])
         spread = 1 if recipe.reads is Reads.VIEW else recipe.numel  # A broadcast operand is hardly read.
         return min([PIECE, *(self._at_once(x) * max(spread / x.numel, 1) for x in operands)])
 

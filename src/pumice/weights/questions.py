@@ -33,11 +33,22 @@ class Values:
     def dtype(self) -> torch.dtype:
         return self.recipe.dtype
 
+    @property
+    def name(self) -> str:
+        """Equal for tensors that are made in the same way from the same values."""
+        return self.evaluator.name(self.recipe)
+
     def pieces(self) -> Iterator[torch.Tensor]:
         return self.evaluator.pieces(self.recipe)
 
     def whole(self) -> torch.Tensor:
         return self.evaluator.whole(self.recipe)
+
+    def summary(self, function: Callable[["Values"], T]) -> T:
+        """Worked out once, for all the questions that rest on it."""
+        summaries, key = self.evaluator.summaries, (function, self.recipe)
+        found: T = summaries[key] if key in summaries else summaries.setdefault(key, function(self))
+        return found
 
 
 @dataclass(frozen=True)
@@ -147,21 +158,9 @@ def uniform_value(values: Values) -> float | None:
 
 @question(safe=(False,))
 def identical(a: Values, b: Values) -> bool:
-    """Whether they are made in the same way from the same values."""
-    return a.evaluator.name(a.recipe) == b.evaluator.name(b.recipe)
-
-
-@question()
-def _fingerprint(values: Values) -> str:
-    return values.evaluator.name(values.recipe)
-
-
-def relied_on(recipe: Recipe) -> torch.Tensor:
-    """The tensor itself, as a last resort: any other values will need another compilation."""
-    _fingerprint(recipe)
-    return _current().evaluator.whole(recipe)
+    return a.name == b.name
 
 
 def peek(recipe: Recipe) -> Values:
-    """For a choice that affects only speed. Nothing is recorded."""
+    """For a choice that is right whatever the values. Nothing is recorded."""
     return Values(recipe, _current().evaluator)

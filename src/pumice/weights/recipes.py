@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from pumice.weights.boxes import PIECE
+from pumice.weights.boxes import PIECE, without_repeats
 from pumice.weights.references import Reference
 
 _MOST_EFFORT = 48  # Steps that may be taken again for each piece. This bounds recursion, and work that branches.
@@ -183,12 +183,12 @@ class Step(Recipe):
         return hashed(self.op, arguments, self.output, self.shape, self.dtype)
 
 
-SEED = Source((2,), torch.int32, "the random seed")
+SEED = Source((2,), torch.int32, "the random seed", replaceable=False)
 """Binding draws it, so no compilation holds one."""
 
 
 def literal(tensor: torch.Tensor) -> Recipe:
-    compact = tensor.detach()[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in tensor.stride())]
+    compact = without_repeats(tensor.detach())
     return Literal(tuple(compact.shape), tensor.dtype, compact.to("cpu", copy=True)).expand(tensor.shape)
 
 

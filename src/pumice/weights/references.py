@@ -12,7 +12,7 @@ from pumice.plan.model import Blob
 from pumice.plan.spool import Spool
 from pumice.plan.streams import Streamed
 from pumice.runtime.copying import in_parallel
-from pumice.weights.boxes import as_bytes, cut, from_bytes
+from pumice.weights.boxes import as_bytes, cut, from_bytes, without_repeats
 
 _COPIED_BYTES = 1 << 14  # Biases, scales and statistics, which recipes often combine.
 
@@ -44,10 +44,10 @@ class Reference:
 
 def in_memory(tensor: torch.Tensor) -> Reference:
     """Only a small tensor is copied."""
-    with torch.no_grad():
-        held = tensor.detach()
-        if held.layout is torch.strided and held.numel() * held.dtype.itemsize <= _COPIED_BYTES:
-            held = held.to("cpu", copy=True)
+    held = tensor.detach()
+    held = held if type(held) is torch.Tensor else held.as_subclass(torch.Tensor)
+    if held.layout is torch.strided and held.numel() * held.dtype.itemsize <= _COPIED_BYTES:
+        held = held.to("cpu", copy=True)
     return Reference(tuple(held.shape), held.dtype, lambda: held)
 
 
@@ -75,8 +75,18 @@ def _digest(open_tensor: Callable[[], torch.Tensor]) -> str:
     parts = [b""] * len(boxes)
 
     def hash_piece(number: int) -> None:
-        parts[number] = hashlib.sha256(as_bytes(open_tensor()[boxes[number]]).data).digest()
+        piece = open_tensor()[boxes[number]]
+        if without_repeats(piece).numel() == 1:
+            parts[number] = _hash_of_repeats(as_bytes(without_repeats(piece)).tobytes(), piece.numel())
+        else:
+            parts[number] = hashlib.sha256(as_bytes(piece).data).digest()
 
     in_parallel(hash_piece, range(len(boxes)))
     whole.update(b"".join(parts))
     return whole.hexdigest()
+
+
+@functools.lru_cache(16)
+def _hash_of_repeats(element: bytes, count: int) -> bytes:
+    """An empty cache is gigabytes of these."""
+    return hashlib.sha256(element * count).digest()

@@ -78,7 +78,7 @@ class TestWeightsBeside:
     def test_file_of_any_name_is_found(self, program):
         program.with_name("_default_external_constant.ptd").write_bytes(self.weights)
         torch.testing.assert_close(
-            *(pte.load(p)["forward"].state_dict for p in (program, SAMPLES / "external_host.pte"))
+            *(pte.load(p)["forward"].constants for p in (program, SAMPLES / "external_host.pte"))
         )
 
     def test_files_that_disagree_are_refused_until_one_has_the_programs_name(self, program):

@@ -119,7 +119,7 @@ def test_writing_past_the_cache_is_refused():
 
 
 def test_methods_share_their_common_layer():
-    encode, decode = (set(pte.load(SAMPLES / "two_methods.pte")[name].state_dict) for name in ("encode", "decode"))
+    encode, decode = (set(pte.load(SAMPLES / "two_methods.pte")[name].constants) for name in ("encode", "decode"))
     assert len(encode & decode) == 2
 
 

@@ -27,10 +27,8 @@ class Rebuilt(nn.Module):
     def __init__(self, method: Method, routine: Routine, storage: Storage) -> None:
         super().__init__()
         for name in dict.fromkeys(routine.stored.values()):
-            if name in storage.state_types:
-                self.register_buffer(name, storage.tensors[name])
-            else:
-                self.register_parameter(name, nn.Parameter(storage.tensors[name], requires_grad=False))
+            # A file does not keep the model's names, so no state dict can replace these.
+            self.register_buffer(name, storage.tensors[name], persistent=False)
         self._routine = routine
         self.wants_general_sizes = True
         self.limits = {
