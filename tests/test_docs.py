@@ -17,7 +17,9 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 @pytest.mark.filterwarnings("ignore::pumice.PumiceWarning")
-@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/commands.md", "docs/precision.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/guide.md", "docs/commands.md", "docs/precision.md", "docs/weights.md"]
+)
 def test_the_code_runs(page, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     if "pumice" not in torch.compiler.list_backends():  # Pumice is on the path, but not installed.
