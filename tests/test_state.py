@@ -102,6 +102,22 @@ def test_a_write_through_overlapping_elements_is_refused(code):
         pumice.compile(Holder(f"{code}; y = x * 2").eval(), (torch.ones(3),))
 
 
+def test_changes_outside_the_module_are_named():
+    count = 0
+
+    class Model(nn.Module):
+        total = 0
+
+        def forward(self, x):
+            nonlocal count
+            count += 1
+            Model.total += 2
+            return x * count
+
+    with pytest.warns(pumice.PumiceWarning, match="changes Model.total, count as"):
+        pumice.compile(Model().eval(), (torch.ones(2),))
+
+
 def test_a_module_that_fails_to_export_is_left_as_it_was():
     model = Holder("m.loose += 1; m.history.append(1); m.position = 4; y = x @ m.weight[:2]").eval()
     before = contents(model)

@@ -1,6 +1,8 @@
 """What a module holds, at any depth, so that what tracing does to it can be told and undone."""
 
 import collections
+import contextlib
+import inspect
 import sys
 import types
 from collections.abc import Iterator
@@ -10,6 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+
+from pumice.frontend import private
 
 ABSENT = object()
 _TABLES = ("_parameters", "_buffers", "_modules")
@@ -118,6 +122,31 @@ def _is_plain_object(value: Any) -> bool:
     foreign = package in sys.stdlib_module_names or package in ("torch", "sympy")
     has_attributes = isinstance(getattr(value, "__dict__", None), dict)
     return isinstance(value, types.SimpleNamespace) or (has_attributes and not foreign)
+
+
+def surroundings(module: nn.Module) -> dict[tuple[int, str], object]:
+    """A mark of each global, closed-over variable and class attribute that the module's own functions name."""
+    functions = {(type(x), inspect.getattr_static(type(x), "forward")) for x in module.modules()}
+    functions |= {(type(x), y) for x in module.modules() for y in vars(x).values() if isinstance(y, types.FunctionType)}
+    marks = {}
+    for cls, wrapped in functions:
+        if isinstance(function := inspect.unwrap(wrapped), types.FunctionType):
+            code = function.__code__
+            for name in code.co_names:
+                marks[id(function.__globals__), name] = _mark(function.__globals__.get(name))
+                marks[id(cls), f"{cls.__name__}.{name}"] = _mark(inspect.getattr_static(cls, name, None))
+            for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+                with contextlib.suppress(ValueError):  # It is not bound yet.
+                    marks[id(cell), name] = _mark(cell.cell_contents)
+    return marks
+
+
+def _mark(value: Any) -> object:
+    if isinstance(value, dict | list | set):
+        return list(map(id, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, torch.Tensor):
+        return id(value), value.is_inference() or private.version(value)
+    return repr(value) if isinstance(value, int | float | str) else None
 
 
 class Contents:

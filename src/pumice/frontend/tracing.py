@@ -21,7 +21,7 @@ from pumice.frontend.predictions import corrected_predictions
 from pumice.frontend.recurrent import layers_kept_whole
 from pumice.frontend.shapes import Shapes, recorded_guards
 from pumice.frontend.small_sizes import SmallSizes
-from pumice.frontend.snapshot import Contents, Snapshot
+from pumice.frontend.snapshot import Contents, Snapshot, surroundings
 from pumice.frontend.writes import Writes
 
 
@@ -155,7 +155,7 @@ class Tracer:
 
     @contextmanager
     def _left_unchanged(self, attempt: _Attempt) -> Iterator[Snapshot]:
-        snapshot = Snapshot(self.module)
+        snapshot, around = Snapshot(self.module), surroundings(self.module)
         kept = [(path, x, Contents(x)) for path, x in snapshot.loose if Contents.can_be_kept(x)]
         try:
             for name in (name for name in self._adopted if name.endswith(ADOPTED) and "." not in name):
@@ -163,6 +163,7 @@ class Tracer:
             yield snapshot
         finally:
             snapshot.restore()
+            attempt.missed += (key[1] for key, mark in surroundings(self.module).items() if around.get(key) != mark)
             for path, held, contents in kept:
                 if contents.restore():
                     attempt.missed.append(path)
