@@ -14,12 +14,11 @@ from pumice.options import Options
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+RUNNABLE = "guide", "commands", "precision", "sizes", "state", "weights"
 
 
 @pytest.mark.filterwarnings("ignore::pumice.PumiceWarning")
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/guide.md", "docs/commands.md", "docs/precision.md", "docs/weights.md"]
-)
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in RUNNABLE)])
 def test_the_code_runs(page, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     if "pumice" not in torch.compiler.list_backends():  # Pumice is on the path, but not installed.
