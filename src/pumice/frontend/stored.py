@@ -30,7 +30,7 @@ class _Held:
     def place(self) -> Hashable:
         x = self.tensor
         has_address = x.layout is torch.strided and x.numel()
-        return (x.data_ptr(), x.stride()) if has_address else (self.owner.name, self.name), x.shape, x.dtype
+        return (x.device, x.data_ptr(), x.stride()) if has_address else (self.owner.name, self.name), x.shape, x.dtype
 
     @property
     def is_listed(self) -> bool:

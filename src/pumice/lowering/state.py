@@ -14,6 +14,7 @@ from pumice.frontend.capture import Captured
 from pumice.ir.graph import Role, Tensor
 from pumice.lowering.value import as_pairs, dtype_of
 from pumice.weights.recipes import Recipe
+from pumice.weights.references import in_memory
 
 
 def find_states(methods: Sequence[Captured], sources: Mapping[fx.Node, Recipe]) -> dict[fx.Node, Tensor]:
@@ -52,10 +53,10 @@ class _Sameness:
         self._earlier: dict[Hashable, Hashable] = {}
         for first, second in itertools.combinations(methods, 2):
             if (first.is_copy or second.is_copy) and any(method.mutated_buffers for method in methods):
-                pairs = [(name, a, b) for name, a, b in _namesakes(first, second) if _is_plain(a) and _is_plain(b)]
-                if all(np.array_equal(_bytes(a), _bytes(b)) for _, a, b in pairs):
-                    for name, a, b in pairs:
-                        if (old := self.key(name, a)) != (new := self.key(name, b)):
+                pairs = [(first.stored[a], second.stored[b]) for _, a, b in _namesakes(first, second)]
+                if all(in_memory(a).digest == in_memory(b).digest for (_, a), (_, b) in pairs):
+                    for a, b in pairs:
+                        if (old := self.key(*a)) != (new := self.key(*b)):
                             self._earlier[new] = old
 
     def key(self, name: str, data: torch.Tensor) -> Hashable:
@@ -67,15 +68,16 @@ class _Sameness:
 
 
 def _is_plain(data: torch.Tensor) -> bool:
-    return type(data) is torch.Tensor and data.layout is torch.strided and data.numel() > 0
+    return type(data) is torch.Tensor and data.layout is torch.strided and data.is_cpu and data.numel() > 0
 
 
-def _namesakes(first: Captured, second: Captured) -> list[tuple[str, torch.Tensor, torch.Tensor]]:
+def _namesakes(first: Captured, second: Captured) -> list[tuple[str, fx.Node, fx.Node]]:
     """Export numbers the tensors that `forward` makes, so their names mean nothing."""
-    ours, theirs = (dict(method.stored.values()) for method in (first, second))
-    common = (name for name in ours if name in theirs and "lifted_tensor" not in name)
-    pairs = ((name, ours[name], theirs[name]) for name in common)
-    return [(name, a, b) for name, a, b in pairs if (a.shape, a.dtype) == (b.shape, b.dtype)]
+    ours, theirs = (
+        {(name, x.shape, x.dtype): node for node, (name, x) in method.stored.items() if "lifted_tensor" not in name}
+        for method in (first, second)
+    )
+    return [(kind[0], node, theirs[kind]) for kind, node in ours.items() if kind in theirs]
 
 
 def _refuse_aliases(method: Captured, states: Mapping[fx.Node, Tensor], held: Mapping[Tensor, torch.Tensor]) -> None:
@@ -106,8 +108,7 @@ def _bytes(data: torch.Tensor) -> NDArray[np.uint8]:
 
 def _warn_of_namesakes(methods: Sequence[Captured], states: Mapping[fx.Node, Tensor]) -> None:
     for first, second in itertools.combinations(methods, 2):
-        ours, theirs = ({name: states.get(node) for node, (name, _) in x.stored.items()} for x in (first, second))
-        if apart := [name for name, _, _ in _namesakes(first, second) if ours[name] is not theirs[name]]:
+        if apart := [name for name, a, b in _namesakes(first, second) if states.get(a) is not states.get(b)]:
             warnings.warn(
                 f"The methods {first.name!r} and {second.name!r} each keep their own {apart[0]}, since they come from "
                 "different modules. To share it, export both from one module.",
