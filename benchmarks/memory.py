@@ -14,6 +14,8 @@ import re
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 LIMIT = 0.3
@@ -46,11 +48,12 @@ def resident(field):
     return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def measure(case, megabytes):
+def measure(case, megabytes, jobs):
     import torch
 
     import pumice
 
+    torch.set_num_threads(max(torch.get_num_threads() // jobs, 1))
     shape, kind = case.split(":")
     with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
         small, x = build(shape, 4, 256)
@@ -81,23 +84,21 @@ def measure(case, megabytes):
         record(2)  # The old weights stay until the new ones are whole.
     added = " | ".join(f"{peak:.2f}" for peak in peaks)
     print(f"| {case} | {size / 1e6:.0f} | {added} | {compiling:.1f} | {loading:.1f} | {error:.1e} |", flush=True)
-    sys.exit(max(peaks) > LIMIT)
+    return max(peaks)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", default=[f"{a}:{b}" for a in ("even", "lopsided") for b in OPTIONS])
     parser.add_argument("--megabytes", type=int, default=1000)
+    parser.add_argument("--jobs", type=int, default=1, help="cases to run side by side, which slows each")
     arguments = parser.parse_args()
     columns = "case", "MB", "compile and run", "save", "load_state_dict", "compile, s", "load, s", "relative error"
     print(f"| {' | '.join(columns)} |\n" + "| --- " * len(columns) + "|", flush=True)
-    failed = False
-    for case in arguments.cases:
-        process = multiprocessing.get_context("spawn").Process(target=measure, args=(case, arguments.megabytes))
-        process.start()
-        process.join()
-        failed |= bool(process.exitcode)
-    return failed
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(arguments.jobs, context, max_tasks_per_child=1) as pool:
+        peaks = list(pool.map(partial(measure, megabytes=arguments.megabytes, jobs=arguments.jobs), arguments.cases))
+    return max(peaks) > LIMIT
 
 
 if __name__ == "__main__":
