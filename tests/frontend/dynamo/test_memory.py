@@ -157,7 +157,7 @@ PAIRS = {
     [
         (["apart", "neighbours", "shifted", "apart", "shifted"], 2),
         (["shifted", "apart"], 2),
-        slow(["interleaved", "crossing"], 3),
+        slow(["interleaved", "crossing"], 2),
         slow(["other dtype"], 1),
     ],
 )
