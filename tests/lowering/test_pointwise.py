@@ -40,6 +40,12 @@ def test_integers_wrap_as_in_pytorch(dtype):
     check_table(table, x[:, None], x)
 
 
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+def test_remainders_of_small_negative_numbers(dtype):
+    """NVIDIA's driver got half of these wrong, where it could see their range."""
+    check(lambda i: (i.to(dtype) % 7 - 1) % 5 - 2, torch.arange(384, dtype=torch.int32))
+
+
 def test_booleans():
     table = COMPARISONS | ARITHMETIC | BITWISE | named(torch, "div") | {"not": lambda a, b: ~a | b.logical_not()}
     table["where"] = lambda a, b: torch.where(a, b, ~b).masked_fill(b, True).sign()

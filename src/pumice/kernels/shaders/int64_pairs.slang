@@ -73,20 +73,22 @@ bool below_unsigned(i64 a, i64 b) { return select(a.high == b.high, a.low < b.lo
 
 public i64 operator/(i64 a, i64 b)
 {
-    i64 quotient = abs(a), divisor = abs(b), rest = i64(0);
-    if ((quotient.high | divisor.high) == 0)
-        quotient = i64(quotient.low / max(divisor.low, 1u));
+    i64 size = abs(a), divisor = abs(b), rest = i64(0);
+    if ((size.high | divisor.high) == 0)
+        size = i64(size.low / max(divisor.low, 1u));
     else
         for (int bit = 0; bit < 64; bit++)
         {
             // The dividend leaves at the top as the quotient comes in at the bottom.
-            rest = rest + rest + i64(uint(quotient.high) >> 31);
+            rest = rest + rest + i64(uint(size.high) >> 31);
             bool fits = !below_unsigned(rest, divisor);
             rest = select(fits, rest - divisor, rest);
-            quotient = quotient + quotient + i64(int(fits));
+            size = size + size + i64(int(fits));
         }
-    return select((a.high ^ b.high) < 0, -quotient, quotient);
+    return select((a.high ^ b.high) < 0, -size, size);
 }
+
+public i64 quotient(i64 a, i64 b) { return a / b; }
 
 i64 truncated(float x)
 {

@@ -13,6 +13,13 @@ uint mul_high(uint a, uint b)
     };
 }
 
+// Truncates. Vulkan leaves the remainder of a negative number undefined, and a driver may make one of a - a / b * b.
+int quotient(int a, int b)
+{
+    let size = int(uint(abs(a)) / uint(abs(b)));
+    return select((a ^ b) < 0, -size, size);
+}
+
 // The words that start `offset` bits into each pair.
 vector<uint, N> funnel<let N : int>(vector<uint, N> high, vector<uint, N> low, uint offset)
 {
