@@ -41,7 +41,8 @@ def generate_loops(node: Loops, target: Target, schedule: Schedule) -> Launch:
         if not known_multiple(item.extent, invocations // schedule.team):
             stores = [store.guarded(ops.less(number, item.extent)) for store in stores]
     along_row = length_along([x for store in stores for x in store.expressions], [item, number])
-    unrolled = min(held_elements(target), LONGEST_UNROLLED // max(along_row, 1)) if schedule.stack == 1 else 0
+    held = held_elements(target) // (schedule.rows if target.lean else 1)
+    unrolled = min(held, LONGEST_UNROLLED // max(along_row, 1)) if schedule.stack == 1 else 0
     team = Team(lane, schedule.team, schedule.width, unrolled)
     if nest.reductions:
         body.team = team

@@ -104,7 +104,10 @@ def _fastest(node: Loops, nest: Nest, target: Target) -> Schedule:
     across = _fitting(across, nest.row_count, steps)
     if any(isinstance(x, Fold) for x in walk(*node.expressions)):  # Copies of a loop would only run in turn.
         along, across = 1, 1
-    if across > 1 and length < _SHARED_FROM and not nest.inner and (schedule := _sliding(node, nest, target)):
+    if target.lean and nest.reductions and length < _SHARED_FROM:
+        # Compilers write a short reduction out, and start all its loads at once: for each row, a window's worth.
+        across = min(across, target.registers // 64 or 1)
+    elif across > 1 and length < _SHARED_FROM and not nest.inner and (schedule := _sliding(node, nest, target)):
         return schedule
     most = min(256, target.most_threads)
     if along == 1 or (length < _SHARED_FROM and not nest.inner):
