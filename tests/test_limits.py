@@ -69,6 +69,11 @@ def test_parts_that_an_update_in_place_leaves_alone():
     within_limits(check(model, torch.randn(1100, 40), targets=shrunken(buffer_range=1 << 16), atol=1e-4))
 
 
+def test_a_product_whose_batch_items_are_each_larger_than_a_binding():
+    targets = shrunken(buffer_range=1 << 16, bindings=4)
+    within_limits(check(nn.Linear(1024, 24), torch.randn(2, 24, 1024), targets=targets, atol=1e-4))
+
+
 def test_state_larger_than_a_binding():
     calls = [(torch.tensor(at), torch.randn(2, 32)) for at in ([3, 1499], [700, 3])]
     within_limits(check(Cache().eval(), *calls[0], more_inputs=calls[1:], targets=shrunken(buffer_range=1 << 16)))

@@ -57,16 +57,18 @@ def part_length(tensor: Tensor, limits: Limits) -> int | None:
 
 def longest_part(tensor: Tensor, limits: Limits) -> int:
     """Of whole rows if that can be, and of whole tiles of rows if little is lost by it."""
-    most, row = limits.buffer_range // tensor.dtype.itemsize, row_length(tensor)
+    most, row = limits.buffer_range // tensor.dtype.itemsize, row_length(tensor, limits)
     # Any multiple of 256 elements starts at an offset that every device can bind.
     units = [unit for rows in (256, 16, 1) if (unit := math.lcm(rows * row, 256)) <= most] or [256]
     unit = next((unit for unit in units if most % unit <= most // 8), units[-1])
     return most // unit * unit
 
 
-def row_length(tensor: Tensor) -> int:
+def row_length(tensor: Tensor, limits: Limits) -> int:
+    """The elements along as many of its last axes as fit a binding, but not all of them."""
     extents = [extent for extent in tensor.whole.shape if extent != 1]
-    return max(typical(product(extents[1:])), 1)
+    rows = (typical(product(extents[first:])) for first in range(1, len(extents)))
+    return next((row for row in rows if 0 < row * tensor.dtype.itemsize <= limits.buffer_range), 1)
 
 
 def group_tensors(node: Node, tensors: Collection[Tensor], limits: Limits) -> list[list[Tensor]]:

@@ -92,7 +92,7 @@ def _places(access: Load, parts: Sequence[Tensor], limits: Limits) -> Iterator[t
 
     That is asked in rows where it can be, so that only the row's index matters.
     """
-    (offset,), length, row = access.index, longest_part(access.tensor, limits), row_length(access.tensor)
+    (offset,), length, row = access.index, longest_part(access.tensor, limits), row_length(access.tensor, limits)
     row = row if length % row == 0 else 1
     for number, part in enumerate(parts, start=1):
         before = ops.less(offset // row, number * length // row) if number < len(parts) else ops.TRUE
