@@ -1,6 +1,6 @@
 """How long the code of an expression is. A driver's time to build a kernel grows faster than that, so it is bounded."""
 
-from pumice.ir.scalar import Apply, Scalar, walk
+from pumice.ir.scalar import Apply, Fold, Scalar, walk
 from pumice.plan.dtypes import DType
 
 LONGEST = 2000
@@ -42,6 +42,7 @@ FUNCTIONS = {
 """The instructions of the functions in `kernels/shaders/math.slang`, for 32 bits and for 64. The others have a few."""
 
 _LONG_DIVISION = 100  # Of int64, which few GPUs have an instruction for.
+_LOOP = 120  # A short sequential loop takes a driver as long to build as this many instructions.
 _ROUNDING = {DType.F16: 20, DType.BF16: 10}
 
 
@@ -53,9 +54,9 @@ def length(*roots: Scalar) -> int:
 def own_length(step: Scalar) -> int:
     """Without its operands."""
     if not isinstance(step, Apply):
-        return 1
+        return _LOOP if isinstance(step, Fold) else 1
     if step.op == "cast":
         return _ROUNDING.get(step.dtype, 1)
     if not step.dtype.is_float and step.op != "philox":
         return _LONG_DIVISION if (step.op, step.dtype) == ("div", DType.I64) else 1
-    return FUNCTIONS.get(step.op, (1, 1))[step.dtype is DType.F64]
+    return FUNCTIONS.get(step.op, (1, 1))[step.dtype is DType.F64] + _LOOP * (step.op == "fmod")
