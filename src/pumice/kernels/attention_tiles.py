@@ -155,18 +155,15 @@ def register_tilings(problem: Problem, target: Target) -> Iterator[RegisterTilin
         held = 4 * team_rows * (_ceil(problem.depth, 4 * lanes) + _ceil(problem.width, 4 * lanes))
         if lanes > widest or team_rows > (lanes if shuffles else 1) or held > _MOST_HELD:
             continue
-        # With one query nothing is reused, and all that counts is how many loads are under way at once.
+        # With one query nothing is reused, and all that counts is how many loads are under way at once. It is better
+        # served by twice the threads than by a longer chunk.
         if problem.queries == 1 and (chunk > 4 or (shuffles and 2 * lanes <= widest)):
             continue
         for teams, splits in itertools.product((1, 2, 4, 8, 16, 18, 20, 24, 32, 64), (1, 2, 4, 8, 16, 32, 64)):
             tiling, threads = RegisterTiling(lanes, team_rows, teams, splits, chunk, staged), lanes * teams * splits
             shares = teams > 1 if staged else teams <= 4 or lanes == 1  # Staging pays where teams share their keys.
-            if (
-                fewest <= threads <= 512
-                and threads % subgroup == 0
-                and shares
-                and not (chunk > 4 and tiling.is_lean(target))
-            ):
+            written = chunk == 4 or not tiling.is_lean(target)  # The lean form keeps its scores in one vector.
+            if fewest <= threads <= 512 and threads % subgroup == 0 and shares and written:
                 yield tiling
 
 
@@ -223,7 +220,8 @@ def _register_effort(tiling: RegisterTiling, problem: Problem, group: Workgroup,
     work += merges(problem, group) * (115 + 2 * group.parts) + 490
     if tiling.is_lean(target):
         read = 4 * max(slices) * (1 if tiling.staged else problem.loads) + 1.25 * staged * problem.loads
-        registers = 4 * vectors * rows + read + 4 * rows + 26
+        uneven = group.invocations.bit_count() > 1  # The last loads of a step then need tests and clamps.
+        registers = 4 * vectors * rows + read + 4 * rows + 26 + 10 * uneven
     else:
         registers = 4 * vectors * rows + (staged or 2 * tiling.chunk * vectors) + 40
     work *= max(registers / target.registers_for(group.invocations), 1) ** 2
@@ -236,7 +234,7 @@ def _effort(tiling: Tiling, problem: Problem, group: Workgroup, target: Target) 
     return _register_effort(tiling, problem, group, target)
 
 
-def spills(tiling: Tiling, problem: Problem, target: Target) -> bool:
+def _spills(tiling: Tiling, problem: Problem, target: Target) -> bool:
     """Whether a thread is likely to need more registers than it can have."""
     group = tiling.workgroup(problem, target)
     return _effort(tiling, problem, group, target).registers > target.registers_for(group.invocations)
@@ -270,7 +268,7 @@ def ranked(problem: Problem, target: Target) -> list[Tiling]:
     if not fitting or _slices_matrices(target):  # Slices repeat the softmax, which can cost more than matrices save.
         fitting += that_fit(register_tilings(problem, target))
     # Unrolled code that spills is slow, and NVIDIA's driver has been seen to miscompile it.
-    fitting = [tiling for tiling in fitting if not spills(tiling, problem, target)] or fitting
+    fitting = [tiling for tiling in fitting if not _spills(tiling, problem, target)] or fitting
     if target.software:  # It spends longer compiling a kernel than running it.
         return sorted(fitting, key=lambda tiling: (_code_size(tiling, problem), estimate(tiling, problem, target)))
     return sorted(fitting, key=lambda tiling: estimate(tiling, problem, target))
