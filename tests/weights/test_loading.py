@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import importlib.util
 import threading
 import weakref
 
@@ -13,7 +14,7 @@ from torch import nn
 
 import pumice
 from pumice import compiler
-from tests.support import assert_matches
+from tests.support import assert_matches, require
 
 X = torch.randn(2, 96, generator=torch.Generator().manual_seed(0))
 
@@ -229,6 +230,41 @@ def test_tied_weights_are_one_under_either_name():
     with pytest.warns(pumice.PumiceWarning, match="one tensor in the model"):
         program.load_state_dict(untied)
     assert_matches(program(tokens), other(tokens), atol=1e-4)
+
+
+class Viewing(nn.Linear):
+    def __init__(self):
+        super().__init__(96, 96)
+        self.transposed, self.columns = self.weight.data.T, self.weight.data[1:, 2::3]
+        self.register_buffer("row", self.weight.data[5], persistent=False)
+        self.eval()
+
+    def forward(self, x):
+        return (super().forward(x) @ self.transposed.T + self.row)[:, 1:] @ self.columns
+
+
+def test_attributes_that_are_views_of_a_weight_follow_it():
+    model, other = Viewing(), Viewing()
+    program = pumice.compile(model, (X,))
+    program.load_state_dict(other.state_dict())
+    assert_matches(program(X), other(X))
+
+
+def test_weights_that_torchao_quantized_are_taken_if_they_were_quantized_alike():
+    require(importlib.util.find_spec("torchao"), "torchao")
+    from torchao import quantization as ao
+
+    def quantized(dtype):
+        model = nn.Sequential(nn.Linear(96, 16)).eval()
+        ao.quantize_(model, ao.IntxWeightOnlyConfig(dtype, ao.PerGroup(32)))
+        return model
+
+    program, other = pumice.compile(quantized(torch.int4), (X,)), quantized(torch.int4)
+    assert program.load_state_dict(other.state_dict()) == ([], [])
+    assert_matches(program(X), other(X))
+    assert program.verify(X).ok
+    with pytest.raises(pumice.InputError, match=r"0.weight is not quantized as"):
+        program.load_state_dict(quantized(torch.int8).state_dict())
 
 
 class Counting(nn.Module):

@@ -12,8 +12,10 @@ from pumice.frontend.capture import Captured
 from pumice.weights.boxes import without_repeats
 from pumice.weights.checkpoints import Checkpoint
 from pumice.weights.questions import Values, identical, peek, question
-from pumice.weights.recipes import Recipe, Source
+from pumice.weights.recipes import Reads, Recipe, Source
 from pumice.weights.references import Reference, in_memory
+from pumice.weights.steps import step
+from pumice.weights.subclasses import is_wrapper, scheme_of, unwrapped
 
 _WORTH_SHARING = 1 << 16  # Elements. Smaller buffers, such as a new norm's statistics, are equal only by accident.
 
@@ -25,24 +27,16 @@ class _Held:
     node: fx.Node
     name: str
     tensor: torch.Tensor
+    key: str | None  # Its name in a state dict, if it is in one.
 
     @property
     def place(self) -> Hashable:
-        x = self.tensor
-        has_address = x.layout is torch.strided and x.numel()
-        return (x.device, x.data_ptr(), x.stride()) if has_address else (self.owner.name, self.name), x.shape, x.dtype
-
-    @property
-    def is_listed(self) -> bool:
-        """Whether a state dict has it. Under torch.compile, that is whatever is an input of the graph."""
-        if self.method.source is None:
-            return self.node.op == "placeholder"
-        return self.name in self.method.source.state_dict and not self.name.endswith(ADOPTED)
+        return _address(self.tensor) or (self.owner.name, self.name, self.tensor.shape, self.tensor.dtype)
 
     @property
     def is_buffer(self) -> bool:
         source = self.method.source
-        return source is not None and not isinstance(source.state_dict.get(self.name), torch.nn.Parameter)
+        return source is not None and self.name in source.graph_signature.buffers
 
 
 class StoredTensors:
@@ -51,12 +45,15 @@ class StoredTensors:
     def __init__(self, methods: Sequence[Captured]) -> None:
         self._held = held = list(_all_held(methods))
         found = {place: in_memory(tensor) for place, tensor in {x.place: x.tensor for x in held}.items()}
-        listed = [x for x in held if x.is_listed]
+        listed = [x for x in held if x.key]
         apart = _are_different_models(listed, found)
         names: dict[str, str] = {}
+        schemes: dict[str, object] = {}
         named: dict[Hashable, str] = {}
         for owner in methods:
-            keys = [(f"{owner.name}.{x.name}" if apart else x.name, x.place) for x in listed if x.owner is owner]
+            prefix, state = f"{owner.name}." if apart else "", owner.source.state_dict if owner.source else {}
+            schemes |= {prefix + key: scheme_of(x) for key, x in state.items() if is_wrapper(x)}
+            keys = [(f"{prefix}{x.key}", x.place) for x in listed if x.owner is owner]
             for key, place in sorted(keys, key=lambda pair: pair[0] not in names):
                 named.setdefault(place, names.get(key, key))
                 names.setdefault(key, named[place])
@@ -69,20 +66,28 @@ class StoredTensors:
             references.setdefault(name, reference)
             self.sources[x.node] = Source(reference.shape, reference.dtype, name, replaceable=x.place in named)
         self._mutable = frozenset(self.sources[x.node].name for x in held if x.node in x.method.mutated_buffers)
-        self.checkpoint = Checkpoint({}, names, uses, self._mutable).holding(references)
+        self.checkpoint = Checkpoint({}, names, uses, self._mutable, schemes).holding(references)
 
     def constants(self) -> dict[fx.Node, Any]:
         """The recipe of each node. A sparse tensor, which no program can hold, is there as itself."""
         first: dict[Hashable, Source] = {}
         found: dict[fx.Node, Any] = {}
+        listed: dict[int, list[_Held]] = {}
+        for x in self._held:
+            if x.key and _address(x.tensor) and self.sources[x.node].name not in self._mutable:
+                listed.setdefault(x.tensor.untyped_storage().data_ptr(), []).append(x)
         for x in self._held:
             source = self.sources[x.node]
             if x.tensor.layout is not torch.strided:
                 found[x.node] = x.tensor
                 continue
+            bases = () if source.replaceable else listed.get(x.tensor.untyped_storage().data_ptr(), ())
+            if view := next(filter(None, (_view(x.tensor, y.tensor, self.sources[y.node]) for y in bases)), None):
+                found[x.node] = view
+                continue
             if source.numel >= _WORTH_SHARING and source.replaceable and source.name not in self._mutable:
                 # Each layer may have its own copy of a mask. Equal parameters are only waiting for a checkpoint.
-                earlier = first.setdefault((peek(source).name, "" if x.is_buffer else x.name), source)
+                earlier = first.setdefault((peek(source).name, "" if x.is_buffer else x.key), source)
                 source = earlier if earlier != source and identical(earlier, source) else source
             found[x.node] = _without_repeats(source, without_repeats(x.tensor).shape)
         return found
@@ -91,20 +96,54 @@ class StoredTensors:
 def _all_held(methods: Sequence[Captured]) -> Iterator[_Held]:
     for owner in methods:
         for method in (owner, *owner.variants):
-            yield from (_Held(method, owner, node, name, tensor) for node, (name, tensor) in method.stored.items())
+            state = method.source.state_dict if method.source else {}
+            wrapped = (part for name, x in state.items() if is_wrapper(x) for part in unwrapped(name, x))
+            parts = {address: key for key, x in wrapped if isinstance(x, torch.Tensor) and (address := _address(x))}
+            for node, (name, tensor) in method.stored.items():
+                # Under torch.compile, whatever is an input of the graph may be replaced.
+                is_listed = name in state and not name.endswith(ADOPTED) if method.source else node.op == "placeholder"
+                yield _Held(method, owner, node, name, tensor, name if is_listed else parts.get(_address(tensor)))
+
+
+def _address(x: torch.Tensor) -> Hashable | None:
+    return (x.device, x.data_ptr(), x.stride(), x.shape, x.dtype) if x.layout is torch.strided and x.numel() else None
 
 
 def _are_different_models(listed: Sequence[_Held], references: Mapping[Hashable, Reference]) -> bool:
     """Whether two methods mean different tensors by one name. Copies, as from files, show that only by their values."""
-    first: dict[str, _Held] = {}
+    first: dict[str | None, _Held] = {}
     for x in listed:
-        other = first.setdefault(x.name, x)
+        other = first.setdefault(x.key, x)
         if other.owner is not x.owner and other.place != x.place:
-            has_address = x.tensor.layout is torch.strided and x.tensor.numel()
-            are_copies = x.method.is_copy or other.method.is_copy or not has_address
+            are_copies = x.method.is_copy or other.method.is_copy or not _address(x.tensor)
             if not are_copies or references[x.place].digest != references[other.place].digest:
                 return True
     return False
+
+
+def _view(view: torch.Tensor, base: torch.Tensor, source: Source) -> Recipe | None:
+    """An attribute such as `weight.T` is in no state dict, but changes when one is loaded."""
+    start = int(view.storage_offset() - base.storage_offset())
+    stop = start + 1 + sum((extent - 1) * stride for extent, stride in zip(view.shape, view.stride(), strict=True))
+    if view.dtype is not base.dtype or not view.numel() or start < 0 or stop > base.numel() or not _is_dense(base):
+        return None
+    memory, order = source.permute(_memory_order(base)).flatten().slice(0, start, stop), _memory_order(view)
+    if not _is_dense(view):
+        return _strided(memory, view.shape, view.stride())
+    return memory.reshape([view.shape[dim] for dim in order]).permute([order.index(dim) for dim in range(len(order))])
+
+
+def _memory_order(x: torch.Tensor) -> list[int]:
+    return sorted(range(x.dim()), key=lambda dim: -x.stride(dim))
+
+
+def _is_dense(x: torch.Tensor) -> bool:
+    return x.permute(_memory_order(x)).is_contiguous()
+
+
+@step(Reads.WHOLE)
+def _strided(memory: torch.Tensor, shape: Sequence[int], strides: Sequence[int]) -> torch.Tensor:
+    return memory.contiguous().as_strided(shape, strides)
 
 
 def _without_repeats(source: Source, shape: Sequence[int]) -> Recipe:

@@ -6,7 +6,7 @@ import json
 import os
 import warnings
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from pumice.plan.spool import Spool, mapped
 from pumice.runtime.handover import Keys
 from pumice.runtime.tensors import DeviceTensor
 from pumice.weights.references import Reference, in_bytes, in_memory, preserved
+from pumice.weights.subclasses import scheme_of, unwrapped
 
 _OPTIONAL = "num_batches_tracked"  # Many checkpoints lack it, and PyTorch lets them.
 _IGNORED = "_extra_state"  # It is not a tensor of the model.
@@ -37,10 +38,11 @@ class Checkpoint:
     names: Mapping[str, str]  # The source for each key of the model's state dict, in its order. Tied keys have one.
     uses: Mapping[str, Mapping[str, str]]  # For each method, the source for each of its own names.
     mutable: frozenset[str]  # The sources that running the model in PyTorch changes.
+    schemes: Mapping[str, object]  # For each key whose tensor wraps others.
 
     def match(self, state: Any, *, strict: bool) -> tuple[dict[str, Reference], Keys]:
         """What a state dict has for each source that it names."""
-        entries = _entries(state)
+        entries = dict(self._unwrapped(_entries(state)))
         given = {name: _reference(name, entries[name], self.references[x]) for name, x in self._known(entries)}
         sources = {self.names[name]: name for name in given}  # As in PyTorch, the last of several tied keys wins.
         keys = Keys(
@@ -63,6 +65,15 @@ class Checkpoint:
         for reference in held.values():
             _ = reference.digest
         return replace(self, references={**self.references, **held})
+
+    def _unwrapped(self, state: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+        for name, value in state.items():
+            if name not in self.schemes:
+                yield name, value
+            elif scheme_of(value) == self.schemes[name]:
+                yield from unwrapped(name, value)
+            else:
+                raise InputError(f"{name} is not quantized as the model's was. Quantize it alike, or compile it.")
 
     def _known(self, entries: Mapping[str, Any]) -> list[tuple[str, str]]:
         return [(name, source) for name, source in self.names.items() if name in entries]
