@@ -49,3 +49,29 @@ def test_sizes_that_fit_stay_in_32_bits():
 
     program = check(model, torch.rand(4, 6), dynamic_shapes=({0: Dim("n", max=999), 1: Dim("m", max=999)},))
     assert not any(Feature.INT64 in kernel.features for kernel in program.plan.kernels)
+
+
+def test_sizes_beside_float64_have_its_precision():
+    def model(x):
+        n = x.shape[0]
+        return x / n**0.5, x * (1 / n), x * (n**3 + 1)
+
+    calls = [(torch.rand(n, dtype=torch.float64),) for n in (4, 3001)]
+    check(model, *calls[0], more_inputs=calls[1:], dynamic_shapes=({0: Dim.AUTO},), rtol=1e-15, atol=0)
+
+
+def test_integer_arguments_may_be_negative_under_torch_compile():
+    def model(x, k):
+        return x * k, x.long() + k, x < k, (x.long() + 3) // k
+
+    compiled, x = torch.compile(model, backend="pumice", dynamic=True), torch.rand(5) * 9
+    for k in (3, -4, 2**40 + 1, -(2**45), -(2**31)):
+        torch.testing.assert_close(compiled(x, k), model(x, k))
+
+
+def test_integer_arguments_far_outside_a_tensor():
+    def model(x, k):
+        return x.tril(k), x.triu(-k), x.roll(k, 1), x.tril(2**31 - 1)
+
+    x = torch.rand(4, 7)
+    check(model, x, 3, more_inputs=[(x, 2**31 - 1), (x, 2**40 + 1)], dynamic_shapes=(None, Dim.DYNAMIC))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from pumice.ir import ops
 from pumice.ir.index import Index
-from pumice.ir.ranges import clamp, known_le
+from pumice.ir.ranges import clamp, interval, known_le
 from pumice.ir.scalar import Scalar
 from pumice.lowering.builder import current, require, result, settle
 from pumice.lowering.registry import aten, lowers, prims
@@ -108,19 +108,31 @@ def roll(x: Value, shifts: Sequence[Index], dims: Sequence[int]) -> Value:
 
     def source(at: Position) -> Position:
         for shift, dim in zip(shifts, dims, strict=True):
-            at = replaced(at, normalize_dim(dim, x.rank), (at[dim] - shift) % x.shape[dim])
+            near = shift if _is_modest(shift) else shift % x.shape[dim]
+            at = replaced(at, normalize_dim(dim, x.rank), (at[dim] - near) % x.shape[dim])
         return at
 
     return x.reindex(x.shape, source)
 
 
+def _is_modest(number: Index) -> bool:
+    """Whether it can be added to a position in 32 bits. Otherwise the host first brings it into the tensor's range."""
+    return max(map(abs, interval(number))) < 1 << 24
+
+
+def _diagonal_within(x: Value, offset: Index) -> Index:
+    return offset if _is_modest(offset) else clamp(offset, -x.shape[-2], x.shape[-1])
+
+
 @lowers(aten.tril.default, linear=True)
 def tril(x: Value, offset: Index) -> Value:
+    offset = _diagonal_within(x, offset)
     return Value(x.shape, x.dtype, lambda at: ops.where(ops.less(at[-2] + offset, at[-1]), 0, x[at]))
 
 
 @lowers(aten.triu.default, linear=True)
 def triu(x: Value, offset: Index) -> Value:
+    offset = _diagonal_within(x, offset)
     return Value(x.shape, x.dtype, lambda at: ops.where(ops.less(at[-1], at[-2] + offset), 0, x[at]))
 
 
