@@ -64,14 +64,11 @@ def compile(
         device: An index or part of a name. By default PUMICE_DEVICE, or else the best one.
     """
     try:
-        from pumice.compiler import build_captured, capture_methods
+        from pumice.compiler import build_captured, capture_source, exported_sources
     except ModuleNotFoundError as error:
         raise LoweringError(f"compiling needs the package {error.name}: install it with pip.") from error
     from pumice import progress
     from pumice.diagnostics.verify import Verifier
-    from pumice.frontend.capture import Captured
-    from pumice.frontend.export import traces
-    from pumice.frontend.origins import check_choices
     from pumice.options import Options
     from pumice.runtime import Program
 
@@ -88,14 +85,10 @@ def compile(
         device=device,
     )
     with progress.task("Compiling"):
-        if isinstance(source, Captured):  # From the torch.compile backend.
-            check_choices([source.module], options)
-            return Program(build_captured([source], options).bundle, device)
-        traced = traces(source, example_inputs, dynamic_shapes)
-        check_choices((trace.program for trace in traced.values()), options)
-        methods = capture_methods(traced, options)
+        methods = capture_source(source, example_inputs, options)
         binding = build_captured(methods, options)
-    sources = {each.name: each.source for method in methods for each in (method, *method.variants) if each.source}
+    if not (sources := exported_sources(methods)):  # Under torch.compile, which keeps the model itself.
+        return Program(binding.bundle, device)
     return Program(binding.bundle, device, Verifier(sources, options), lazy=targets is not None, source=binding.source)
 
 

@@ -9,22 +9,22 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils import _pytree as pytree
+from torch.export import ExportedProgram
 
 from pumice import progress, tuning
 from pumice.assembly.overflows import Blame
 from pumice.assembly.plans import OptimisedMethod, PlanBuilder
 from pumice.assembly.variants import with_strides
+from pumice.compilations import compiled_once
 from pumice.debug import Dump
 from pumice.errors import FileFormatError, LoweringError, PumiceWarning
 from pumice.frontend import prequantized
 from pumice.frontend.capture import Captured
 from pumice.frontend.export import traces
 from pumice.frontend.folding import share_repeats
-from pumice.frontend.origins import names_operator
+from pumice.frontend.origins import check_choices, names_operator
 from pumice.frontend.quantizer import quantize_layers
 from pumice.frontend.stored import StoredTensors
-from pumice.frontend.tracing import Trace
 from pumice.frontend.variants import capture_with_variants
 from pumice.ir.graph import Check, Graph, Tensor
 from pumice.ir.printing import show_graph
@@ -53,15 +53,26 @@ from pumice.weights.sources import first_binding
 
 
 def build(source: object, example_inputs: Any, options: Options) -> Bundle:
-    # Once exported, a source carries its own shapes.
-    shapes = None if isinstance(source, Mapping) else options.dynamic_shapes
-    return build_captured(capture_methods(traces(source, example_inputs, shapes), options), options).bundle
+    if isinstance(source, Mapping):  # Once exported, a source carries its own shapes.
+        options = replace(options, dynamic_shapes=None)
+    return build_captured(capture_source(source, example_inputs, options, checked=False), options).bundle
 
 
-def capture_methods(sources: Mapping[str, Trace], options: Options) -> list[Captured]:
+def capture_source(source: object, example_inputs: Any, options: Options, *, checked: bool = True) -> list[Captured]:
+    """Exports a model, or reads it, and gives its methods. `checked` holds the names in the options against it."""
+    if isinstance(source, Captured):  # From the torch.compile backend.
+        check_choices([source.module], options)
+        return [source]
+    traced = traces(source, example_inputs, options.dynamic_shapes)
+    if checked:
+        check_choices((trace.program for trace in traced.values()), options)
     table = decompositions(options)
-    two = any(getattr(dim, "min", None) == 2 for dim in pytree.tree_leaves(options.dynamic_shapes))
-    return [capture_with_variants(name, trace, table, at_least_two=two) for name, trace in sources.items()]
+    return [capture_with_variants(name, trace, table) for name, trace in traced.items()]
+
+
+def exported_sources(methods: Sequence[Captured]) -> dict[str, ExportedProgram]:
+    """What each method and variant was made from, by its name."""
+    return {each.name: each.source for method in methods for each in (method, *method.variants) if each.source}
 
 
 def build_captured(methods: Sequence[Captured], options: Options) -> Binding:
@@ -85,11 +96,16 @@ def _compile(
     evaluator: Evaluator,
 ) -> Compiled:
     """It sees the weights only through the questions that it asks."""
-    with asking(evaluator) as assumptions:
-        compilation = _Compilation(methods, stored.constants(), states, options)
+
+    def afresh() -> Compiled:
+        compilation = _Compilation(methods, constants, states, options)
         plans = tuple(map(compilation.plan, _targets(options)))
-    _check(plans, compilation.kernels | {key: evaluator.stream(x) for key, x in compilation.recipes.items()})
-    return Compiled(plans, compilation.kernels, compilation.recipes, tuple(assumptions), tuple(compilation.places))
+        _check(plans, compilation.kernels | {key: evaluator.stream(x) for key, x in compilation.recipes.items()})
+        return Compiled(plans, compilation.kernels, compilation.recipes, tuple(assumptions), tuple(compilation.places))
+
+    with asking(evaluator) as assumptions:
+        constants = stored.constants()
+        return compiled_once(afresh, methods, constants, states, options, evaluator)
 
 
 def _check(plans: Sequence[Plan], blobs: Mapping[str, Blob | Streamed]) -> None:
@@ -170,7 +186,7 @@ class _Compilation:
         nodes = [node for segment in segments for node in segment.nodes if not isinstance(node, Check)]
         choices = dict(zip(nodes, tuning.choose(nodes, target, self._options), strict=True))
         builder = PlanBuilder(target, choices, self._dump, self._options.storage)
-        plan = builder.plan(optimised, self._options.precision, list(dict.fromkeys(notes)))
+        plan = builder.plan(optimised, self._options.precision or "fp32", list(dict.fromkeys(notes)))
         self.kernels |= builder.blobs
         self.recipes |= builder.recipes
         self.places.append(builder.state.states)

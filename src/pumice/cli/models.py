@@ -32,14 +32,11 @@ def bundle_of(path: Path, device: str | None, options: Mapping[str, Any]) -> Bun
         return bundle
     require_torch(f"Compiling {path}")
     with progress.task("Compiling"):
-        from pumice.compiler import build
-        from pumice.frontend.export import exported_programs
-        from pumice.frontend.origins import check_choices
+        from pumice.compiler import build_captured, capture_source
         from pumice.options import Options
 
-        methods, chosen = exported_programs(path, None, None), Options(device=device, **options)
-        check_choices(methods.values(), chosen)
-        return build(methods, None, chosen)
+        chosen = Options(device=device, **options)
+        return build_captured(capture_source(path, None, chosen), chosen).bundle
 
 
 def method_of(plan: Plan, name: str | None) -> Method:

@@ -174,17 +174,17 @@ def verify(
             f"{source} holds no PyTorch model to compare with. Run `pumice verify MODEL.pt2 --program {source}`."
         )
     require_torch("Verifying")
-    from pumice.compiler import build
+    from pumice.compiler import build_captured, capture_source, exported_sources
     from pumice.diagnostics.verify import Verifier
-    from pumice.frontend.export import exported_programs
     from pumice.options import Options
 
     options = Options(
         device=device,
         **p.given(precision=precision, quantize=quantize, tune=tune, storage=storage, keep_fp32=keep_fp32),
     )
-    methods = exported_programs(source, None, None)
-    program = Program(read_bundle(saved) if saved else build(methods, None, options), device)
+    captured = capture_source(source, None, options)
+    methods = exported_sources(captured)
+    program = Program(read_bundle(saved) if saved else build_captured(captured, options).bundle, device)
     chosen = method_of(program.plan, method)
     if chosen.name not in methods:
         raise InputError(f"{source} has no method {chosen.name!r}, so {saved} was not compiled from it.")

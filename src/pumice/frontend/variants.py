@@ -39,9 +39,7 @@ _MOST_TRACES = 12  # For one method. Sizes that would need more are refused.
 _VIEWS_OF_ALL = (aten.alias.default, aten.contiguous.default, aten.slice.Tensor, aten.expand.default)
 
 
-def capture_with_variants(
-    name: str, trace: Trace, decompositions: Mapping[Any, Callable[..., Any]], **_: bool
-) -> Captured:
+def capture_with_variants(name: str, trace: Trace, decompositions: Mapping[Any, Callable[..., Any]]) -> Captured:
     return _Method(name, trace, decompositions).captured()
 
 
