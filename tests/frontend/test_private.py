@@ -33,6 +33,16 @@ def replaces_tensors():
     return program.module()(torch.ones(1)).item() == 4
 
 
+def takes_a_graph():
+    relu, tanh = (torch.export.export(x, (torch.ones(1),)) for x in (torch.nn.ReLU(), torch.nn.Tanh()))
+    program = private.with_graph(relu, tanh.graph, tanh.graph_signature.output_specs, {"n": 1})
+    return (program.graph, program.graph_signature, program.range_constraints) == (
+        tanh.graph,
+        tanh.graph_signature,
+        {"n": 1},
+    )
+
+
 # What shows that each of the module's functions works.
 PROBES = {
     "schema": lambda: private.schema(aten.add_.Tensor).is_mutable,
@@ -41,6 +51,8 @@ PROBES = {
     "base": lambda: private.base((x := torch.zeros(2))[1:]) is x,
     "is_erased": lambda: not private.is_erased(torch.fx.Graph().placeholder("x")),
     "replace_tensors": replaces_tensors,
+    "memory": lambda: private.memory(x := torch.zeros(2)) == private.memory(x[1:]) != private.memory(x + 1),
+    "with_graph": takes_a_graph,
     "in_dual_level": lambda: not private.in_dual_level(),
     "is_static": lambda: seen_by_dynamo(lambda _, x: private.is_static(x)) == (True, False),
     "is_of_module": lambda: seen_by_dynamo(lambda node, _: private.is_of_module(node)) == (True, False),

@@ -3,7 +3,7 @@
 import operator
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from pumice.errors import LoweringError
 from pumice.frontend.effects import drop_effect_tokens
+from pumice.frontend.expansions import expanded
 from pumice.frontend.operators import aten
 from pumice.frontend.predictions import corrected_predictions
 from pumice.frontend.recurrent import layers_kept_whole
@@ -125,6 +126,8 @@ def functional(program: ExportedProgram, decompositions: Mapping[Any, Callable[.
         try:
             with warnings.catch_warnings(), layers_kept_whole(), corrected_predictions():
                 warnings.simplefilter("ignore", FutureWarning)  # PyTorch's, about its own internals.
+                with suppress(Exception):  # PyTorch's own way then serves, or says what is wrong.
+                    return expanded(program, table)
                 decomposed: ExportedProgram = program.run_decompositions(table)
                 return decomposed
         except Exception as error:

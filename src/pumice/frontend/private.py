@@ -3,6 +3,8 @@
 A name is looked up when it is first wanted, so a release that drops one breaks only what needs it, and says which.
 """
 
+import copy
+import dataclasses
 import pkgutil
 from collections.abc import Mapping
 from typing import Any
@@ -16,7 +18,10 @@ NAMES = {
     "DispatchKey": "torch._C:DispatchKey",
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
     "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
+    "FunctionalTensor": "torch._subclasses.functional_tensor:FunctionalTensor",
+    "FunctionalTensorMode": "torch._subclasses.functional_tensor:FunctionalTensorMode",
     "HigherOrderOperator": "torch._ops:HigherOrderOperator",
+    "LazyGraphModule": "torch.fx._lazy_graph_module:_LazyGraphModule",
     "Mod": "torch.utils._sympy.functions:Mod",
     "OpOverload": "torch._ops:OpOverload",
     "OpOverloadPacket": "torch._ops:OpOverloadPacket",
@@ -36,18 +41,21 @@ NAMES = {
     "dynamo_config": "torch._dynamo:config",
     "enter_autocast": "torch.amp.autocast_mode:_enter_autocast",
     "exit_autocast": "torch.amp.autocast_mode:_exit_autocast",
+    "exporting": "torch._export.utils:_compiling_state_context",
     "fake_implementations": "torch._subclasses.fake_impls:op_implementations_dict",
     "functorch_config": "torch._functorch.config",
     "get_decompositions": "torch._decomp:get_decompositions",
     "graph_break_errors": "torch._dynamo.exc:exceptions_allowed_to_be_fallback",
     "graph_compile": "torch._functorch._aot_autograd.graph_compile",
     "has_kernel": "torch._C:_dispatch_has_kernel",
+    "ignore_backends": "torch.export._trace:_ignore_backend_decomps",
     "is_fake": "torch._subclasses.fake_tensor:is_fake",
     "is_wrapper": "torch.utils._python_dispatch:is_traceable_wrapper_subclass",
     "make_boxed_func": "torch._functorch.aot_autograd:make_boxed_func",
     "map_with_shapes": "torch.export.dynamic_shapes:_tree_map_with_path",
     "neg_view": "torch:_neg_view",
     "override_composites": "torch.export.exported_program:_override_composite_implicit_decomp",
+    "python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
     "set_grad_enabled": "torch._C:_set_grad_enabled",
     "split_decompositions": "torch.export.exported_program:_split_decomp_table_to_cia_and_python_decomp",
     "sympy_interp": "torch.utils._sympy.interp:sympy_interp",
@@ -100,6 +108,22 @@ def replace_tensors(program: torch.export.ExportedProgram, tensors: Mapping[str,
     """Gives a program other parameters, buffers or constants, by name."""
     program._state_dict = {name: tensors.get(name, x) for name, x in program.state_dict.items()}
     program._constants = {name: tensors.get(name, x) for name, x in program.constants.items()}
+
+
+def with_graph(
+    program: torch.export.ExportedProgram, graph: torch.fx.Graph, outputs: list[Any], ranges: dict[Any, Any]
+) -> torch.export.ExportedProgram:
+    """A program with the same placeholders. It is not verified, and no Python is written for it until it is run."""
+    other = copy.copy(program)
+    other._graph_module = __getattr__("LazyGraphModule")(torch.nn.Module(), graph)
+    other._graph_signature = dataclasses.replace(program.graph_signature, output_specs=outputs)
+    other._range_constraints = ranges
+    return other
+
+
+def memory(tensor: torch.Tensor) -> int:
+    """A number that tensors have in common if they share a storage, even one that holds nothing."""
+    return int(torch._C._storage_id(tensor))  # type: ignore[attr-defined]
 
 
 def in_dual_level() -> bool:

@@ -22,7 +22,7 @@ _READ_STRIDES = {"as_strided", "as_strided_", "as_strided_copy", "as_strided_sca
 _OWN_LAYOUT = {"contiguous", "linear", "matmul", "mm", "addmm", "bmm", "embedding", "sym_size"}
 _TYPICAL = 8  # For a size that depends on data.
 _COUNTED = 1 << 22
-_WRAPPERS = {"wrap_with_set_grad_enabled", "wrap_with_autocast"}
+WRAPPERS = {"wrap_with_set_grad_enabled", "wrap_with_autocast"}
 
 
 class Writes:
@@ -36,7 +36,7 @@ class Writes:
         returned: dict[fx.Node, Any] = {}
         for node in module.graph.nodes:
             self._position[node] = len(self._position)
-            if getattr(node.target, "__name__", "") in _WRAPPERS:
+            if getattr(node.target, "__name__", "") in WRAPPERS:
                 body = module.get_submodule(next(x.target for x in node.all_input_nodes if x.op == "get_attr"))
                 assert isinstance(body, fx.GraphModule)
                 pairs = zip(body.graph.find_nodes(op="placeholder")[::-1], node.args[::-1], strict=False)
@@ -72,6 +72,12 @@ class Writes:
     def written(self) -> set[str]:
         """The names of the placeholders that are written to."""
         return {root.name for _, tensor in self._writes if (root := self._root(tensor)).op == "placeholder"}
+
+    @property
+    def mutable(self) -> set[fx.Node]:
+        """Each write, and every node that may share memory with what is written."""
+        roots = {self._root(tensor) for _, tensor in self._writes}
+        return {node for node in self._position if self._root(node) in roots} | {node for node, _ in self._writes}
 
     def strides_that_matter(self) -> set[str]:
         """The names of the placeholders whose strides can change what the graph does."""
