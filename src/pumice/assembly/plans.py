@@ -15,6 +15,7 @@ from pumice.assembly.variants import either, host_pattern, host_tensors
 from pumice.assembly.windows import Windows
 from pumice.debug import Dump
 from pumice.errors import LoweringError
+from pumice.ir.forms import OncePerForm
 from pumice.ir.graph import Check, Condition, Graph, HostCall, Node, Role, Signature, Tensor
 from pumice.ir.index import INT32_MAX, Symbol
 from pumice.ir.ranges import interval, known_le
@@ -66,6 +67,7 @@ class PlanBuilder:
         self._images = WeightImages(self.recipes)
         self._textures = storage == "texture"
         self._kernels: dict[str, tuple[int, Launch]] = {}
+        self._launch = OncePerForm(lambda node, choice: generate(node, target, choice))
 
     def plan(self, methods: Sequence[OptimisedMethod], precision: str, notes: Sequence[str]) -> model.Plan:
         blame = Blame.together([method.blame for method in methods])
@@ -199,7 +201,7 @@ class PlanBuilder:
             return generate_check(placed, self._target, check)
         # A node that was cut to fit the bindings is new, and takes its default.
         choice = self._choices[node] if node in self._choices else next(candidates(node, self._target))
-        return generate(placed, self._target, choice)
+        return self._launch(placed, choice)
 
     def _texels(self, graph: Graph) -> dict[Tensor, int]:
         """Only a kernel's generator knows how wide its stores come out, so each is first generated for buffers."""

@@ -2,7 +2,9 @@
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import NamedTuple
 
 from pumice.ir import ops
@@ -13,6 +15,8 @@ from pumice.plan.dtypes import DType
 
 LARGEST_LEVEL = 255
 """Of a quantized weight, less its zero point."""
+
+_noted: ContextVar[dict[Scalar, bool] | None] = ContextVar("noted", default=None)
 
 
 class Bounds(NamedTuple):
@@ -48,12 +52,29 @@ def bounds(value: Scalar, loaded: Callable[[Tensor], Bounds] = lambda _: ANY) ->
     return found
 
 
-def may_overflow(value: Scalar) -> bool:
-    """Whether only a run can tell that it fits a half."""
+def may_overflow(value: Scalar, instead: Mapping[Tensor, Tensor] | None = None) -> bool:
+    """Whether only a run can tell that it fits a half, perhaps with some other tensors `instead` of its own."""
     if isinstance(value, Apply) and value.op == "narrow":
         (value,) = value.arguments
     # Most operands are plain halves, whose constants need not be read through.
-    return not (bounds(value)[value].fits_half or bounds(value, _of_contents)[value].fits_half)
+    if bounds(value)[value].fits_half:
+        return False
+    found = bounds(value, lambda tensor: _of_contents((instead or {}).get(tensor, tensor)))
+    noted = _noted.get()
+    if noted is not None and any(isinstance(x, Load) and x.tensor.role is Role.CONSTANT for x in found):
+        noted[value] = not found[value].fits_half
+    return not found[value].fits_half
+
+
+@contextmanager
+def noting_contents() -> Iterator[Mapping[Scalar, bool]]:
+    """Collects the answers of `may_overflow` that rest on what constants hold. A kernel knows nothing else of that."""
+    noted: dict[Scalar, bool] = {}
+    token = _noted.set(noted)
+    try:
+        yield noted
+    finally:
+        _noted.reset(token)
 
 
 def _of_contents(tensor: Tensor) -> Bounds:

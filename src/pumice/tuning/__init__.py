@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 
+from pumice.ir.forms import OncePerForm
 from pumice.ir.graph import Node
 from pumice.kernels.generate import candidates
 from pumice.options import Options
@@ -13,4 +14,4 @@ def choose(nodes: Sequence[Node], target: Target, options: Options) -> list[Hash
         from pumice.tuning.search import tuned  # Only tuning needs a live device.
 
         return tuned(nodes, target, options.device)
-    return [next(iter(candidates(node, target))) for node in nodes]
+    return list(map(OncePerForm(lambda node: next(candidates(node, target))), nodes))
