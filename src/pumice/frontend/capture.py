@@ -65,7 +65,7 @@ def capture(name: str, source: ExportedProgram, program: ExportedProgram, like: 
             data = (
                 program.state_dict[spec.target] if spec.target in program.state_dict else program.constants[spec.target]
             )
-            stored[nodes[spec.arg.name]] = (spec.target, _on_host(spec.target, data))
+            stored[nodes[spec.arg.name]] = (spec.target, _held(spec.target, data))
         elif spec.kind is InputKind.USER_INPUT:
             leaves.append(spec.arg)
         elif spec.kind is not InputKind.TOKEN:
@@ -185,11 +185,11 @@ def _holds_copies(program: ExportedProgram) -> bool:
     return is_from_file or any(not x.is_cpu for x in program.buffers())
 
 
-def _on_host(name: str, data: Any) -> torch.Tensor:
+def _held(name: str, data: Any) -> torch.Tensor:
     if data.is_meta:
         raise LoweringError(f"{name} is on the meta device and has no values. Load the model's weights first.")
-    on_host: torch.Tensor = data.detach().cpu()
-    return on_host
+    held: torch.Tensor = data.detach()
+    return held if isinstance(data, torch.nn.Parameter) else held.cpu()  # Weights are fetched a piece at a time.
 
 
 def _parameter_names(program: ExportedProgram) -> list[str]:
