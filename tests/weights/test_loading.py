@@ -63,7 +63,12 @@ def saved(program, path):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"precision": "fp16"}, {"quantize": "int8"}, {"quantize": "int4"}, {"storage": "texture"}],
+    [
+        {},
+        {"precision": "fp16"},
+        {"quantize": "int4"},
+        *(pytest.param(x, marks=pytest.mark.slow) for x in ({"quantize": "int8"}, {"storage": "texture"})),
+    ],
     ids=str,
 )
 def test_other_weights_need_no_compilation_and_give_what_one_would(options, compilations, tmp_path):

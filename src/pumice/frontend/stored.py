@@ -134,7 +134,7 @@ def _view(view: torch.Tensor, base: torch.Tensor, source: Source) -> Recipe | No
 
 
 def _memory_order(x: torch.Tensor) -> list[int]:
-    return sorted(range(x.dim()), key=lambda dim: -x.stride(dim))
+    return sorted(range(x.dim()), key=lambda dim: -x.stride()[dim])
 
 
 def _is_dense(x: torch.Tensor) -> bool:

@@ -40,7 +40,7 @@ _VIEWS: dict[str, Callable[..., Recipe]] = {
 
 def reads_storage(op: Any) -> bool:
     """A recipe gives elements, and not a layout."""
-    return op.overloadpacket.__name__.startswith(("as_strided", "_reshape_alias"))
+    return str(op.overloadpacket.__name__).startswith(("as_strided", "_reshape_alias"))
 
 
 def recipe_for(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], example: Any, where: str) -> Any:
@@ -54,9 +54,9 @@ def recipe_for(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], example:
 
     def step(like: torch.Tensor, output: int | None = None) -> Recipe:
         reads = _reads(op, name, given)
-        operands = map_recipes(_packed if name.startswith("view") else lambda x: x, (args, [*kwargs.items()]))
+        operands, settings = map_recipes(_packed if name.startswith("view") else lambda x: x, (args, [*kwargs.items()]))
         costly = reads is Reads.ROWS  # Its result is small, and may be read for each piece of a large one.
-        return Step(tuple(like.shape), like.dtype, str(op), reads, *operands, output, costly, where=where)
+        return Step(tuple(like.shape), like.dtype, str(op), reads, operands, settings, output, costly, where=where)
 
     if isinstance(example, torch.Tensor):
         return _simple(name, given, tuple(example.shape), example.dtype) or step(example)
