@@ -172,6 +172,11 @@ def typical(size: Index) -> int:
     return size if isinstance(size, int) else max(hint(size), min(interval(size)[1], 128))
 
 
+def at_typical_sizes(size: Index) -> int:
+    """The value where each dynamic size is `typical`. Unlike that, it keeps products, so counts can be compared."""
+    return size if isinstance(size, int) else evaluate(size, {x: typical(x) for x in size.symbols})
+
+
 def step(index: Index, var: Var) -> int:
     """About how far an index moves when `var` goes up by one. For heuristics only."""
     return abs(evaluate(index, {var: 1}) - evaluate(index, {}))

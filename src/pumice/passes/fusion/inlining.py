@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from pumice.ir.graph import Attention, Check, Graph, Loops, Node, Role, Tensor
-from pumice.ir.index import Index, Var, free
-from pumice.ir.ranges import evaluate, typical
+from pumice.ir.index import Var, free
+from pumice.ir.ranges import at_typical_sizes
 from pumice.ir.rewrite import Rewriter
 from pumice.ir.scalar import Apply, Fold, Load, Reduce, Scalar, loads, walk
 from pumice.passes.fusion.legality import Fuser, Outline
@@ -168,7 +168,7 @@ def _worth_inlining(definition: _Definition, uses: list[_Use], target: Target) -
         return True
     if not definition.variable_loads and not looping and node.reads:  # A packed weight, which is meant to stay packed.
         return True
-    size, spare = _planned(tensor.numel), target.core.dispatch_work * target.cores
+    size, spare = at_typical_sizes(tensor.numel), target.core.dispatch_work * target.cores
     if all(use.in_lone_query for use in uses) and not looping and len(uses) <= _MOST_USES:
         return True  # A step's rotary embedding, which would otherwise need a dispatch, or its products thrice over.
     if any(use.operand for use in uses):
@@ -201,7 +201,7 @@ def _worth_inlining(definition: _Definition, uses: list[_Use], target: Target) -
 
 def _fits_as_row(definition: _Definition, uses: list[_Use], target: Target) -> bool:
     """Whether a reduction's result can be worked out by the team of threads that goes on to use it."""
-    kernel, size = uses[0].kernel, _planned(definition.node.stores[0].tensor.numel)
+    kernel, size = uses[0].kernel, at_typical_sizes(definition.node.stores[0].tensor.numel)
     if not isinstance(kernel.node, Loops) or len(uses) > _MOST_USES or any(use.loops for use in uses):
         return False
     axes = kernel.rows.union(*(use.load.free for use in uses))
@@ -212,17 +212,12 @@ def _fits_as_row(definition: _Definition, uses: list[_Use], target: Target) -> b
     return repeated <= target.core.dispatch_work * target.cores // 4
 
 
-def _planned(size: Index) -> int:
-    """The value where each dynamic size is typical. Counts are compared here, so a product's must be the product."""
-    return size if isinstance(size, int) else evaluate(size, {x: typical(x) for x in size.symbols})
-
-
 def _length(loop: Reduce | Fold) -> int:
-    return _planned(loop.var.extent)
+    return at_typical_sizes(loop.var.extent)
 
 
 def _count(variables: Iterable[object]) -> int:
     count = 1
     for var in variables:
-        count *= _planned(var.extent) if isinstance(var, Var) else 1
+        count *= at_typical_sizes(var.extent) if isinstance(var, Var) else 1
     return count
