@@ -67,7 +67,7 @@ def compile(
         from pumice.compiler import build_captured, capture_source, exported_sources
     except ModuleNotFoundError as error:
         raise LoweringError(f"compiling needs the package {error.name}: install it with pip.") from error
-    from pumice import progress
+    from pumice import collecting, progress
     from pumice.diagnostics.verify import Verifier
     from pumice.options import Options
     from pumice.runtime import Program
@@ -84,7 +84,7 @@ def compile(
         tune=tune,
         device=device,
     )
-    with progress.task("Compiling"):
+    with progress.task("Compiling"), collecting.seldom():
         methods = capture_source(source, example_inputs, options)
         binding = build_captured(methods, options)
     if not (sources := exported_sources(methods)):  # Under torch.compile, which keeps the model itself.
