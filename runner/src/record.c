@@ -337,7 +337,7 @@ static double work_of(const recorder *r, const dispatch *step)
         return amount(r, &step->work);
     /* Format 1's flops leave out memory. Outside its two templates, each flop comes with a load. */
     const char *name = r->p->plan->kernels.at[step->kernel].name;
-    double work = amount(r, &step->flops) * (strcmp(name, "matmul") && strcmp(name, "attention") ? 16 : 1);
+    double work = amount(r, &step->flops) * (strcmp(name, "matmul") && strncmp(name, "attention", 9) ? 16 : 1);
     FOR (const window, each, step->windows)
         work += 4 * amount(r, &each->size);
     return work;

@@ -54,6 +54,12 @@ class Courier:
                     with self._lock:
                         self._stream.copy((staged, destination.part(start, staged.size)))
 
+    def copy(self, pairs: Sequence[tuple[Range, Range]]) -> None:
+        """From each source on the device to its destination."""
+        if pairs:
+            with self._lock:
+                self._stream.once(lambda commands: [commands.copy(*pair) for pair in pairs])
+
     def write_images(self, images: Sequence[Image], blobs: Sequence[Blob | Streamed]) -> None:
         if not images:
             return

@@ -11,16 +11,15 @@ import numpy as np
 
 from pumice.errors import DeviceError, PumiceError
 from pumice.plan.model import STATUS_BYTES, Blob, Block, Kernel, Plan, Space
-from pumice.plan.sizes import evaluate
 from pumice.plan.spool import Spooled
 from pumice.plan.steps import padded
 from pumice.plan.streams import Streamed, gathered
 from pumice.runtime.courier import courier_of
 from pumice.runtime.pool import Pool
+from pumice.runtime.residents import PIECE_BYTES, Weights
 from pumice.runtime.snapshot import Snapshot
 from pumice.runtime.workspace import Layout, Policy, Workspace
 from pumice.vulkan.device import Device
-from pumice.vulkan.images import create_images
 from pumice.vulkan.memory import Buffer, Memory, Range
 from pumice.vulkan.pipelines import Pipeline, build_pipelines
 from pumice.vulkan.stream import Stream
@@ -31,8 +30,6 @@ if TYPE_CHECKING:
 CLOSED = "This program is closed. Load or compile it again."
 RECORDINGS = 128
 """How many sets of sizes keep their command buffers."""
-
-_PIECE_BYTES = 8 << 20
 
 
 def _lasting(blob: Blob | Streamed) -> Blob | Streamed:
@@ -74,14 +71,10 @@ class Engine:
         self.status_words = status.view().view(np.uint32)
         self.status_words[:] = 0
         self.lasting = {
-            Space.WEIGHTS: [self._allocate(block) for block in plan.weights],
             Space.STATE: [self._allocate(block) for block in plan.state],
             Space.STATUS: [status],
         }
-        for block, place in zip(plan.weights, self.lasting[Space.WEIGHTS], strict=True):
-            courier_of(device).write(place, [(each.offset, blobs[each.blob]) for each in block.contents])
-        self.images = create_images(device, [(evaluate(x.size, {}), x.texel) for x in plan.images], writable=False)
-        courier_of(device).write_images(self.images, [blobs[image.blob or ""] for image in plan.images])
+        self.weights = Weights(device, plan, blobs, self)
         # Copies, because the file that these blobs come from may be overwritten before the next reset.
         self._initial = [[(each.offset, _lasting(blobs[each.blob])) for each in block.contents] for block in plan.state]
         self.undo = Snapshot(self.stream, self.lasting[Space.STATE])
@@ -97,11 +90,11 @@ class Engine:
         return Streamed(size, functools.partial(self._pieces, block, offset, size))
 
     def _pieces(self, block: int, offset: int, size: int) -> Iterator[Blob]:
-        for done in range(0, size, _PIECE_BYTES):
+        for done in range(0, size, PIECE_BYTES):
             self.device.ensure_usable()
             with self.lock:
                 self.ensure_open()
-                part = self.lasting[Space.WEIGHTS][block].part(offset + done, min(_PIECE_BYTES, size - done))
+                part = self.weights.around(block, offset).part(offset + done, min(PIECE_BYTES, size - done))
                 piece = courier_of(self.device).read(part)
             yield piece
 
@@ -125,16 +118,16 @@ class Engine:
 
     def reserve(self, layout: Layout) -> None:
         try:
-            self.workspace.reserve(layout, self._forget_recordings)
+            self.workspace.reserve(layout, self.forget_recordings)
         except DeviceError:  # Give back what the failed call took, and what earlier and larger calls left.
-            self._forget_recordings()
+            self.forget_recordings()
             self.workspace.clear()
-            self.workspace.reserve(layout, self._forget_recordings)
+            self.workspace.reserve(layout, self.forget_recordings)
 
     def close(self) -> None:
         with contextlib.nullcontext() if self.device.failure else self.lock:
             self.closed = True
-            self._forget_recordings()
+            self.forget_recordings()
             self.workspace.clear()
             self.status_words = self.status_words[:0].copy()
             for pool in self.pools.values():
@@ -144,14 +137,13 @@ class Engine:
                 for place in places:
                     place.buffer.close()
             self.lasting.clear()
-            while self.images:
-                self.images.pop().close()
             self.stream.close()
             self._pipelines, self._initial = {}, []  # Other programs may share the pipelines.
+        self.weights.release()
 
     def _allocate(self, block: Block) -> Range:
         return Range(Buffer(self.device, padded(block.size), Memory.DEVICE), 0, padded(block.size))
 
-    def _forget_recordings(self) -> None:
+    def forget_recordings(self) -> None:
         while self.recordings:
             self.recordings.popitem()[1].close()

@@ -62,4 +62,6 @@ def launch_of(step: Step, kernel: Kernel, pipeline: Pipeline, whole: Callable[[S
 
 def _guessed_work(step: Step, kernel: Kernel) -> int:
     """For format 1, whose flops leave out memory. Outside its two templates, each flop comes with a load."""
-    return step.flops * (1 if kernel.name in ("matmul", "attention") else 16) + 4 * sum(x.size for x in step.spans)
+    return step.flops * (1 if kernel.name.startswith(("matmul", "attention")) else 16) + 4 * sum(
+        x.size for x in step.spans
+    )

@@ -71,7 +71,7 @@ class Recording:
         images = [layout.image(evaluate(image.size, sizes), image.texel) for image in segment.images]
         engine.reserve(layout)
         ranges: dict[Space, Sequence[Range | Image]] = {
-            Space.WEIGHT_IMAGE: engine.images,
+            Space.WEIGHT_IMAGE: engine.weights.images,
             Space.IMAGE: [self._workspace.images[slot] for slot in images],
             **engine.lasting,
             Space.ARENA: [self._workspace[place] for place in arenas],
@@ -80,6 +80,8 @@ class Recording:
         }
 
         def whole(span: Span) -> Range | Image:
+            if span.space is Space.WEIGHTS:
+                return engine.weights.around(span.buffer, span.offset if span.size else 0)
             return ranges[span.space][span.buffer]
 
         self.launches = [launch_of(step, *engine.kernel(step.dispatch.kernel), whole) for step in self.steps]
