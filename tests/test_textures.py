@@ -52,6 +52,7 @@ def test_images_grow_with_dynamic_sizes_and_are_saved_shown_and_freed(tmp_path, 
     with pytest.raises(SystemExit, match="^0$"):
         main(["inspect", str(tmp_path / "m.pumice")])
     assert capsys.readouterr().out.count("in images") == 2
+    pumice.load(tmp_path / "m.pumice").close()  # The device keeps a buffer for uploading.
     before = program.device.live_objects()
     with pumice.load(tmp_path / "m.pumice") as loaded:
         assert_matches(loaded(*inputs[1]), model(*inputs[1]).detach())
