@@ -26,11 +26,13 @@ if(NOT VULKAN_INCLUDE_DIR)
   message(FATAL_ERROR "Vulkan's headers are missing. Install libvulkan-dev or vulkan-headers, or set VULKAN_SDK.")
 endif()
 
+# Each file calls only those before it.
 add_library(pumice STATIC
-  src/base.c src/json.c src/sizes.c src/file.c src/plan.c src/method.c
-  src/adapter.c src/needs.c src/device.c src/memory.c src/pipelines.c src/record.c src/program.c src/call.c)
+  os/posix.c src/base.c src/json.c src/sizes.c src/parts.c src/method.c src/plan.c src/file.c
+  src/instance.c src/adapter.c src/needs.c src/device.c src/memory.c src/pipelines.c
+  src/record.c src/program.c src/call.c)
 set_target_properties(pumice PROPERTIES POSITION_INDEPENDENT_CODE ON)
-target_include_directories(pumice PUBLIC include)
+target_include_directories(pumice PUBLIC include PRIVATE os)
 target_compile_options(pumice PRIVATE "SHELL:-idirafter \"${VULKAN_INCLUDE_DIR}\"") # A cross compiler's own come first.
 target_link_libraries(pumice PUBLIC ${CMAKE_DL_LIBS})
 

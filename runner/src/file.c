@@ -38,8 +38,6 @@ static bool check_identity(const uint8_t *data, size_t size, pumice_error *error
     return version >= 1 || DAMAGED(error, "its format version is unknown.");
 }
 
-static int by_name(const void *a, const void *b) { return strcmp(((const blob *)a)->name, ((const blob *)b)->name); }
-
 static bool read_blobs(reader *r, const json *table, const uint8_t *data, size_t size, bundle *out)
 {
     TRY(TAKE(out->blobs.at, r->memory, table->count, r->error));
@@ -52,18 +50,8 @@ static bool read_blobs(reader *r, const json *table, const uint8_t *data, size_t
         out->blobs.at[out->blobs.count++] = (blob){entry->key, data + offset, end - offset};
         offset = end;
     }
-    qsort(out->blobs.at, out->blobs.count, sizeof(blob), by_name);
+    qsort(out->blobs.at, out->blobs.count, sizeof(blob), pm_compare_blobs);
     return offset == size || DAMAGED(r->error, "it is longer than its header says.");
-}
-
-const blob *pm_read_blob(reader *r, const json *name, scope in)
-{
-    static const blob NOTHING = {"", (const uint8_t *)"", 0};
-    blob key = {.name = pm_expect(r, name, JSON_STRING, "a blob's name")->text};
-    const blob *found = bsearch(&key, in.bundle->blobs.at, in.bundle->blobs.count, sizeof key, by_name);
-    if (!found)
-        (void)DAMAGED(r->error, "the blob '%.60s' is missing.", key.name);
-    return found ? found : &NOTHING;
 }
 
 bool pm_read_bundle(const uint8_t *data, size_t size, pool *memory, bundle *out, pumice_error *error)

@@ -111,6 +111,11 @@ typedef struct {
         }                                        \
     } while (0)
 
+/* instance.c */
+bool pm_start_vulkan(gpu *g, pumice_error *error);
+void pm_stop_vulkan(gpu *g);
+bool pm_check(gpu *g, VkResult result, const char *action, pumice_error *error);
+
 /* adapter.c */
 bool pm_choose_adapter(gpu *g, const char *selector, pool *memory, pumice_error *error);
 void pm_query_features(const gpu *g, uint32_t wanted, feature_chain *chain);
@@ -119,10 +124,8 @@ void pm_query_features(const gpu *g, uint32_t wanted, feature_chain *chain);
 const plan *pm_best_plan(const gpu *g, const bundle *files, pumice_error *error);
 
 /* device.c */
-bool pm_start_vulkan(gpu *g, pumice_error *error);
 bool pm_open_device(gpu *g, uint32_t features, pumice_error *error);
 void pm_close_device(gpu *g);
-bool pm_check(gpu *g, VkResult result, const char *action, pumice_error *error);
 bool pm_new_commands(gpu *g, VkCommandPool *commands_pool, VkCommandBuffer *commands, pumice_error *error);
 bool pm_begin(gpu *g, VkCommandBuffer commands, pumice_error *error);
 bool pm_submit(gpu *g, const VkCommandBuffer *pieces, size_t count, pumice_error *error); /* Each apart, and wait. */

@@ -1,8 +1,8 @@
 /* Compute pipelines, and the file that keeps the driver's work on them. A bad or unwritable one only costs time. */
 #include <stdio.h>
-#include <unistd.h>
 
 #include "gpu.h"
+#include "os.h"
 
 const VkDescriptorType pm_descriptor_types[3] = {
     [STORAGE_BUFFER] = VK_DESCRIPTOR_TYPE_STORAGE_BUFFER,
@@ -97,21 +97,14 @@ static size_t read_cache(const gpu *g, const char *path, pool *scratch, const vo
 static void write_cache(const gpu *g, VkPipelineCache cache, const char *path, size_t old_size, pool *scratch)
 {
     pumice_error ignored = {0};
-    size_t size, length = strlen(path) + sizeof ".XXXXXX";
+    size_t size;
     uint8_t *data;
-    char *temporary;
     if (g->GetPipelineCacheData(g->device, cache, &size, NULL) != VK_SUCCESS || size == old_size ||
-        !TAKE(data, scratch, size, &ignored) || !TAKE(temporary, scratch, length, &ignored) ||
-        g->GetPipelineCacheData(g->device, cache, &size, data) != VK_SUCCESS)
+        !TAKE(data, scratch, 16 + size, &ignored) ||
+        g->GetPipelineCacheData(g->device, cache, &size, data + 16) != VK_SUCCESS)
         return;
-    snprintf(temporary, length, "%s.XXXXXX", path);
-    int file = mkstemp(temporary);
-    if (file < 0)
-        return;
-    uint32_t checksum = cache_checksum(g, data, size);
-    bool written = write(file, &checksum, 4) == 4 && write(file, data, size) == (ssize_t)size;
-    if (close(file) || !written || rename(temporary, path))
-        unlink(temporary);
+    uint32_t checksum = cache_checksum(g, data + 16, size);
+    pm_replace_file(path, memcpy(data + 12, &checksum, 4), 4 + size); /* So the driver's data is aligned. */
 }
 
 bool pm_create_pipelines(gpu *g, const plan *chosen, const char *cache_path, pipeline *out, pumice_error *error)

@@ -37,14 +37,6 @@ static uint32_t read_count_or(reader *r, const json *owner, const char *key, uin
     return pm_member(owner, key) ? read_count(r, owner, key, INT32_MAX) : otherwise;
 }
 
-pumice_dtype pm_read_dtype(reader *r, const json *name)
-{
-    const char *names[PUMICE_DTYPE_COUNT];
-    for (int dtype = 0; dtype < PUMICE_DTYPE_COUNT; dtype++)
-        names[dtype] = pumice_dtype_name((pumice_dtype)dtype);
-    return (pumice_dtype)pm_one_of(r, name, names, COUNT(names), "dtype");
-}
-
 static void read_shape(reader *r, const json *source, matrix_shape *out, uint64_t end)
 {
     out->m = read_count(r, source, "m", end);
@@ -131,20 +123,6 @@ static void read_block(reader *r, const json *source, block *out, scope in)
     FOR (const placement, each, out->contents)
         if (each->offset + each->blob->size > out->size)
             (void)DAMAGED(r->error, "the blob '%.60s' leaves its buffer.", each->blob->name);
-}
-
-void pm_read_image(reader *r, const json *source, image_form *out, scope in)
-{
-    pm_only(r, source, " size texel blob ");
-    pm_read_size(r, pm_member(source, "size"), &out->size, in);
-    out->texel = read_count(r, source, "texel", 17);
-    if (out->texel != 4 && out->texel != 8 && out->texel != 16)
-        (void)DAMAGED(r->error, "an image has texels of an unknown size.");
-    if (!in.method) {
-        out->blob = pm_read_blob(r, pm_member(source, "blob"), in);
-        if (out->size.op != CONSTANT || out->size.value < (int64_t)out->blob->size || out->size.value > MAX_BYTES)
-            (void)DAMAGED(r->error, "the blob '%.60s' does not fit its image.", out->blob->name);
-    }
 }
 
 /* Counts them, and lists them too once there is room. */

@@ -196,13 +196,19 @@ typedef struct {
     size_t loops;
 } scope;
 
+/* file.c, plan.c and method.c. Each calls only those after it here. */
 bool pm_read_bundle(const uint8_t *data, size_t size, pool *memory, bundle *out, pumice_error *error);
 void pm_read_plan(reader *r, const json *source, plan *out, const bundle *files);
 void pm_read_method(reader *r, const json *source, method *out, scope in);
-void pm_read_image(reader *r, const json *source, image_form *out, scope in);
-void pm_read_size(reader *r, const json *source, expression *out, scope in);
+
+/* parts.c */
+int pm_compare_blobs(const void *a, const void *b); /* By name. */
 const blob *pm_read_blob(reader *r, const json *name, scope in);
 pumice_dtype pm_read_dtype(reader *r, const json *name);
+void pm_read_image(reader *r, const json *source, image_form *out, scope in);
+
+/* sizes.c */
+void pm_read_size(reader *r, const json *source, expression *out, scope in);
 
 #define UNKNOWN INT64_MIN /* A symbol that is not bound yet, and whatever depends on one or overflows. */
 

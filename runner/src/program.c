@@ -1,11 +1,7 @@
 /* Loading and freeing a program. */
 #include "program.h"
 
-#include <errno.h>
-#include <fcntl.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-#include <unistd.h>
+#include "os.h"
 
 #define SIZE_LIST(p, list, length, error) \
     (TAKE((list).at, &(p)->memory, length, error) && ((list).count = (length), true))
@@ -20,19 +16,7 @@ pumice_error *pm_enter(pumice_error *given, pumice_error *spare)
 
 static bool map_file(pumice_program *p, const char *path, pumice_error *error)
 {
-    struct stat status;
-    int file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    const char *problem = NULL;
-    if (file < 0 || fstat(file, &status))
-        problem = strerror(errno);
-    else if (!S_ISREG(status.st_mode) || !status.st_size || (uint64_t)status.st_size > SIZE_MAX / 2)
-        problem = "it is empty, too large, or no ordinary file";
-    else if ((p->mapping = mmap(NULL, (size_t)status.st_size, PROT_READ, MAP_PRIVATE, file, 0)) == MAP_FAILED)
-        problem = strerror(errno);
-    else
-        p->mapping_size = (size_t)status.st_size;
-    if (file >= 0)
-        close(file);
+    const char *problem = pm_map_file(path, &p->mapping, &p->mapping_size);
     return !problem || FAIL(error, PUMICE_FILE_ERROR, "Cannot read %s: %s.", path, problem);
 }
 
@@ -119,7 +103,7 @@ static bool copy_constants(pumice_program *p, const method *owner, pumice_error 
 static void unmap_file(pumice_program *p)
 {
     if (p->mapping_size)
-        munmap(p->mapping, p->mapping_size);
+        pm_unmap_file(p->mapping, p->mapping_size);
     p->mapping_size = 0;
 }
 
@@ -219,6 +203,7 @@ void pumice_free(pumice_program *p)
             destroy_images(g, p->images[kind].at, p->images[kind].count);
     }
     pm_close_device(g);
+    pm_stop_vulkan(g);
     pm_release(&p->results);
     pm_release(&p->memory);
     unmap_file(p);

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 import subprocess
 from dataclasses import replace
@@ -18,7 +19,7 @@ from pumice.plan.model import Loop, Segment, Space
 from pumice.plan.target import Limits, Target
 from pumice.runtime import Program
 from tests.plan.test_container import assign, places, rewrite
-from tests.runner.conftest import DEVICE_ERROR, FILE_ERROR, INPUT_ERROR, UNSUPPORTED, USAGE_ERROR, build
+from tests.runner.conftest import DEVICE_ERROR, FILE_ERROR, INPUT_ERROR, SOURCE, UNSUPPORTED, USAGE_ERROR, build
 from tests.runtime import plans
 from tests.support import as_module, require
 from tests.test_desktop import example
@@ -233,6 +234,18 @@ def test_fuzzed_plans_with_a_good_checksum_do_not_crash_the_reader(run, count):
         rewrite(run.model, change)
         refused += "damaged" in run(status=(FILE_ERROR, DEVICE_ERROR)).printed
     assert count / 2 < refused < count
+
+
+def test_each_file_calls_only_those_before_it(executable):
+    listed = subprocess.run(
+        ["nm", "-g", executable.with_name("libpumice.a")], capture_output=True, text=True, check=True
+    )
+    defined, members = set(), listed.stdout.strip().split("\n\n")
+    assert len(members) == len([*SOURCE.glob("src/*.c"), *SOURCE.glob("os/*.c")])
+    for member in members:
+        symbols = re.findall(r"(\w) (p(?:m|umice)_\w+)", member)
+        assert {name for kind, name in symbols if kind == "U"} <= defined, member.splitlines()[0]
+        defined.update(name for _, name in symbols)
 
 
 def test_it_cross_compiles_for_aarch64_and_is_small(tmp_path):
