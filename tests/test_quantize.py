@@ -113,3 +113,63 @@ def test_sums_of_levels_are_scaled_before_they_become_halves():
     want = pumice.compile(model, (x,), quantize="int8")(x)
     got = pumice.compile(model, (x,), quantize="int8", precision="fp16")(x)
     assert (got - want).abs().max() < 0.05 * want.abs().max()
+
+
+def kept_in_eight_bits(model, *inputs):
+    notes = pumice.compile(model.eval(), inputs, quantize="int4", targets=["android"]).bundle.plans[0].notes
+    return next((note.partition(": ")[2].rstrip(".").split(", ") for note in notes if "8 bits" in note), [])
+
+
+class Decoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.head = nn.Embedding(4000, 64), nn.Linear(64, 4000)
+        self.q, self.k, self.v, self.up = (nn.Linear(64, rows) for rows in (64, 16, 16, 256))
+        self.router = nn.Linear(256, 8)
+
+    def forward(self, tokens):
+        x = self.table(tokens)
+        return self.head(self.q(x)), self.k(x) * self.v(x), self.router(self.up(x))
+
+
+def test_eight_bits_go_by_role_however_large_the_vocabulary():
+    assert sorted(kept_in_eight_bits(Decoder(), torch.arange(3))) == ["k", "router", "v"]
+
+
+class Experts(nn.Module):
+    def __init__(self, use, shape):
+        super().__init__()
+        self.use, self.weight = use, nn.Parameter(torch.randn(shape))
+
+    def forward(self, x, chosen):
+        return self.use(x, self.weight, chosen)
+
+
+ENDS = torch.tensor([2, 2, 5, 6], dtype=torch.int32)
+EXPERTS = {
+    "batched": (lambda x, w, _: torch.bmm(x.expand(4, -1, -1), w), (4, 64, 96)),
+    "grouped": (lambda x, w, _: torch._grouped_mm(x.bfloat16(), w.bfloat16().mT, ENDS).float(), (4, 96, 64)),
+    "gathered": (lambda x, w, i: torch.bmm(w[i], x[..., None]), (4, 96, 64)),
+    "gathered on the right": (lambda x, w, i: x[:, None] @ w.index_select(0, i), (4, 64, 96)),
+    "gathered and transposed": (lambda x, w, i: x[:, None] @ w[i].mT, (4, 96, 64)),
+}
+
+
+@pytest.mark.parametrize(("name", "quantize"), [*((name, "int4") for name in EXPERTS), ("gathered", "int8")])
+def test_experts_are_quantized_along_the_axis_that_is_summed(name, quantize):
+    model, inputs = Experts(*EXPERTS[name]).eval(), (torch.randn(6, 64), torch.tensor([3, 0, 0, 2, 1, 3]))
+    with torch.no_grad():
+        # Columns of very different sizes, which groups that ran across them would ruin.
+        sizes = torch.logspace(-2, 1, 96)
+        model.weight *= sizes[:, None] if model.weight.shape[1] == 96 else sizes
+        want = model(*inputs)
+    program = pumice.compile(model, inputs, quantize=quantize, fallback="error")
+    got, want = (y.reshape(-1, 96) / sizes for y in (program(*inputs), want))
+    assert 0 < relative_error(got, want) < 1.2 * ERROR[quantize]
+    assert weight_bytes(program) < {"int4": 0.17, "int8": 0.28}[quantize] * model.weight.nbytes
+
+
+def test_levels_beyond_their_declared_bits_keep_their_numbers():
+    model = Given(F.linear, (20, 64), 32, 4, torch.int8, False)
+    model.q[3, 5] = 100
+    check(model, torch.randn(2, 64), atol=1e-4)

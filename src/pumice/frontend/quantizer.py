@@ -1,38 +1,31 @@
 """Chooses the integers and scales that stand for a weight."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import fx
 
-from pumice.frontend.operators import aten
+from pumice.frontend.layers import Layer, find_layers
 from pumice.frontend.origins import origin_of
+from pumice.weights.blocks import GROUP, packed_levels, search
 from pumice.weights.questions import Values, question, uniform_value
 from pumice.weights.recipes import Reads, Recipe, filled
 from pumice.weights.steps import step
 
-GROUP = 32
 _NARROWEST = 8  # A row shorter than this would grow with its scale and padding.
-_SMALL_LAYER = 0.2  # Of the largest layer.
+_FEW_ROWS = 16  # Columns for each row, from which on a layer is taken for a router.
+_WORTH_A_DEVICE = 1 << 27  # Weights in four bits. Fewer take the CPU less time than compiling the search does.
 _HALF = torch.finfo(torch.float16)
-
-# The argument that is the weight, and whether its rows run along its first axis.
-_WEIGHTS: dict[object, tuple[int, bool]] = {
-    aten.embedding.default: (0, True),
-    aten.linear.default: (1, True),
-    aten.mm.default: (1, False),
-    aten.matmul.default: (1, False),
-    aten.addmm.default: (2, False),
-}
 
 
 @dataclass(frozen=True, eq=False)
 class Quantized:
     """`(levels - zeros) * scales`. Each row of `levels` is cut into groups, of which the last may be short."""
 
-    levels: Recipe  # uint8, [rows, ...]
+    levels: Recipe  # uint8 of this shape, or else uint32 that holds them packed already.
+    shape: tuple[int, ...]  # [rows, ...]
     scales: Recipe  # [rows, groups]
     zeros: Recipe  # [rows, groups]
     group: int
@@ -43,19 +36,27 @@ class Quantized:
 @dataclass(frozen=True)
 class QuantizedUse:
     weight: Quantized
-    transposed: bool = False
+    transposed: bool = False  # In its last two axes.
+    experts: int | None = None  # If it is a stack of so many matrices, whose rows follow each other.
 
 
 def adopt(q: Recipe, scales: Recipe, zero_points: Recipe | None, group: int, bits: int) -> Quantized:
     """A weight that the model brought already quantized, with its own numbers."""
-    bits = 4 if bits <= 4 else 8
+    bits = 4 if bits <= 4 and _fits_four_bits(q) else 8
     bias = 2 ** (bits - 1) if q.dtype is torch.int8 else 0
     zero = 0 if zero_points is None else uniform_value(zero_points.compact)
     zeros = (
         _shifted(zero_points, bias, torch.float32) if zero is None else filled(scales.shape, bias + zero, torch.float32)
     )
     levels = _shifted(q, bias, torch.int16).to(torch.uint8)
-    return Quantized(levels, _narrowest(scales), _narrowest(zeros), group, bits, scales.dtype)
+    return Quantized(levels, levels.shape, _narrowest(scales), _narrowest(zeros), group, bits, scales.dtype)
+
+
+@question(safe=(False,))
+def _fits_four_bits(values: Values) -> bool:
+    """The graph only says so, and PyTorch does not clamp."""
+    low = -8 if values.dtype is torch.int8 else 0
+    return all(low <= x.amin() and x.amax() < low + 16 for x in values.pieces())
 
 
 @step(Reads.ELEMENTS)
@@ -86,53 +87,58 @@ def _is_in_range(values: Values) -> bool:
 
 
 def quantize_layers(
-    constants: Sequence[Mapping[fx.Node, Any]], bits: int
+    constants: Sequence[Mapping[fx.Node, Any]], bits: int, *, has_device: bool = False
 ) -> tuple[dict[fx.Node, QuantizedUse], list[str]]:
-    """The weights of every method's linear and embedding layers, and what the user should know of them."""
-    uses: dict[Recipe, list[tuple[fx.Node, fx.Node, bool]]] = {}
-    for known in constants:
-        for node, user, weight, transposed in _weights(known):
-            uses.setdefault(weight, []).append((node, user, transposed))
-    looked_up = {x for x in uses if any(user.target is aten.embedding.default for _, user, _ in uses[x])}
-    largest = max((weight.numel for weight in uses if weight not in looked_up), default=0)
+    """The weights of every method's linear, embedding and expert layers, and what the user should know of them."""
+    every = [layer for known in constants for layer in find_layers(known)]
+    uses: dict[Recipe, list[Layer]] = {}
+    for layer in every:
+        uses.setdefault(layer.rows, []).append(layer)
+    wide = set(uses) if bits == 8 else _sensitive(every)
+    on_device = has_device and sum(weight.numel for weight in uses if weight not in wide) >= _WORTH_A_DEVICE
 
     found: dict[fx.Node, QuantizedUse] = {}
-    layers: dict[str, list[str]] = {}
-    for weight in uses:
-        origin = max((origin_of(user) for _, user, _ in uses[weight]), key=lambda x: bool(x.module))
-        tied = weight in looked_up and any(user.target is not aten.embedding.default for _, user, _ in uses[weight])
-        # An error in an output projection goes straight into the logits. Small layers, such as shared keys and
-        # values, carry more for each weight, and cost little to spare.
-        wide = bits == 8 or tied or weight.numel < _SMALL_LAYER * largest
+    names: dict[str, list[str]] = {}
+    for weight, layers in uses.items():
+        origin = max((origin_of(layer.user) for layer in layers), key=lambda x: bool(x.module))
         if weight.shape[1] < _NARROWEST or not _is_in_range(weight):
             remark = "left unquantized, being too narrow or having values beyond half precision"
         else:
-            quantized = _by_channel(weight) if wide else _by_group(weight)
-            found.update({node: QuantizedUse(quantized, transposed) for node, _, transposed in uses[weight]})
-            padded = not wide and weight.shape[1] % GROUP
-            remark = "kept in 8 bits" if wide and bits == 4 else f"padded to a multiple of {GROUP}" if padded else ""
-        layers.setdefault(remark, []).append(origin.module or f"{origin.op} at {origin.source}")
-    notes = [f"Weights {remark}: {_listed(names)}." for remark, names in layers.items() if remark]
+            if weight in wide:
+                quantized, remark = _by_channel(weight), "kept in 8 bits" if bits == 4 else ""
+            else:
+                quantized = _by_group(weight, on_device)
+                remark = f"padded to a multiple of {GROUP}" if weight.shape[1] % GROUP else ""
+            found.update({x.node: QuantizedUse(quantized, x.transposed, x.experts) for x in layers})
+        names.setdefault(remark, []).append(origin.module or f"{origin.op} at {origin.source}")
+    notes = [f"Weights {remark}: {_listed(named)}." for remark, named in names.items() if remark]
     return found, notes if uses else ["quantize found no linear or embedding layer with constant weights."]
+
+
+def _sensitive(layers: Sequence[Layer]) -> set[Recipe]:
+    """The weights that four bits would harm most, told by their role and so the same for every checkpoint."""
+    products = [x for x in layers if x.source is not None and x.experts is None]
+    tallest: dict[fx.Node | None, int] = {}
+    for layer in products:
+        tallest[layer.source] = max(tallest.get(layer.source, 0), layer.rows.shape[0])
+    # An error in a table that is also the output projection goes straight into the logits.
+    tied = {x.rows for x in products} & {x.rows for x in layers if x.source is None}
+    # Keys and values that several heads share are shorter than the queries beside them, and cost little to spare.
+    shared = {x.rows for x in products if 2 * x.rows.shape[0] <= min(tallest[x.source], x.rows.shape[1])}
+    # A router, or the like, decides much with few weights.
+    negligible = sum(rows.numel for rows in {x.rows for x in layers}) // 100
+    flat = (x.rows for x in products if _FEW_ROWS * x.rows.shape[0] <= x.rows.shape[1])
+    return tied | shared | {rows for rows in flat if rows.numel <= negligible}
 
 
 def _listed(names: list[str]) -> str:
     return ", ".join(names[:6]) + (f" and {len(names) - 6} more" if len(names) > 6 else "")
 
 
-def _weights(known: Mapping[fx.Node, Any]) -> Iterator[tuple[fx.Node, fx.Node, Recipe, bool]]:
-    for node, data in known.items():
-        if isinstance(data, Recipe) and len(data.shape) == 2 and data.dtype.is_floating_point and data.numel:
-            for user in node.users:
-                position, upright = _WEIGHTS.get(user.target, (None, True))
-                if position is not None and user.args[position] is node and user not in known:
-                    yield node, user, data if upright else data.permute((1, 0)), not upright
-
-
 def _by_channel(weight: Recipe) -> Quantized:
     scales = _stored_scales(_channel_scales(weight))
     zeros = filled(scales.shape, 128, scales.dtype)
-    return Quantized(_channel_levels(weight, scales), scales, zeros, weight.shape[1], 8, weight.dtype)
+    return Quantized(_channel_levels(weight, scales), weight.shape, scales, zeros, weight.shape[1], 8, weight.dtype)
 
 
 @step(Reads.ROWS, costly=True)
@@ -156,53 +162,14 @@ def _divisors(scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return scales.to(dtype).clamp(min=torch.finfo(dtype).smallest_normal)
 
 
-def _by_group(weight: Recipe) -> Quantized:
-    found = _search(weight)
+def _by_group(weight: Recipe, on_device: bool) -> Quantized:
+    found = search(weight, on_device)
     scales = _stored_scales(found.select(2, 0))
     zeros = _zero_points(found.select(2, 1), scales)
-    return Quantized(_group_levels(weight, scales, zeros), scales, zeros, GROUP, 4, weight.dtype)
+    words = packed_levels(weight, scales, zeros, on_device)
+    return Quantized(words, weight.shape, scales, zeros, GROUP, 4, weight.dtype)
 
 
 @step(Reads.ELEMENTS)
 def _zero_points(offsets: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     return (offsets / scales).half()
-
-
-@step(Reads.ROWS)
-def _group_levels(weight: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor) -> torch.Tensor:
-    levels = (_in_groups(weight) / scales[..., None] + zeros[..., None]).round_().clamp_(0, 15).to(torch.uint8)
-    return levels.flatten(1)[:, : weight.shape[1]]
-
-
-def _in_groups(weight: torch.Tensor) -> torch.Tensor:
-    padded = torch.nn.functional.pad(weight.float(), (0, -weight.shape[1] % GROUP))
-    return padded.reshape(weight.shape[0], -1, GROUP)
-
-
-@step(Reads.ROWS, costly=True)
-def _search(weight: torch.Tensor) -> torch.Tensor:
-    """Each group's scale and offset: the best of the lines fitted through the levels that a few spacings give."""
-    x = _in_groups(weight)
-    low, high = x.amin(2, keepdim=True).clamp(max=0), x.amax(2, keepdim=True).clamp(min=0)
-    # Large weights matter more than their share of the squared error says.
-    care = x.square().mean(2, keepdim=True).sqrt() + x.abs() + 1e-30
-    care /= care.sum(2, keepdim=True)
-
-    def mean(values: torch.Tensor) -> torch.Tensor:
-        return torch.sum(care * values, 2, keepdim=True)
-
-    centre = mean(x)
-    centred = x - centre
-    scale = ((high - low) / 15).clamp(min=1e-30)
-    zero, explained = -low / scale, torch.zeros_like(scale)
-    for steps in (15.0, 14.5, 14.0, 15.4, 15.8, 16.3):
-        spacing = ((high - low) / steps).clamp(min=1e-30)
-        levels = ((x - (low + high) / 2) / spacing + 7.5).round_().clamp_(0, 15)
-        average = mean(levels)
-        covariance, variance = mean(levels * centred), mean((levels - average).square_())
-        fitted = covariance / variance
-        # No line runs through a group whose weights all take one level, whatever rounding makes of its variance.
-        better = (covariance * fitted > explained) & (variance > 0.01) & ((centre / fitted).abs() < 64)
-        scale, zero = torch.where(better, fitted, scale), torch.where(better, average - centre / fitted, zero)
-        explained = torch.where(better, covariance * fitted, explained)
-    return torch.cat([torch.where(high > low, scale, 0), zero * scale], 2)

@@ -39,7 +39,10 @@ class Integral(Value):
 def unpacked(use: QuantizedUse) -> Value:
     if use.weight not in _VALUES:
         _VALUES[use.weight] = _value(use.weight)
-    return _VALUES[use.weight].permute((1, 0)) if use.transposed else _VALUES[use.weight]
+    value = _VALUES[use.weight]
+    if use.experts:
+        value = value.reshape((use.experts, use.weight.shape[0] // use.experts, value.shape[1]))
+    return value.permute((*range(value.rank - 2), -1, -2)) if use.transposed else value
 
 
 @lowers("pumice.dequantize.default")
@@ -56,12 +59,13 @@ def dequantize(q: Value, scales: Value, zeros: Value | None, group: int, _bits: 
 
 
 def _value(weight: Quantized) -> Value:
-    shape, bits, group = tuple(weight.levels.shape), weight.bits, weight.group
+    shape, bits, group = weight.shape, weight.bits, weight.group
     order = list(range(1, len(shape)))
     if len(shape) > 2 and weight.scales.shape[1] == 1:
         order = [*order[1:], 1]  # A convolution reads its input channels last.
     rows = shape[0], math.prod(shape[1:])
-    packed = _pack(weight.levels.permute((0, *order)).reshape(rows), bits)
+    is_packed = weight.levels.dtype is torch.uint32
+    packed = weight.levels if is_packed else _pack(weight.levels.permute((0, *order)).reshape(rows), bits)
     words = Tensor("packed", packed.shape, DType.U32, Role.CONSTANT, packed)
     scales, zeros = constant(weight.scales), constant(weight.zeros)
     grouped, dtype = scales.shape[1] != 1, dtype_of(weight.dtype)
@@ -88,7 +92,7 @@ def _value(weight: Quantized) -> Value:
         return ops.signed_byte(low) if bits == 8 else ops.cast(ops.cast(low & 15, DType.I32) - middle, DType.I8)
 
     value = generate(shape, dtype, element)
-    is_symmetric = not weight.zeros.replaceable and uniform_value(weight.zeros.compact) == middle
+    is_symmetric = not (is_packed or weight.zeros.replaceable) and uniform_value(weight.zeros.compact) == middle
     if dtype is not DType.F32 or (grouped and (group % 16 or len(shape) > 2)) or not is_symmetric:
         return value
     return Integral(
@@ -108,7 +112,8 @@ def _row_sums(levels: torch.Tensor, zero: int, scales: torch.Tensor, group: int)
     """Those of one scale are left unscaled, and so exact."""
     centred = torch.nn.functional.pad(levels.int() - zero, (0, -levels.shape[1] % group))
     groups = centred.unflatten(1, (-1, group)).sum(2)
-    return (groups * scales.double() if scales.shape[1] > 1 else groups).sum(1).float()
+    sums: torch.Tensor = (groups * scales.double() if scales.shape[1] > 1 else groups).sum(1)
+    return sums.float()
 
 
 @step(Reads.ROWS)

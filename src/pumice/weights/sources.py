@@ -11,6 +11,7 @@ from pumice import progress
 from pumice.plan.model import Blob, Bundle
 from pumice.runtime.handover import Binding, Keys, Move, Place
 from pumice.weights.binding import Compiled, State, bind
+from pumice.weights.blocks import Compile, device_steps
 from pumice.weights.boxes import as_bytes, from_bytes
 from pumice.weights.checkpoints import Checkpoint
 from pumice.weights.evaluation import Evaluator
@@ -19,37 +20,45 @@ from pumice.weights.recipes import SEED, Recipe, Source, ancestry
 from pumice.weights.references import in_memory
 
 
-def first_binding(compile_with: Callable[[Evaluator], Compiled], checkpoint: Checkpoint) -> Binding:
-    evaluator = Evaluator(checkpoint.references)
+def first_binding(
+    compile_with: Callable[[Evaluator], Compiled], checkpoint: Checkpoint, compile_step: Compile | None = None
+) -> Binding:
+    """`compile_step` makes the programs for recipes that run on the device."""
+    evaluator = _evaluator(checkpoint, compile_step)
     compiled = compile_with(evaluator)
     if any(SEED.name in _sources(x.recipe) for states in compiled.states for x in states):
         seed = torch.randint(-(1 << 31), 1 << 31, SEED.shape, dtype=SEED.dtype, device="cpu")
         checkpoint = checkpoint.holding({SEED.name: in_memory(seed)})
         evaluator.references = checkpoint.references
-    return Binding(Model(compile_with, checkpoint, compiled), bind(compiled, evaluator))
+    return Binding(Model(compile_with, compile_step, checkpoint, compiled), bind(compiled, evaluator))
+
+
+def _evaluator(checkpoint: Checkpoint, compile_step: Compile | None, doubted: Collection[str] = ()) -> Evaluator:
+    """The steps' programs, and their memory on the device, last only as long as it does."""
+    return Evaluator(checkpoint.references, device_steps(compile_step) if compile_step else None, doubted)
 
 
 @dataclass(frozen=True)
 class Model:
     compile_with: Callable[[Evaluator], Compiled]
+    compile_step: Compile | None
     checkpoint: Checkpoint
     compiled: Compiled
     loaded: frozenset[str] = frozenset()  # The sources that are not the model's own any more.
 
     def bundle(self) -> Bundle:
-        references = self.checkpoint.references
-        return bind(self.compiled, Evaluator(references, doubted=references))
+        return bind(self.compiled, _evaluator(self.checkpoint, self.compile_step, self.checkpoint.references))
 
     def updated(self, state: Any, *, strict: bool) -> tuple[Binding, Keys]:
         given, keys = self.checkpoint.match(state, strict=strict)
         checkpoint = self.checkpoint.holding(given)
-        evaluator = Evaluator(checkpoint.references, doubted=checkpoint.references.keys() - given.keys())
+        evaluator = _evaluator(checkpoint, self.compile_step, checkpoint.references.keys() - given.keys())
         if (assumptions := rechecked(self.compiled.assumptions, evaluator)) is not None:
             compiled = replace(self.compiled, assumptions=assumptions)
         else:
             with progress.task("Compiling for the new weights"):
                 compiled = self.compile_with(evaluator)
-        model = Model(self.compile_with, checkpoint, compiled, self.loaded.union(given))
+        model = Model(self.compile_with, self.compile_step, checkpoint, compiled, self.loaded.union(given))
 
         def moves(old: int, new: int) -> list[Move]:
             return list(_moves(self.compiled.states[old], compiled.states[new], given))
