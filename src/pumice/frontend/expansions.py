@@ -64,7 +64,8 @@ def expanded(program: ExportedProgram, decompositions: Mapping[Any, Callable[...
     if mode.shape_env.deferred_runtime_asserts:
         raise Unusual("decomposing it asserts something about its sizes")
     graph.eliminate_dead_code()
-    specs = zip((*mutations, *program.graph_signature.output_specs), graph.output_node().args[0], strict=True)
+    returned: Any = graph.output_node().args[0]
+    specs = zip((*mutations, *program.graph_signature.output_specs), returned, strict=True)
     outputs = [replace(x, arg=replace(x.arg, name=getattr(value, "name", x.arg.name))) for x, value in specs]
     return private.with_graph(program, graph, outputs, _ranges(program, mode))
 
@@ -83,7 +84,7 @@ def _examples(program: ExportedProgram) -> dict[fx.Node, Any]:
     for spec, node in zip(program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True):
         examples[node] = example = node.meta["val"]
         if spec.kind is not InputKind.USER_INPUT:
-            data = held.get(spec.target)
+            data: Any = held.get(spec.target)
             if type(data) not in (torch.Tensor, torch.nn.Parameter) or not isinstance(example, private.FakeTensor):
                 raise Unusual(f"{spec.target} is no plain tensor")
             if layout(data) != layout(example):
@@ -170,7 +171,7 @@ class _Expansion:
         map_aggregate((args, kwargs), leaves.append)
         arguments = list(dict.fromkeys(x for x in leaves if isinstance(x, fx.Node)))
 
-        def kind(x: Any) -> Hashable:
+        def kind(x: Any) -> Any:
             return (arguments.index(x), layout(x.meta["val"])) if isinstance(x, fx.Node) else kind_of(x)
 
         if mutable := [x for x in leaves if isinstance(x, torch.Tensor)]:
@@ -178,7 +179,7 @@ class _Expansion:
             result = known.result
         else:
             casts = tuple(x.args[:3] for x in wrappers if _is_autocast(x))
-            key = node.target, map_aggregate((args, tuple(kwargs.items())), kind), casts
+            key: Any = (node.target, map_aggregate((args, tuple(kwargs.items())), kind), casts)
             if key in self._templates:
                 known = self._templates[key]
                 result = self._copy(known, arguments, node, wrappers)
@@ -244,7 +245,7 @@ class _Expansion:
 
     def _tensor(self, node: fx.Node) -> torch.Tensor:
         """A new tensor, which the tracer takes for the node's result."""
-        example = proxy_tensor.snapshot_fake(node.meta["val"])
+        example: Any = proxy_tensor.snapshot_fake(node.meta["val"])
         proxy_tensor.track_tensor(example, fx.Proxy(node, self._tracer), constant=None, tracer=self._tracer)
         tensor: torch.Tensor = private.FunctionalTensor.to_functional(example)
         return tensor
@@ -252,7 +253,7 @@ class _Expansion:
     def _node(self, value: Any) -> Any:
         """What stands for a value in the graph, at this point of it."""
         if isinstance(value, torch.Tensor):
-            return proxy_tensor.get_proxy_slot(value.from_functional(), self._tracer).proxy.node
+            return proxy_tensor.get_proxy_slot(private.FunctionalTensor.from_functional(value), self._tracer).proxy.node
         if isinstance(value, SYMBOLIC):
             return proxy_tensor.get_proxy_slot(value, self._tracer).force().node
         return value
