@@ -1,11 +1,13 @@
-"""What compiling costs, with an empty cache and export included.
+"""What compiling costs.
 
-  python -m benchmarks.compiling minilm
-  python -m benchmarks.compiling layers:12 layers:120
+  python -m benchmarks.compiling minilm sd_unet
+  python -m benchmarks.compiling --exported layers:40
 
-Each model is compiled in a new process. `layers:N` is a transformer encoder of N small layers.
+Each model is compiled twice, each time in a new process: with an empty cache, and with the cache that this left.
+`layers:N` is a transformer encoder of N small layers. `sd_unet` is Stable Diffusion 1.5's, and needs diffusers.
 """
 
+import argparse
 import multiprocessing
 import os
 import resource
@@ -17,35 +19,57 @@ import time
 def build(name):
     import torch
 
+    torch.manual_seed(0)
+    if name.startswith("layers:"):
+        count = int(name.removeprefix("layers:"))
+        layers = (torch.nn.TransformerEncoderLayer(64, 4, 128, batch_first=True) for _ in range(count))
+        return torch.nn.Sequential(*layers).eval(), (torch.randn(1, 32, 64),)
+    if name == "sd_unet":
+        from diffusers import UNet2DConditionModel
+
+        class Denoiser(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.unet = UNet2DConditionModel(sample_size=64, cross_attention_dim=768)
+
+            def forward(self, latents, times, text):
+                return self.unet(latents, times, text).sample
+
+        return Denoiser().eval(), (torch.randn(2, 4, 64, 64), torch.tensor([500, 500]), torch.randn(2, 77, 768))
     from benchmarks import zoo
 
-    if not name.startswith("layers:"):
-        return zoo.build(name)
-    count = int(name.removeprefix("layers:"))
-    layers = (torch.nn.TransformerEncoderLayer(64, 4, 128, batch_first=True) for _ in range(count))
-    return torch.nn.Sequential(*layers).eval(), (torch.randn(1, 32, 64),)
+    return zoo.build(name)
 
 
-def measure(name):
+def measure(name, cache, exported):
+    import torch
+
     import pumice
 
     module, inputs = build(name)
-    with tempfile.TemporaryDirectory() as os.environ["PUMICE_CACHE_DIR"]:
-        wall, processor = time.perf_counter(), time.process_time()
-        pumice.compile(module, inputs)
-        wall, processor = time.perf_counter() - wall, time.process_time() - processor
+    arguments = (torch.export.export(module, inputs),) if exported else (module, inputs)
+    wall, processor = time.perf_counter(), time.process_time()
+    pumice.compile(*arguments)
+    wall, processor = time.perf_counter() - wall, time.process_time() - processor
     gigabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-    print(f"| {name} | {wall:.1f} | {processor:.1f} | {gigabytes:.2f} |", flush=True)
+    print(f"| {name} | {cache} | {wall:.1f} | {processor:.1f} | {gigabytes:.2f} |", flush=True)
 
 
 def main():
-    print("| model | seconds | processor seconds | peak GB |\n" + "| --- " * 4 + "|")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("models", nargs="*", default=["minilm", "layers:12", "layers:120"])
+    parser.add_argument("--exported", action="store_true", help="time only what follows torch.export.export")
+    options = parser.parse_args()
+    print("| model | cache | seconds | processor seconds | peak GB |\n" + "| --- " * 5 + "|", flush=True)
     failed = False
-    for name in sys.argv[1:] or ["minilm", "layers:12", "layers:120"]:
-        process = multiprocessing.get_context("spawn").Process(target=measure, args=(name,))
-        process.start()
-        process.join()
-        failed |= bool(process.exitcode)
+    for name in options.models:
+        with tempfile.TemporaryDirectory() as os.environ["PUMICE_CACHE_DIR"]:
+            for cache in ("empty", "filled"):
+                arguments = name, cache, options.exported
+                process = multiprocessing.get_context("spawn").Process(target=measure, args=arguments)
+                process.start()
+                process.join()
+                failed |= bool(process.exitcode)
     return failed
 
 
