@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from pumice.errors import LoweringError
+from pumice.ir.forms import OncePerForm
 from pumice.ir.graph import Graph, HostCall, Node, Signature, Stage
 from pumice.ir.verify import InvalidGraph, verify
 from pumice.options import Options
@@ -37,7 +38,7 @@ Pass = Callable[[Graph], Graph]
 def method_passes(target: Target, options: Options, has_template: Callable[[Node], bool]) -> Iterator[Pass]:
     if options.fuse:
         yield share_definitions
-        yield partial(recognise_attention, has_template=has_template)
+        yield partial(recognise_attention, has_template=OncePerForm(has_template))
         yield partial(bound_keys, target=target)
         yield partial(split_long_keys, target=target)
     yield prune
