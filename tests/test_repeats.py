@@ -12,7 +12,7 @@ from torch import nn
 import pumice
 from pumice import collecting, compiler
 from pumice.assembly import plans
-from pumice.frontend import capture, expansions
+from pumice.frontend import capture, expansions, tracing
 from pumice.frontend.export import traces
 from pumice.frontend.likeness import Unusual
 from pumice.frontend.origins import origin_of
@@ -125,6 +125,7 @@ def table():
 @contextlib.contextmanager
 def without_shortcuts():
     with (
+        mock.patch.object(tracing, "annotating_once", contextlib.nullcontext),
         mock.patch.object(capture, "expanded", side_effect=Unusual),
         mock.patch.object(OncePerForm, "__call__", lambda self, *arguments: self._function(*arguments)),
     ):
@@ -176,6 +177,18 @@ def test_a_wrapped_operator_has_its_own_line_and_module(name, table):
 def test_what_cannot_be_followed_is_left_to_pytorch(name, table):
     with pytest.raises(Unusual):
         expansions.expanded(exported(UNUSUAL[name], count=1), table)
+
+
+@pytest.mark.parametrize("name", ["a cache", "through a view"])
+def test_export_notes_what_it_always_does(name):
+    def notes():
+        nodes = exported(USUAL[name], dynamic=True).graph.nodes
+        return [(node.name, node.stack_trace, repr(node.meta.get("tensor_meta"))) for node in nodes]
+
+    quick = notes()
+    with without_shortcuts():
+        assert quick == notes()
+    assert any("test_repeats.py" in (stack or "") for _, stack, _ in quick)
 
 
 def test_more_layers_trace_and_generate_no_more():

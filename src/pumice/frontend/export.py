@@ -22,10 +22,6 @@ def traces(source: object, example_inputs: Any, dynamic_shapes: Any) -> dict[str
     return {name: Trace(program) for name, program in _already_exported(source).items()}
 
 
-def exported_programs(source: object, example_inputs: Any, dynamic_shapes: Any) -> dict[str, ExportedProgram]:
-    return {name: trace.program for name, trace in traces(source, example_inputs, dynamic_shapes).items()}
-
-
 def _already_exported(source: object) -> dict[str, ExportedProgram]:
     if isinstance(source, ExportedProgram):
         return {"forward": source}
@@ -54,7 +50,7 @@ def _trace(module: torch.nn.Module, example_inputs: Any, dynamic_shapes: Any) ->
         warnings.warn(
             f"{name} is in training mode, so dropout and batch statistics are compiled in. Call .eval() first.",
             PumiceWarning,
-            stacklevel=4,
+            stacklevel=5,
         )
     return Tracer(module).first(example_inputs, dynamic_shapes)
 

@@ -14,6 +14,7 @@ import torch
 from pumice.errors import LoweringError
 
 NAMES = {
+    "CapturedTraceback": "torch.fx.proxy:CapturedTraceback",
     "DisableTorchFunctionSubclass": "torch._C:DisableTorchFunctionSubclass",
     "DispatchKey": "torch._C:DispatchKey",
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
@@ -59,6 +60,7 @@ NAMES = {
     "set_grad_enabled": "torch._C:_set_grad_enabled",
     "split_decompositions": "torch.export.exported_program:_split_decomp_table_to_cia_and_python_decomp",
     "sympy_interp": "torch.utils._sympy.interp:sympy_interp",
+    "tensor_metadata": "torch.fx.experimental.proxy_tensor:_extract_tensor_metadata",
     "tensorify": "torch._functorch._aot_autograd.graph_compile:tensorify_python_scalars",
 }
 

@@ -14,6 +14,7 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from pumice.errors import LoweringError, PumiceWarning
+from pumice.frontend.annotations import annotating_once
 from pumice.frontend.assignments import ADOPTED, Assignments
 from pumice.frontend.decisions import Decision, is_model_code, watching
 from pumice.frontend.examples import Example
@@ -63,7 +64,8 @@ class Tracer:
             examples = [*given.enlarged(self.module), given]
         except Exception as error:
             raise _refusal(name, error) from error
-        errors, assigned = [], []
+        errors: list[Exception] = []
+        assigned: list[str] = []
         for strict in (False, True):
             self._strict = strict
             for example in examples[:: max(len(examples) - 1, 1) if strict else 1]:
@@ -94,7 +96,7 @@ class Tracer:
                 "what was there when it was compiled. To carry state from call to call, keep it in a tensor whose "
                 "shape and dtype do not change.",
                 PumiceWarning,
-                stacklevel=6,
+                stacklevel=7,
             )
         assert attempt.trace
         return attempt.trace
@@ -128,6 +130,7 @@ class Tracer:
             warnings.catch_warnings(record=True, action="always") as attempt.warned,
             layers_kept_whole(),
             corrected_predictions(),
+            nullcontext() if self._strict else annotating_once(),
             watching(is_model_code) as decisions,
             nullcontext() if self._strict else assignments.installed(),  # Dynamo would trace these hooks too.
         ):
