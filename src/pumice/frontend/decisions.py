@@ -78,8 +78,8 @@ def is_decomposition(frame: FrameType) -> bool:
 
 
 @contextmanager
-def overriding(cls: object, members: Mapping[str, Any]) -> Iterator[None]:
-    """Gives a class or module other members for a while. They must leave other threads' calls as they were."""
+def overriding(cls: type, members: Mapping[str, Any]) -> Iterator[None]:
+    """Gives a class other members for a while. They must leave other threads' calls as they were."""
     with _lock:
         usual = {name: vars(cls)[name] for name in members if name in vars(cls)}
         for name, member in members.items():
