@@ -42,6 +42,7 @@ from pumice.plan.model import Blob, Bundle, HostCall, Method, Plan
 from pumice.plan.streams import Streamed
 from pumice.plan.target import Target
 from pumice.plan.validation import validate
+from pumice.runtime import Program
 from pumice.runtime.handover import Binding
 from pumice.vulkan import open_device
 from pumice.vulkan.targets import find_target
@@ -82,10 +83,17 @@ def build_captured(methods: Sequence[Captured], options: Options) -> Binding:
             share_repeats(each.module.graph)
     stored = StoredTensors(methods)
     states = find_states(methods, stored.sources)
-    compile_with = partial(_compile, methods, stored, states, replace(options, targets=_targets(options)))
-    binding = first_binding(compile_with, stored.checkpoint)
+    targets = _targets(options)
+    # A file for any other target must not depend on which GPU, if any, this machine has.
+    has_gpu = options.targets == ("local",) and not targets[0].software
+    compile_with = partial(_compile, methods, stored, states, replace(options, targets=targets), has_gpu)
+    binding = first_binding(compile_with, stored.checkpoint, partial(_compile_step, options.device))
     _warn_of_host_calls(binding.bundle.plans, options)
     return binding
+
+
+def _compile_step(device: Any, module: torch.nn.Module, inputs: tuple[torch.Tensor, ...], shapes: Any) -> Program:
+    return Program(build(module, inputs, Options(dynamic_shapes=shapes, fallback="error", device=device)), device)
 
 
 def _compile(
@@ -93,19 +101,20 @@ def _compile(
     stored: StoredTensors,
     states: Mapping[fx.Node, Tensor],
     options: Options,
+    has_gpu: bool,
     evaluator: Evaluator,
 ) -> Compiled:
     """It sees the weights only through the questions that it asks."""
 
     def afresh() -> Compiled:
-        compilation = _Compilation(methods, constants, states, options)
+        compilation = _Compilation(methods, constants, states, options, has_gpu)
         plans = tuple(map(compilation.plan, _targets(options)))
         _check(plans, compilation.kernels | {key: evaluator.stream(x) for key, x in compilation.recipes.items()})
         return Compiled(plans, compilation.kernels, compilation.recipes, tuple(assumptions), tuple(compilation.places))
 
     with asking(evaluator) as assumptions:
         constants = stored.constants()
-        return compiled_once(afresh, methods, constants, states, options, evaluator)
+        return compiled_once(afresh, methods, constants, states, options, evaluator, has_gpu=has_gpu)
 
 
 def _check(plans: Sequence[Plan], blobs: Mapping[str, Blob | Streamed]) -> None:
@@ -149,6 +158,7 @@ class _Compilation:
         stored: Mapping[fx.Node, Any],
         states: Mapping[fx.Node, Tensor],
         options: Options,
+        has_gpu: bool,
     ) -> None:
         self.kernels: dict[str, Blob] = {}
         self.recipes: dict[str, Recipe] = {}
@@ -163,7 +173,7 @@ class _Compilation:
         self._notes: list[str] = []
         if options.quantize:
             packed, self._notes = quantize_layers(
-                [*self._constants.values()], int(options.quantize.removeprefix("int"))
+                [*self._constants.values()], int(options.quantize.removeprefix("int")), has_device=has_gpu
             )
             self._constants = {name: known | packed for name, known in self._constants.items()}
 

@@ -30,15 +30,17 @@ def compiled_once(
     states: Mapping[fx.Node, Tensor],
     options: Options,
     evaluator: Evaluator,
+    *,
+    has_gpu: bool,
 ) -> Compiled:
-    """`compile_afresh` must depend on the other arguments alone."""
+    """`compile_afresh` must depend on the other arguments alone. `has_gpu` says where weights are quantized."""
     try:
         wanted = key_of(methods, constants, states, options) if _is_wanted(options) else None
     except codec.Unwritable:
         wanted = None
     if wanted is None:
         return compile_afresh()
-    names, vacant = [cache.key(wanted, str(number)) for number in range(_ENTRIES)], []
+    names, vacant = [cache.key(wanted, f"{has_gpu} {number}") for number in range(_ENTRIES)], []
     for name in names:
         if (entry := cache.read(_KIND, name)) is None:
             vacant.append(name)
