@@ -13,6 +13,7 @@ from pumice.plan.model import Blob
 from pumice.plan.streams import Streamed, pieces_of
 from pumice.runtime.copying import in_parallel
 from pumice.runtime.pool import Pool
+from pumice.vulkan.commands import CommandBuffer
 from pumice.vulkan.device import Device
 from pumice.vulkan.images import Image
 from pumice.vulkan.memory import Buffer, Memory, Range
@@ -56,9 +57,14 @@ class Courier:
 
     def copy(self, pairs: Sequence[tuple[Range, Range]]) -> None:
         """From each source on the device to its destination."""
+
+        def record(commands: CommandBuffer) -> None:
+            for source, destination in pairs:
+                commands.copy(source, destination)
+
         if pairs:
             with self._lock:
-                self._stream.once(lambda commands: [commands.copy(*pair) for pair in pairs])
+                self._stream.once(record)
 
     def write_images(self, images: Sequence[Image], blobs: Sequence[Blob | Streamed]) -> None:
         if not images:

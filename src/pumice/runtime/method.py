@@ -23,7 +23,7 @@ from pumice.runtime.overflow import warn_of_overflow
 from pumice.runtime.recording import Recording
 from pumice.runtime.tensors import DeviceTensor, on_device, on_host
 
-Observer: TypeAlias = Callable[[Recording, list[Any]], None]
+Observer: TypeAlias = Callable[[Recording, list[Any]], object]
 """Runs each segment for a caller who looks after the state itself, and wants no argument written back."""
 
 _KNOWN_SHAPES = 256

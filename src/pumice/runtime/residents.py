@@ -193,6 +193,7 @@ class Weights:
         runs = dict.fromkeys(run for runs in self._runs for run in runs.values())
         self._shared = [run for run in runs if run.items and run.size > _PRIVATE_BYTES]
         self._places = self._lay_down([run for run in runs if not run.items or run.size <= _PRIVATE_BYTES], given)[0]
+        self._ranges: list[list[Range]] = []  # What `around` gives for each run.
         self.images = self._images(plan, blobs)
         with owner.lock:
             touched = self._settle(given)
