@@ -113,6 +113,7 @@ UNUSUAL = {
     "batch statistics": lambda layer, x: F.batch_norm(
         x, layer.norm.running_mean, layer.norm.running_var, training=True
     ),
+    "vmap": lambda layer, x: torch.vmap(torch.dot)(x, x),
     "a size from data": lambda layer, x: x + x[x > 0].sum(),
 }
 

@@ -52,7 +52,7 @@ def _by_layout(extract: Callable[[torch.Tensor], Any]) -> Callable[[torch.Tensor
     known: dict[Hashable, Any] = {}
 
     @functools.wraps(extract)
-    def metadata(x: torch.Tensor) -> Any:
+    def metadata(x: Any) -> Any:
         if type(x) is not private.FakeTensor:
             return extract(x)
         try:

@@ -160,8 +160,7 @@ class _Expansion:
             given = zip(args[at].graph.find_nodes(op="placeholder"), args[at + 1 :], strict=True)
             with torch.autocast(*args[:at]) if _is_autocast(node) else contextlib.nullcontext():
                 return self._run(args[at], dict(given), (*wrappers, node))
-        changes_layout = torch.Tag.inplace_view in getattr(target, "tags", ()) and target is not aten.detach_.default
-        if changes_layout or isinstance(target, private.HigherOrderOperator) or node.meta.get("unbacked_bindings"):
+        if not _can_be_followed(target) or node.meta.get("unbacked_bindings"):
             raise Unusual(f"it calls {target}")
         result = args[0][args[1]] if target is operator.getitem else self._result(node, args, kwargs, wrappers)
         return _mapped(self._tensor, fx.Node, result) if node in self._mutable else result
@@ -257,6 +256,13 @@ class _Expansion:
         if isinstance(value, SYMBOLIC):
             return proxy_tensor.get_proxy_slot(value, self._tracer).force().node
         return value
+
+
+def _can_be_followed(target: Any) -> bool:
+    """Beside operators and arithmetic, a graph may call what changes how the rest is traced, as `vmap` does."""
+    if isinstance(target, private.OpOverload):
+        return torch.Tag.inplace_view not in target.tags or target is aten.detach_.default
+    return target.__module__ in ("_operator", "math", "builtins") or target.__name__.startswith("sym_")
 
 
 def _mapped(function: Callable[[Any], Any], kind: type, tree: Any) -> Any:
