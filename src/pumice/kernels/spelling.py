@@ -97,6 +97,8 @@ def primitive(node: Apply, operands: Sequence[str], target: Target) -> str:
             return f"!{a}" if dtype is DType.BOOL else f"~{a}"
         case "shl" | "shr":
             return f"{a} {'<<' if op == 'shl' else '>>'} {b}"
+        case "div" if dtype in (DType.I32, DType.I64):
+            return f"{'math::' if dtype is DType.I32 else ''}quotient({a}, {b})"
         case "div" if not dtype.is_float:
             return f"{a} / {b}"
         case "isnan" | "abs":
