@@ -37,7 +37,7 @@ from pumice.lowering.state import find_states
 from pumice.options import Options
 from pumice.passes.pipeline import optimise, optimise_together
 from pumice.passes.variants import step_length
-from pumice.plan.desktop import DESKTOP
+from pumice.plan.desktop import DESKTOP, plans_for
 from pumice.plan.model import Blob, Bundle, HostCall, Method, Plan
 from pumice.plan.streams import Streamed
 from pumice.plan.target import Target
@@ -108,9 +108,10 @@ def _compile(
 
     def afresh() -> Compiled:
         compilation = _Compilation(methods, constants, states, options, has_gpu)
-        plans = tuple(map(compilation.plan, _targets(options)))
+        plans = plans_for(_targets(options), compilation.plan)
         _check(plans, compilation.kernels | {key: evaluator.stream(x) for key, x in compilation.recipes.items()})
-        return Compiled(plans, compilation.kernels, compilation.recipes, tuple(assumptions), tuple(compilation.places))
+        places = tuple(compilation.places[plan.target] for plan in plans)
+        return Compiled(plans, compilation.kernels, compilation.recipes, tuple(assumptions), places)
 
     with asking(evaluator) as assumptions:
         constants = stored.constants()
@@ -162,7 +163,7 @@ class _Compilation:
     ) -> None:
         self.kernels: dict[str, Blob] = {}
         self.recipes: dict[str, Recipe] = {}
-        self.places: list[tuple[State, ...]] = []  # Of each plan's state.
+        self.places: dict[Target, tuple[State, ...]] = {}
         self._options, self._dump = options, Dump()
         self._general = methods
         self._methods = [each for method in methods for each in (method, *method.variants)]
@@ -199,7 +200,7 @@ class _Compilation:
         plan = builder.plan(optimised, self._options.precision or "fp32", list(dict.fromkeys(notes)))
         self.kernels |= builder.blobs
         self.recipes |= builder.recipes
-        self.places.append(builder.state.states)
+        self.places[target] = builder.state.states
         return replace(plan, methods=self._with_variants(plan.methods))
 
     def _with_step(
