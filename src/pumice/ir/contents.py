@@ -22,6 +22,7 @@ _FAINT = 8 * SMALLEST_NORMAL  # Weights that are mostly under this have too many
 _WHOLE_HALVES = 2048  # Every whole number up to this is a half.
 _FLAT = 2.0**-6  # Values that differ by less than this share of their size keep five bits of the difference.
 _SAMPLE, _SAMPLE_ROWS = 1 << 13, 256
+_AT_ONCE = 1 << 18
 _BOUNDS = (16.0, 128.0, 2048.0)
 
 
@@ -106,17 +107,21 @@ def _size_of_vector(values: Values) -> float:
 @question(safe=(True,))
 def _has_frail_line(values: Values, dims: tuple[int, ...]) -> bool:
     whole = values.whole()
-    return any(_any_frail(whole.movedim(dim, 0).flatten(1)) for dim in dims)
+    lines = (whole.movedim(dim, 0).flatten(1) for dim in dims)
+    return any(_any_frail(some) for x in lines for some in x.split(max(_AT_ONCE // max(x.shape[1], 1), 1)))
 
 
 def _any_frail(lines: torch.Tensor) -> bool:
     if not lines.numel():
         return False
-    peak, spread = lines.abs().amax(1), lines.amax(1) - lines.amin(1)
+    low, high = lines.amin(1), lines.amax(1)
+    peak, spread = torch.maximum(high, -low), high - low
     faint = (peak > 0) & (peak < SMALLEST_NORMAL)
     flat = (spread > 0) & (spread < _FLAT * peak)
+    doubtful = flat | (peak > _WHOLE_HALVES)
+    lines, flat = lines[doubtful], flat[doubtful]
     counts = (lines == lines.round()).all(1)
-    return bool((faint | ((flat | counts) & (lines.half() != lines).any(1))).any())
+    return bool(faint.any() or ((flat | counts) & (lines.half() != lines).any(1)).any())
 
 
 class _Contents(NamedTuple):
