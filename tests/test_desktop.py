@@ -21,7 +21,9 @@ DOUBLES = {Feature.FLOAT64, Feature.FLOAT64_CONTROLS}
 
 def gpu(vendor, widths, shared_kib, *, shape=None, without=(), **fields):
     shapes = tuple(MatrixShape(*shape, DType.F16, sums) for sums in (DType.F32, DType.F16) if shape)
-    features = frozenset(Feature) - {Feature.MATRIX2, *without} - (set() if shape else MATRICES)
+    features = (
+        frozenset(Feature) - {Feature.MATRIX2, Feature.MATRIX_BFLOAT16, *without} - (set() if shape else MATRICES)
+    )
     limits = Limits(bindings=31, buffer_range=1 << 30, invocations=1024, shared_bytes=shared_kib << 10)
     return Target("a GPU", (1, 3), features, limits, None, shapes, vendor_id=vendor, **fields), widths
 

@@ -5,6 +5,7 @@
 #include "gpu.h"
 
 enum { MATRIX_FEATURES_TYPE = 1000506000, MATRIX_PROPERTIES_TYPE = 1000506001, MATRIX2_FEATURES_TYPE = 1000593000 };
+enum { BFLOAT16_FEATURES_TYPE = 1000141000, BFLOAT16_COMPONENT = 1000141000 };
 enum { NEVER_CORE = 1000, MAX_ADAPTERS = 32, MAX_QUEUE_FAMILIES = 32, MAX_MATRIX_SHAPES = 256 };
 enum { VENDOR_AMD = 0x1002, VENDOR_APPLE = 0x106B, VENDOR_QUALCOMM = 0x5143, VENDOR_INTEL = 0x8086 };
 
@@ -57,6 +58,7 @@ void pm_query_features(const gpu *g, uint32_t wanted, feature_chain *chain)
         {BIT(FEATURE_MATRIX) | BIT(FEATURE_MATRIX2), &chain->matrix, MATRIX_FEATURES_TYPE, "VK_KHR_cooperative_matrix",
          NEVER_CORE},
         {BIT(FEATURE_MATRIX2), &chain->matrix2, MATRIX2_FEATURES_TYPE, "VK_NV_cooperative_matrix2", NEVER_CORE},
+        {BIT(FEATURE_MATRIX_BFLOAT16), &chain->bfloat16, BFLOAT16_FEATURES_TYPE, "VK_KHR_shader_bfloat16", NEVER_CORE},
         {BIT(FEATURE_MATRIX2), &chain->addresses, TYPE(BUFFER_DEVICE_ADDRESS), "", 2},
         {0, &chain->maintenance4, TYPE(MAINTENANCE_4), "", 3},
         {0, NULL, 0, "VK_KHR_portability_subset", NEVER_CORE},
@@ -88,11 +90,13 @@ static bool list_matrix_shapes(gpu *g, pool *memory, pumice_error *error)
         found[i].sType = (VkStructureType)MATRIX_PROPERTIES_TYPE;
     if (!list || list(g->adapter, &count, found) < 0)
         return true;
-    for (const matrix_properties *x = found; x < found + count; x++)
+    for (const matrix_properties *x = found; x < found + count; x++) {
+        bool bfloat16 = x->a == BFLOAT16_COMPONENT;
         if (x->scope == subgroup_scope && !x->saturating && x->a == x->b && x->c == x->result &&
-            MAX(x->a, x->c) < COUNT(COMPONENTS))
+            (bfloat16 || x->a < COUNT(COMPONENTS)) && x->c < COUNT(COMPONENTS))
             g->matrix_shapes.at[g->matrix_shapes.count++] =
-                (matrix_shape){x->m, x->n, x->k, COMPONENTS[x->a], COMPONENTS[x->c]};
+                (matrix_shape){x->m, x->n, x->k, bfloat16 ? PUMICE_BFLOAT16 : COMPONENTS[x->a], COMPONENTS[x->c]};
+    }
     return true;
 }
 
@@ -157,6 +161,7 @@ static void find_features(gpu *g)
         [FEATURE_MEMORY_MODEL] = has.memory_model.vulkanMemoryModel,
         [FEATURE_INTEGER_DOT] = has.dot.shaderIntegerDotProduct,
         [FEATURE_MATRIX] = has.matrix.parts[0],
+        [FEATURE_MATRIX_BFLOAT16] = has.bfloat16.parts[0] && has.bfloat16.parts[2],
         [FEATURE_MATRIX2] = has.addresses.bufferDeviceAddress,
     };
     for (size_t i = 0; i < COUNT(has.matrix2.parts); i++)

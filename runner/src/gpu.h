@@ -28,7 +28,7 @@
     F(CmdDispatchBase) F(InvalidateMappedMemoryRanges)
 /* clang-format on */
 
-/* The two matrix extensions are newer than many systems' headers, so their structures are spelt out. */
+/* The matrix extensions are newer than many systems' headers, so their structures are spelt out. */
 typedef struct {
     VkStructureType sType;
     void *pNext;
@@ -47,7 +47,7 @@ typedef struct {
     VkPhysicalDeviceShaderIntegerDotProductFeatures dot;
     VkPhysicalDeviceBufferDeviceAddressFeatures addresses;
     VkPhysicalDeviceMaintenance4Features maintenance4;
-    matrix_features matrix, matrix2;
+    matrix_features matrix, matrix2, bfloat16;
     const char *extensions[16];
     uint32_t extension_count;
 } feature_chain;

@@ -17,6 +17,7 @@ const char *const pm_feature_names[FEATURE_COUNT] = {
     "cooperativeMatrix",
     "cooperativeMatrix2NV",
     "shaderSignedZeroInfNanPreserveFloat64",
+    "shaderBFloat16CooperativeMatrix",
 };
 
 static uint32_t read_features(reader *r, const json *owner)

@@ -37,7 +37,7 @@ def compile(
     example_inputs: Any = None,
     *,
     dynamic_shapes: Any = None,
-    precision: Literal["fp32", "fp16"] = "fp32",
+    precision: Literal["fp32", "fp16", "bf16"] | None = None,
     quantize: Literal["int8", "int4"] | None = None,
     fallback: Literal["host", "error"] = "host",
     host_ops: Iterable[object] = (),
@@ -53,11 +53,11 @@ def compile(
         source: An nn.Module, an ExportedProgram, a dict of them by method name, or the path of a .pt2 or .pte file.
         example_inputs: For a module: a tuple of arguments, or a dict of keyword arguments.
         dynamic_shapes: As in `torch.export.export`.
-        precision: "fp16" stores and multiplies halves, and adds them up in float32.
+        precision: "fp16" and "bf16" store and multiply 16-bit floats, with float32 sums. Unset, nothing is narrowed.
         quantize: How to pack the weights of linear and embedding layers.
         fallback: Whether what cannot run on the GPU runs in PyTorch, or raises a LoweringError.
         host_ops: Operators to keep on the host on purpose.
-        keep_fp32: Modules, by name, or operators whose products stay float32 in an fp16 program.
+        keep_fp32: Modules, by name, or operators whose products stay float32 in an fp16 or bf16 program.
         targets: "local" (the default), "desktop", "android", "android15", or paths of device descriptions.
         storage: Whether tensors live in buffers or in images.
         tune: Times candidate kernels on the device, or reuses stored timings.

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from pumice.errors import LoweringError
+from pumice.plan.dtypes import DType
 
 _CHOICES: dict[str, tuple[object, ...]] = {
-    "precision": ("fp32", "fp16"),
+    "precision": (None, "fp32", "fp16", "bf16"),
     "quantize": (None, "int8", "int4"),
     "fallback": ("host", "error"),
     "storage": ("buffer", "texture"),
@@ -19,7 +20,7 @@ class Options:
     """See `pumice.compile` for what each means."""
 
     dynamic_shapes: Any = None
-    precision: Literal["fp32", "fp16"] = "fp32"
+    precision: Literal["fp32", "fp16", "bf16"] | None = None
     quantize: Literal["int8", "int4"] | None = None
     fallback: Literal["host", "error"] = "host"
     host_ops: tuple[object, ...] = ()
@@ -29,6 +30,11 @@ class Options:
     tune: bool = False
     device: Any = None
     fuse: bool = True  # Off only to test fusion against its absence.
+
+    @property
+    def half(self) -> DType | None:
+        """The 16-bit type that float32 is narrowed to, if any."""
+        return {"fp16": DType.F16, "bf16": DType.BF16}.get(self.precision or "")
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():

@@ -53,7 +53,8 @@ def test_a_device_is_opened_once():
 def test_features_can_be_switched_off(monkeypatch):
     everything = open_device().target.features
     monkeypatch.setenv("PUMICE_DISABLE", "Subgroup_Ops, matrix")
-    assert open_device().target.features == everything - {Feature.SUBGROUP_OPS, Feature.MATRIX, Feature.MATRIX2}
+    matrices = {Feature.MATRIX, Feature.MATRIX2, Feature.MATRIX_BFLOAT16}
+    assert open_device().target.features == everything - {Feature.SUBGROUP_OPS, *matrices}
     monkeypatch.setenv("PUMICE_DISABLE", "matrics")
     with pytest.raises(DeviceError, match="'matrics'.*matrix"):
         open_device()

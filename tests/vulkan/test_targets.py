@@ -126,7 +126,7 @@ def test_vulkaninfo_agrees_with_the_live_device(tmp_path):
         live.limits.bindings,
         live.subgroup_size,
     )
-    assert dumped.features == live.features - {Feature.MATRIX, Feature.MATRIX2}
+    assert dumped.features == live.features - {Feature.MATRIX, Feature.MATRIX2, Feature.MATRIX_BFLOAT16}
 
 
 def test_a_saved_description_is_a_target(tmp_path):

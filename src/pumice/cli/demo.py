@@ -99,7 +99,7 @@ def _model(sentences: list[str]) -> tuple[nn.Module, torch.Tensor, torch.Tensor]
 
 
 @torch.no_grad()
-def run_demo(sentences: list[str], precision: Literal["fp32", "fp16"], selector: str | None) -> None:
+def run_demo(sentences: list[str], precision: Literal["fp32", "fp16", "bf16"], selector: str | None) -> None:
     if not all(sentence.strip() for sentence in sentences):
         raise InputError('A sentence is empty. Put each in quotes: pumice demo "A cat." "A dog."')
     device = open_device(selector)  # Before a download, which a machine without Vulkan would make in vain.

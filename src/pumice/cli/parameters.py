@@ -10,6 +10,7 @@ from typer import Argument, Option
 class Precisions(StrEnum):
     fp32 = "fp32"
     fp16 = "fp16"
+    bf16 = "bf16"
 
 
 class Quantizations(StrEnum):
@@ -36,7 +37,7 @@ Sizes = Annotated[list[str] | None, Option("--size", metavar="NAME=N", help="The
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 _COMPILING = "Compiling a .pt2 or .pte file"
-Precision = Annotated[Precisions | None, Option(help="By default, fp32.", rich_help_panel=_COMPILING)]
+Precision = Annotated[Precisions | None, Option(help="By default, the model's own.", rich_help_panel=_COMPILING)]
 Quantize = Annotated[Quantizations | None, Option(help="Weights of linear layers.", rich_help_panel=_COMPILING)]
 Tune = Annotated[bool, Option("--tune", help="Time candidate kernels on the device.", rich_help_panel=_COMPILING)]
 Storage = Annotated[Storages | None, Option(help="By default, buffer.", rich_help_panel=_COMPILING)]

@@ -82,6 +82,7 @@ CASES = {
     "gather and scatter": Case(lambda: (_look_up, randn(50, 24), torch.randint(0, 50, (200,)))),
     **{name: Case(make) for name, make in _TEMPLATES.items()},
     **{f"{name}, fp16": Case(make, {"precision": "fp16"}) for name, make in _TEMPLATES.items()},
+    **{f"{name}, bf16": Case(_TEMPLATES[name], {"precision": "bf16"}) for name in ("matrix product", "attention")},
     **{
         f"{name}, {bits}": Case(_TEMPLATES[name], {"precision": "fp16", "quantize": bits})
         for name in ("matrix product", "matrix-vector product")

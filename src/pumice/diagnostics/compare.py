@@ -6,6 +6,7 @@ import torch
 
 HALF = torch.finfo(torch.float16)
 MASKED = 1e30  # Beyond this a number only stands for "minus infinity" in a mask.
+_ROUNDING = {"fp32": 1e-4, "fp16": 2e-2, "bf16": 6e-2}
 _OUTLIER = 10  # One element may be off by this many tolerances of the largest.
 
 
@@ -18,9 +19,9 @@ class Difference:
     fault: str = ""
 
 
-def tolerance_for(precision: str, quantize: str | None = None) -> float:
+def tolerance_for(precision: str | None, quantize: str | None = None) -> float:
     """The relative error that rounding alone explains, even in a deep network."""
-    return max({"fp32": 1e-4, "fp16": 2e-2}[precision], {None: 0.0, "int8": 5e-2, "int4": 0.3}[quantize])
+    return max(_ROUNDING[precision or "fp32"], {None: 0.0, "int8": 5e-2, "int4": 0.3}[quantize])
 
 
 def largest(tensor: torch.Tensor) -> float:

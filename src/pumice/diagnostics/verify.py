@@ -154,7 +154,7 @@ class _Investigation:
         kept: tuple[str, ...]
         if torch.Tag.nondeterministic_seeded in getattr(producer(node).target, "tags", ()):
             advice, kept = "It draws random numbers, and Pumice's generator is not PyTorch's.", ()
-        elif self._options.precision == "fp16":
+        elif self._options.half:
             advice, kept = self._cure([origin.module or origin.op], [origin.op])
             advice = f"{self._loss_in(producer(node))} {advice}"
         else:
@@ -164,7 +164,7 @@ class _Investigation:
 
     def _explain_as_a_whole(self, result: Verification) -> Verification:
         """Where no beginning of the model goes wrong. Those have no state, and so none in half precision."""
-        if self._options.precision == "fp16" and not self._agrees(self._run(self._prefixes.whole)):
+        if self._options.half and not self._agrees(self._run(self._prefixes.whole)):
             advice, kept = self._cure()
             explanation = f"Half precision may be too coarse for the model's state. {advice}"
             return dataclasses.replace(result, explanation=explanation, keep_fp32=kept)
@@ -177,7 +177,8 @@ class _Investigation:
     def _loss_in(self, node: fx.Node) -> str:
         given = (self._values[x] for x in node.all_input_nodes)
         peaks = (largest(x) for x in given if isinstance(x, torch.Tensor) and x.is_floating_point())
-        if peak := next((x for x in peaks if 0 < x < HALF.smallest_normal), None):
+        peak = next((x for x in peaks if 0 < x < HALF.smallest_normal), None)
+        if peak and self._options.precision == "fp16":
             return (
                 f"This is an underflow: an argument reaches only {peak:.2g}, and halves lose their bits below "
                 f"{HALF.smallest_normal:.2g}."
@@ -212,7 +213,9 @@ class Verifier:
         leaves = _leaves(program.method(name), args, kwargs)
         got, overflow = _run_quietly(program.method(name), leaves)
         plan, name = program.plan, program.method(name).runner.chosen(leaves).method.name
-        as_built: dict[str, Any] = {"precision": plan.precision, "targets": (plan.target,), "device": program.device}
+        # A plan says "fp32" also where the option was left unset.
+        precision = self.options.precision if plan.precision == "fp32" and not self.options.half else plan.precision
+        as_built: dict[str, Any] = {"precision": precision, "targets": (plan.target,), "device": program.device}
         options = dataclasses.replace(self.options, **as_built)
         tolerance = tolerance_for(options.precision, options.quantize) if self.tolerance is None else self.tolerance
         investigation = _Investigation(

@@ -87,7 +87,7 @@ def check_choices(programs: Iterable[ExportedProgram | fx.GraphModule], options:
     for choice in modules:
         if not any(names_origin(choice, origin) for origin in origins):
             message = f"keep_fp32 names {choice!r}, which is neither an operator nor a module that this model runs."
-            warnings.warn(message, PumiceWarning, stacklevel=3)
+            warnings.warn(message, PumiceWarning, stacklevel=4)
 
 
 def _is_operator(choice: object) -> bool:

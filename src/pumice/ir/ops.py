@@ -150,9 +150,12 @@ def _holds(wide: DType, narrow: DType) -> bool:
     return wide.is_float and narrow.is_float and wide.itemsize > narrow.itemsize
 
 
-def narrow(value: Scalar) -> Scalar:
-    """A float on its way to half-precision memory: rounded to nearest even there, and reported if it is too large."""
-    return Apply("narrow", (value,), DType.F16)
+def narrow(value: Scalar, dtype: DType = DType.F16) -> Scalar:
+    """A float on its way to half-precision memory: rounded to nearest even there, and reported if it is too large.
+
+    Nothing is too large for a bfloat16.
+    """
+    return Apply("narrow", (value,), dtype) if dtype is DType.F16 else cast(value, dtype)
 
 
 def signed_byte(value: Scalar) -> Scalar:

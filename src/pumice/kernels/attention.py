@@ -21,15 +21,16 @@ _FEW_STEPS = 16
 
 
 def supports(node: Attention, target: Target) -> bool:
-    return bool(ranked(Problem.of(node), target))
+    return bool(ranked(Problem.of(node), target.multiplying(node.precision)))
 
 
 def tilings(node: Attention, target: Target) -> Iterator[Tiling]:
     """The default, then others worth timing."""
-    return iter(ranked(Problem.of(node), target)[:_CANDIDATES])
+    return iter(ranked(Problem.of(node), target.multiplying(node.precision))[:_CANDIDATES])
 
 
 def generate_attention(node: Attention, target: Target, tiling: Tiling) -> Launch:
+    target = target.multiplying(node.precision)
     kernel, problem = KernelBuilder(node, target), Problem.of(node)
     group = tiling.workgroup(problem, target)
     batch, i, e = node.axes

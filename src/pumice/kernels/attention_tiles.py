@@ -41,7 +41,7 @@ class Problem:
             keys = min(keys, _TYPICAL_FILL)
         depth, width = (max(interval(x.extent)[1], 1) for x in (node.d, e))
         most_loads = max(len(loads(node.key)), len(loads(node.value)), 1)
-        return Problem(heads, queries, keys, depth, width, node.precision is DType.F16, most_loads)
+        return Problem(heads, queries, keys, depth, width, node.precision is not DType.F32, most_loads)
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,7 @@ class KernelBuilder:
         self.target = target
         self.storage = Storage(node, target, self.push)
         self.narrowing = Narrowing(node, target, self.storage, self.push)
+        self._precision: DType = getattr(node, "precision", DType.F32)
         self._constants: list[Index | Tensor] = []
         self._definitions: list[str] = []
         self._rounds: Index = 0
@@ -96,13 +97,15 @@ class KernelBuilder:
         self._define_function(kind, name, parameters, body, *fetched)
 
     def packed_function(self, name: str, parameters: Parameters, values: Sequence[Scalar], *fetched: Fetched) -> None:
-        """As `function`, for a uint4 of 8 floats as halves, or of 16 bytes.
+        """As `function`, for a uint4 of 8 floats in the node's 16-bit precision, or of 16 bytes.
 
         Those that come straight from memory, masked or not, are never unpacked.
         """
         body = self.emitter(parameters, *fetched)
         if values[0].dtype is DType.I8:
             words = packed_bytes(body, values)
+        elif self._precision is DType.BF16:
+            words = packed_halves(body, values, DType.BF16)
         else:
             body.watch(None, [*filter(may_overflow, values)])
             words = packed_halves(body, values)
@@ -161,6 +164,7 @@ class KernelBuilder:
         fields = "".join(f" int s{i};" for i in range(len(self._constants)))
         parts = [
             *preamble(self.target),
+            "#define BFLOAT16" if self._precision is DType.BF16 else "",
             *self.storage.declarations(),
             f"struct Sizes {{{fields} }};\n[[vk::push_constant]] ConstantBuffer<Sizes> sizes;" if fields else "",
             *self._definitions,

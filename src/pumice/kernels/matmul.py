@@ -30,7 +30,7 @@ def tilings(node: MatMul, target: Target) -> Iterator[Tiling]:
 def _tiled_as(node: MatMul, target: Target) -> tuple[Target, int, bool]:
     if node.precision is DType.I8:
         return as_floats(target, grouped=node.scale is not UNSCALED)
-    return target, 1, node.precision is DType.F16
+    return target.multiplying(node.precision), 1, node.precision is not DType.F32
 
 
 def problem(node: MatMul, target: Target) -> Problem:

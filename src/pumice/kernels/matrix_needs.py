@@ -12,12 +12,12 @@ _LEFT, _RIGHT, _SUMS = range(3)
 
 def matrix_shapes(spirv: bytes, offered: Iterable[MatrixShape]) -> tuple[MatrixShape, ...]:
     """Those for whose operands and sums it declares types."""
-    scalars: dict[int, tuple[bool, int]] = {}
+    scalars: dict[int, tuple[bool, int, bool]] = {}  # Whether it is a float, its bytes, and whether it has an encoding.
     constants: dict[int, int] = {}
     declared = set()
     for op, operands in instructions(spirv):
         if op in (Op.TYPE_INT, Op.TYPE_FLOAT):
-            scalars[operands[0]] = op == Op.TYPE_FLOAT, operands[1] // 8
+            scalars[operands[0]] = op == Op.TYPE_FLOAT, operands[1] // 8, op == Op.TYPE_FLOAT and len(operands) > 2
         elif op == Op.CONSTANT:
             constants[operands[1]] = operands[2]
         elif op == _TYPE_MATRIX:
@@ -26,7 +26,7 @@ def matrix_shapes(spirv: bytes, offered: Iterable[MatrixShape]) -> tuple[MatrixS
             break
 
     def has(dtype: DType, rows: int, columns: int, use: int) -> bool:
-        return ((dtype.is_float, dtype.itemsize), rows, columns, use) in declared
+        return ((dtype.is_float, dtype.itemsize, dtype is DType.BF16), rows, columns, use) in declared
 
     return tuple(
         x

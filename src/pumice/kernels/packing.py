@@ -14,10 +14,10 @@ if TYPE_CHECKING:
     from pumice.kernels.emitter import Emitter
 
 
-def packed_halves(body: Emitter, values: Sequence[Scalar]) -> list[str]:
-    """Each two floats, or the only one, as one word of halves."""
+def packed_halves(body: Emitter, values: Sequence[Scalar], dtype: DType = DType.F16) -> list[str]:
+    """Each two floats, or the only one, as one word of float16 or bfloat16."""
     body.prepare(values)
-    return [_word(body, values[i : i + 2], DType.F16) for i in range(0, len(values), 2)]
+    return [_word(body, values[i : i + 2], dtype) for i in range(0, len(values), 2)]
 
 
 def packed_bytes(body: Emitter, values: Sequence[Scalar]) -> list[str]:
@@ -30,7 +30,7 @@ def _word(body: Emitter, values: Sequence[Scalar], dtype: DType) -> str:
     steps = [x for x in values if isinstance(x, Apply)]
     if len(steps) == len(values):
         operands = list(zip(*(x.arguments for x in steps), strict=False))
-        if dtype is DType.F16 and all(map(_only_moves, steps)):
+        if dtype.is_float and all(_only_moves(x, dtype) for x in steps):
             return _word(body, operands[0], dtype)
         if all(x.op == "select" for x in steps) and len(set(operands[0])) == 1:
             chosen, otherwise = (_word(body, each, dtype) for each in operands[1:])
@@ -46,20 +46,22 @@ def _word(body: Emitter, values: Sequence[Scalar], dtype: DType) -> str:
 
 def _field_of(body: Emitter, value: Scalar, dtype: DType) -> str:
     name: str = body.names[value]
-    if dtype is not DType.F16 or _is_half(value):
+    if not dtype.is_float or _is_half(value, dtype):
         return name
+    if dtype is DType.BF16:
+        return f"math::round_to_bfloat16({name})"
     # These have so few bits that it does not matter how a device rounds them.
     coarse = any(map(is_packed_level, walk(value))) or [x.dtype for x in value.operands] == [DType.BF16]
     return body.kernel.narrowing.converted(name, may_overflow=may_overflow(value), coarse=coarse)
 
 
-def _is_half(value: Scalar) -> bool:
+def _is_half(value: Scalar, dtype: DType) -> bool:
     """Whether its register holds a number that a half can."""
-    if isinstance(value, Apply) and _only_moves(value):
-        return _is_half(value.arguments[0])
+    if isinstance(value, Apply) and _only_moves(value, dtype):
+        return _is_half(value.arguments[0], dtype)
     if isinstance(value, Apply) and value.op == "select":
-        return all(map(_is_half, value.arguments[1:]))
-    return value.dtype is DType.F16 or (isinstance(value, Const) and value.value == 0)
+        return all(_is_half(x, dtype) for x in value.arguments[1:])
+    return value.dtype is dtype or (isinstance(value, Const) and value.value == 0)
 
 
 def _loaded_word(body: Emitter, values: Sequence[Scalar], dtype: DType) -> str | None:
@@ -80,7 +82,7 @@ def _field(body: Emitter, value: Scalar) -> tuple[str | None, int]:
     return found
 
 
-def _only_moves(step: Apply) -> bool:
+def _only_moves(step: Apply, dtype: DType) -> bool:
     """Whether it is a conversion that leaves a value's half-precision bits as they are."""
-    converts = step.op == "narrow" or (step.op == "cast" and step.arguments[0].dtype is DType.F16)
-    return converts and step.dtype.is_float and step.dtype is not DType.BF16
+    widens = step.op == "cast" and step.arguments[0].dtype is dtype and step.dtype in (DType.F32, DType.F64)
+    return widens or (step.op == "narrow" and step.dtype is dtype)

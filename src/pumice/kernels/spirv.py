@@ -69,6 +69,7 @@ _FEATURES: dict[int, Feature | None] = {
     **dict.fromkeys((5345, 5346), Feature.MEMORY_MODEL),
     **dict.fromkeys((6016, 6017, 6018, 6019), Feature.INTEGER_DOT),
     6022: Feature.MATRIX,
+    **dict.fromkeys((5116, 5118), Feature.MATRIX_BFLOAT16),
     **dict.fromkeys((5430, 5431, 5432, 5433, 5434, 5439), Feature.MATRIX2),
 }
 
@@ -197,6 +198,8 @@ def shared_bytes(spirv: bytes) -> int:
                 layouts[name] = layouts[pointee]
             case Op.VARIABLE, (pointer, _, storage, *_) if storage == _WORKGROUP_STORAGE:
                 variables.append(layouts[pointer])
+            case Op.FUNCTION, _:
+                break
     return _struct_layout(variables)[0]
 
 

@@ -134,7 +134,7 @@ def contract(
     """A matrix product whose four axes are each a shape: the sum over depth of left(b, row, d) * right(b, column, d).
 
     The result has the shape (*batch, *rows, *columns) and its operands' widened dtype. It is fastest when the last
-    axis of `depth` is contiguous in both operands. `exact` keeps it float32 in an fp16 program. With `integers`,
+    axis of `depth` is contiguous in both operands. `exact` keeps it float32 at any precision. With `integers`,
     the operands are int8 and the result is float32. `scale` gives a factor for each column, without which no sum is
     ever stored. For integers it may also change with each 16 of the depth.
     """
@@ -145,16 +145,19 @@ def contract(
     shape = (*batch, *rows, *columns)
     factor = scale(at_n, at_k) if scale else 1
     precision = DType.I8 if integers else DType.F32
+    given = {first.dtype, second.dtype}
     if not integers:
         first, second = (ops.cast(x, ops.computed_in(x.dtype)) for x in (first, second))
     if first.dtype is not precision or product(shape) == 0 or (known_le(k.extent, 4) and not integers):
 
         def element(at: Position) -> Scalar:
-            given = dict(zip((b, m, n), at, strict=True))
-            return ops.reduce("add", (k.extent,), lambda d: substitute(first * second * factor, given | {k: d[0]}))
+            place = dict(zip((b, m, n), at, strict=True))
+            return ops.reduce("add", (k.extent,), lambda d: substitute(first * second * factor, place | {k: d[0]}))
 
         return settle(Value((b.extent, m.extent, n.extent), first.dtype, element)).reshape(shape)
     builder = current()
+    if not (integers or exact):
+        precision = _own_precision(given)
     tensor = builder.temporary((b.extent, m.extent, n.extent), DType.F32)
     factor = ops.scalar(factor, DType.F32)
     inside, outside = (factor, UNSCALED) if k in factor.free else (UNSCALED, factor)
@@ -163,6 +166,21 @@ def contract(
         MatMul, axes=(b, m, n), k=k, a=first, b=second, scale=inside, stores=stores, precision=precision, exact=exact
     )
     return stored(tensor).reshape(shape)
+
+
+def _own_precision(operands: set[DType]) -> DType:
+    """With no precision asked for, a product of 16-bit operands goes to the matrix units, as it does in PyTorch.
+
+    One operand is enough if the operator's result has its type: the other is then attention's weights, or levels.
+    """
+    builder = current()
+    if builder.options.precision or builder.keep_fp32:
+        return DType.F32
+    results = {spec.dtype for spec in builder.results if spec}
+    for half in operands & {DType.F16, DType.BF16}:
+        if (operands == {half} or half in results) and builder.target.multiplying(half).fragment(DType.F16):
+            return half
+    return DType.F32
 
 
 def softmax(x: Value, dim: int, *, safe: bool = False) -> Value:

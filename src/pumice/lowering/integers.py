@@ -17,6 +17,7 @@ from pumice.lowering.packed import Integral
 from pumice.lowering.provenance import definition
 from pumice.lowering.value import Position, Value
 from pumice.plan.dtypes import DType
+from pumice.plan.target import Feature
 
 _DEEPEST = 1 << 16  # A sum of more products could pass 32 bits.
 
@@ -45,8 +46,9 @@ class IntegerLayer:
 def integer_layer(x: Value, weight: Value, summed: Sequence[int]) -> IntegerLayer | None:
     """If `x` was dequantized from bytes, with one scale along the `summed` axes, and the device gains by it."""
     builder = current()
-    half = builder.options.precision == "fp16" and not builder.keep_fp32
-    if not isinstance(weight, Integral) or not builder.target.multiplies_bytes(half=half, grouped=weight.grouped):
+    half = None if builder.keep_fp32 else builder.options.half
+    halves = half is DType.F16 or (half is DType.BF16 and builder.target.has(Feature.MATRIX_BFLOAT16))
+    if not isinstance(weight, Integral) or not builder.target.multiplies_bytes(half=halves, grouped=weight.grouped):
         return None
     axes = variables(x.shape)
     if not known_le(product(weight.shape[1:]), _DEEPEST) or x.dtype is not DType.F32:

@@ -56,7 +56,7 @@ def _match(second: MatMul, graph: Graph) -> Attention | None:
     query, key = substitute(first.a, position), substitute(first.b, position)
     if j in query.free:
         query, key = key, query
-    plain = first.stores[0].value is RESULT and first.precision is DType.F32
+    plain = first.stores[0].value is RESULT and first.precision is not DType.I8
     if not (plain and query.free <= {batch, i, d} and key.free <= {batch, j, d}):
         return None
     return Attention(
@@ -68,6 +68,7 @@ def _match(second: MatMul, graph: Graph) -> Attention | None:
         value=second.b,
         score=substitute(logit, {product: SCORE}),
         safe=softmax.safe,
+        precision=first.precision if first.precision is second.precision else DType.F32,
         exact=first.exact or second.exact,
         stores=second.stores,
         origins=joint_origins(first, softmax, second),

@@ -14,7 +14,6 @@ from pumice.ir.index import Var, product
 from pumice.ir.ranges import interval, typical
 from pumice.ir.rewrite import Rewriter, substitute
 from pumice.ir.scalar import Load, Scalar, loads
-from pumice.plan.dtypes import DType
 from pumice.plan.target import Target
 
 _VECTOR_BYTES = 16
@@ -62,7 +61,7 @@ def _written_out(node: MatMul, operand: Scalar, row: Var) -> tuple[Loops, Scalar
     extents = [axis.extent for axis in (*outer, k)]
     tensor = Tensor(f"{node.writes[0]}_operand", (product(extents),), node.precision)
     value = ops.where(ops.less(k, node.k.extent), substitute(operand, {node.k: k}), 0)
-    value = ops.narrow(value) if node.precision is DType.F16 else value
+    value = ops.narrow(value, node.precision) if node.precision.itemsize == 2 else value
     writer = Loops(
         axes=(*outer, k), stores=(Store(tensor, (flatten((*outer, k), extents),), value),), origins=node.origins
     )

@@ -43,8 +43,8 @@ def method_passes(target: Target, options: Options, has_template: Callable[[Node
         yield partial(split_long_keys, target=target)
     yield prune
     yield expand_softmax
-    if options.precision == "fp16":
-        yield choose_half_products
+    if options.half:
+        yield partial(choose_half_products, half=options.half)
     if options.fuse:
         yield partial(fold_norms, target=target)
     yield partial(reduce_thin_products, has_template=has_template)
@@ -59,8 +59,8 @@ def segment_passes(target: Target, options: Options) -> Iterator[Pass | Stage]:
         yield partial(inline_producers, target=target)
         yield partial(merge_epilogues, target=target)
         yield prune
-    if options.precision == "fp16":
-        yield partial(store_halves, target=target)
+    if options.half:
+        yield partial(store_halves, half=options.half, target=target)
     yield checks_first
     yield Stage.IN_PLACE
     yield protect_bases
@@ -105,7 +105,7 @@ def optimise(
 
 def optimise_together(segments: list[Graph], options: Options, target: Target) -> list[Graph]:
     """What depends on all of a program's methods, and then the one check that every compilation gets."""
-    segments = store_state_as_half(segments) if options.precision == "fp16" else segments
+    segments = store_state_as_half(segments, options.half) if options.half else segments
     try:
         for segment in segments:
             verify(segment, target.limits)

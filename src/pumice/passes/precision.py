@@ -1,6 +1,7 @@
 """Half precision, after the manner of autocast: half operands and storage, and float32 arithmetic.
 
-What can be seen not to fit a half stays float32. Kernels test the rest as they narrow it.
+A half is a float16 or a bfloat16. What can be seen not to fit one stays float32. Only float16 has a smaller range than
+float32, so only for that are magnitudes estimated, and do kernels test what they narrow.
 """
 
 import dataclasses
@@ -31,12 +32,13 @@ from pumice.ir.sensitivity import feeding, read_in_steps, spectra
 from pumice.plan.dtypes import DType
 from pumice.plan.target import Target
 
+_PACKED = (DType.U32,)
 _LARGE_TABLE = 1 << 16  # Elements. Smaller constants that only look-ups read are not worth their lost bits.
 _ORDINARY = 2.0**-6  # An operand of this size or more counts as one, so that errors of estimate never add up.
 _SMALL_PRODUCT = 1 << 22  # Multiplications. Its dispatch takes longer than they do.
 
 
-def choose_half_products(graph: Graph) -> Graph:
+def choose_half_products(graph: Graph, half: DType) -> Graph:
     """Marks the templates that take half operands, and stores their weights, and large tables, as halves."""
     magnitudes, spectral, stepped = Magnitudes(), spectra(graph), feeding(graph, read_in_steps)
     nodes: list[Node] = []
@@ -45,36 +47,49 @@ def choose_half_products(graph: Graph) -> Graph:
     for node in graph.nodes:
         if isinstance(node, MatMul | Attention):
             exact = node.exact or not spectral.isdisjoint(node.writes)
-            half, result = _judge_operands(node, magnitudes)
-            magnitudes.enter(node, WIDE if exact else result)
-            if half and not exact and node.precision is DType.F32:
-                node = node.replace(precision=DType.F16)
+            fits = _constants_fit(node, half)
+            if half is DType.F16:
+                in_range, result = _judge_range(node, magnitudes)
+                magnitudes.enter(node, WIDE if exact else result)
+                fits &= in_range
+            if fits and not exact and node.precision is DType.F32:
+                node = node.replace(precision=half)
             plain = (x for operand in node.operands for x in _plain_sources(operand))
             (halves if _is_half(node) else kept).update(x for x in plain if x.role is Role.CONSTANT)
         else:
-            magnitudes.enter(node)
+            if half is DType.F16:
+                magnitudes.enter(node)
             for table in (load.tensor for load in node.loads if _is_large_table(load)):
-                exact = node.exact or table in stepped or not (fits_half(table) and keeps_units(table))
-                (kept if exact or has_frail_column(table) else halves).add(table)
+                exact = node.exact or table in stepped or not (fits_half(table, half) and keeps_units(table, half))
+                (kept if exact or has_frail_column(table, half) else halves).add(table)
         nodes.append(node)
-    return _stored_as_half(graph.with_nodes(nodes), {x for x in halves - kept if x.dtype is DType.F32})
+    return _stored_as_half(graph.with_nodes(nodes), {x for x in halves - kept if x.dtype is DType.F32}, half)
 
 
-def _judge_operands(node: MatMul | Attention, magnitudes: Magnitudes) -> tuple[bool, float]:
-    """Whether halves can be expected to hold them, and the magnitude of the result."""
-    half, factors = True, []
+def _constants(operand: Scalar) -> tuple[list[Tensor], bool]:
+    """The floats among those that it reads, and whether they are the scales of packed levels."""
+    read = {load.tensor for load in loads(operand) if load.tensor.role is Role.CONSTANT}
+    return [x for x in read if x.dtype.is_float], any(x.dtype in _PACKED for x in read)
+
+
+def _constants_fit(node: MatMul | Attention, half: DType) -> bool:
     # A faint row or column is usually a unit that died in training, so it is only worth float32 where that is free.
     small = isinstance(node, MatMul) and _multiplications(node) <= _SMALL_PRODUCT
+    return all(
+        fits_half(x, half, PACKED_LEVEL if packed else 1) and not (small and has_frail_line(x, half))
+        for constants, packed in map(_constants, node.operands)
+        for x in constants
+    )
+
+
+def _judge_range(node: MatMul | Attention, magnitudes: Magnitudes) -> tuple[bool, float]:
+    """Whether float16 can be expected to hold the operands, and the magnitude of the result."""
+    half, factors = True, []
     for operand in node.operands:
-        size = magnitudes.of(operand)
-        read = {load.tensor for load in loads(operand)}
-        constants = [x for x in read if x.role is Role.CONSTANT and x.dtype.is_float]
-        packed = any(x.role is Role.CONSTANT and x.dtype is DType.U32 for x in read)  # Then those are its scales.
+        size, (constants, packed) = magnitudes.of(operand), _constants(operand)
         limit = LARGEST_HALF / (LARGEST_LEVEL if packed else 1)
         if not all(is_within(x, limit) for x in constants) or _has_large_literal(operand):
             return False, WIDE
-        half &= all(fits_half(x, PACKED_LEVEL if packed else 1) for x in constants)
-        half &= not (small and any(map(has_frail_line, constants)))
         half &= size == 0 or SMALLEST_NORMAL <= size < HUGE
         factors.append(size if size < _ORDINARY or constants else 1.0)
     if isinstance(node, Attention):
@@ -93,7 +108,7 @@ def _is_large_table(load: Load) -> bool:
     return looked_up and large and table.role is Role.CONSTANT and table.dtype is DType.F32
 
 
-def store_halves(graph: Graph, target: Target) -> Graph:
+def store_halves(graph: Graph, half: DType, target: Target) -> Graph:
     """After fusion: halves in memory wherever a template would round the value anyway, or is about to.
 
     So a residual stream, and anything that a norm sums or that becomes a coordinate, stays float32. So does whatever
@@ -109,14 +124,15 @@ def store_halves(graph: Graph, target: Target) -> Graph:
                 continue
             readers = graph.readers.get(tensor, ())
             on_the_way = _is_half(node) and all(_only_feeds(reader, halves) for reader in readers)
-            if (tensor in operands or (on_the_way and _is_tame(store.value))) and _can_report(node, store, target):
+            wanted = tensor in operands or (on_the_way and _is_tame(store.value, half))
+            if wanted and (half is DType.BF16 or _can_report(node, store, target)):
                 halves.add(tensor)
 
     def reporting(node: Node) -> Node:
-        mute = _is_half(node) and any(map(may_overflow, node.operands)) and not fits_bindings(node, target)
-        return node.replace(precision=DType.F32) if mute else node
+        reports = half is DType.F16 and _is_half(node) and any(map(may_overflow, node.operands))
+        return node.replace(precision=DType.F32) if reports and not fits_bindings(node, target) else node
 
-    return graph.with_nodes(map(reporting, _stored_as_half(graph, halves).nodes))
+    return graph.with_nodes(map(reporting, _stored_as_half(graph, halves, half).nodes))
 
 
 def _can_report(node: Node, store: Store, target: Target) -> bool:
@@ -124,7 +140,7 @@ def _can_report(node: Node, store: Store, target: Target) -> bool:
     return fits_bindings(node.replace(stores=tuple(narrowed if x is store else x for x in node.stores)), target)
 
 
-def store_state_as_half(segments: Sequence[Graph]) -> list[Graph]:
+def store_state_as_half(segments: Sequence[Graph], half: DType) -> list[Graph]:
     """Halves for the state, such as a cache, that nothing in a whole program reads but half-precision templates."""
     nodes = [node for graph in segments for node in graph.nodes]
     rounded: set[Tensor] = set()
@@ -136,10 +152,10 @@ def store_state_as_half(segments: Sequence[Graph]) -> list[Graph]:
         rounded.update(x.whole for x in plain)
         exact.update(x.whole for x in elsewhere | ({load.tensor for load in node.loads} - plain))
     states = (x for x in rounded - exact if x.role is Role.STATE and x.dtype is DType.F32)
-    wholes = {x: _halved(x) for x in states if fits_half(x)}
+    wholes = {x: _halved(x, half) for x in states if fits_half(x, half)}
     parts = {x for node in nodes for x in node.reads + node.writes if x.whole in wholes}
-    halves = {x: dataclasses.replace(x, dtype=DType.F16, data=None, part_of=wholes[x.whole]) for x in parts}
-    return [_with_halves(_with_finite_state(graph), halves) for graph in segments]
+    halves = {x: dataclasses.replace(x, dtype=half, data=None, part_of=wholes[x.whole]) for x in parts}
+    return [_with_halves(_with_finite_state(graph) if half is DType.F16 else graph, halves) for graph in segments]
 
 
 def _with_finite_state(graph: Graph) -> Graph:
@@ -164,7 +180,7 @@ def _with_finite_state(graph: Graph) -> Graph:
 
 
 def _is_half(node: Node) -> bool:
-    return isinstance(node, MatMul | Attention) and node.precision is DType.F16
+    return isinstance(node, MatMul | Attention) and node.precision in (DType.F16, DType.BF16)
 
 
 def _plain_sources(operand: Scalar) -> list[Tensor]:
@@ -184,10 +200,12 @@ def _only_feeds(reader: Node, halves: set[Tensor]) -> bool:
     return bool(reader.writes) and halves.issuperset(reader.writes) and not sums
 
 
-def _is_tame(value: Scalar) -> bool:
+def _is_tame(value: Scalar, half: DType) -> bool:
     """Whether it is a template's result with no more than a bias and an activation: no mask, tiny factor or power."""
     if _has_large_literal(value) or value in (PEAK, WEIGHTS) or any(map(_may_be_mask, loads(value))):
         return False
+    if half is DType.BF16:
+        return True
     if Magnitudes().of(value) < SMALLEST_NORMAL:
         return False
     return not (
@@ -205,12 +223,12 @@ def _may_be_mask(load: Load) -> bool:
     return tensor.dtype.is_float and (tensor.role is not Role.CONSTANT or not is_within(tensor, LARGEST_HALF))
 
 
-def _stored_as_half(graph: Graph, tensors: set[Tensor]) -> Graph:
-    return _with_halves(graph, {x: _halved(x) for x in tensors})
+def _stored_as_half(graph: Graph, tensors: set[Tensor], half: DType) -> Graph:
+    return _with_halves(graph, {x: _halved(x, half) for x in tensors})
 
 
-def _halved(tensor: Tensor) -> Tensor:
-    return dataclasses.replace(tensor, dtype=DType.F16, data=tensor.data and tensor.data.to(torch.float16))
+def _halved(tensor: Tensor, half: DType) -> Tensor:
+    return dataclasses.replace(tensor, dtype=half, data=tensor.data and tensor.data.to(getattr(torch, half.value)))
 
 
 def _with_halves(graph: Graph, halves: Mapping[Tensor, Tensor]) -> Graph:
@@ -220,8 +238,8 @@ def _with_halves(graph: Graph, halves: Mapping[Tensor, Tensor]) -> Graph:
     def narrowed(store: Store) -> Store:
         if store.tensor not in halves:
             return store
-        base = store.base and halves[store.base]
-        return dataclasses.replace(store, tensor=halves[store.tensor], value=ops.narrow(store.value), base=base)
+        tensor, base = halves[store.tensor], store.base and halves[store.base]
+        return dataclasses.replace(store, tensor=tensor, value=ops.narrow(store.value, tensor.dtype), base=base)
 
     def converted(node: Node) -> Node:
         if halves.keys().isdisjoint(node.reads + node.writes):

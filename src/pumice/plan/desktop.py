@@ -29,7 +29,7 @@ def _with_matrices(
 ) -> Target:
     halves = (MatrixShape(*shape, DType.F16, sums) for sums in (DType.F32, DType.F16))  # Attention takes both.
     shapes = *halves, MatrixShape(*shape[:2], bytes_deep, DType.I8, DType.I32)
-    features, width = frozenset(Feature) - {Feature.MATRIX2}, FAMILIES[family].subgroup_size
+    features, width = frozenset(Feature) - {Feature.MATRIX2, Feature.MATRIX_BFLOAT16}, FAMILIES[family].subgroup_size
     target = Target(f"desktop-{family}", (1, 3), features, limits, width, shapes, cores, vendors=(vendor,))
     return FAMILIES[family].budgeted(target)
 

@@ -1,6 +1,6 @@
 """What a device can do. The compiler reads only this, never a live device, so a test can shrink any limit."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 
 from pumice.plan.dtypes import DType
@@ -26,6 +26,7 @@ class Feature(Enum):
     MATRIX = "cooperativeMatrix"
     MATRIX2 = "cooperativeMatrix2NV"  # Every part of VK_NV_cooperative_matrix2.
     FLOAT64_CONTROLS = "shaderSignedZeroInfNanPreserveFloat64"
+    MATRIX_BFLOAT16 = "shaderBFloat16CooperativeMatrix"  # With the type itself.
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,15 @@ class Target:
         typed = (x for x in self.matrix_shapes if (x.operand, x.accumulator) == (operand, accumulator))
         usable = (x for x in typed if x.k * operand.itemsize % 16 == x.n % 8 == 0)
         return max(usable, key=lambda x: x.m * x.n * x.k, default=None)
+
+    def multiplying(self, operand: DType) -> "Target":
+        """As templates see it for such operands. They tile bfloat16 as halves, and never need sums of that type."""
+        if operand is not DType.BF16:
+            return self
+        offered = self.matrix_shapes if self.has(Feature.MATRIX_BFLOAT16) else ()
+        own = (x for x in offered if (x.operand, x.accumulator) == (operand, DType.F32))
+        shapes = (replace(x, operand=DType.F16, accumulator=sums) for x in own for sums in (DType.F32, DType.F16))
+        return replace(self, matrix_shapes=tuple(shapes))
 
     def multiplies_bytes(self, *, half: bool, grouped: bool = False) -> bool:
         """Whether it does so faster than floats or halves.

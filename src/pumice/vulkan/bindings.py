@@ -33,6 +33,7 @@ BUFFER_USAGE_TRANSFER_DST_BIT = 2
 BUFFER_USAGE_TRANSFER_SRC_BIT = 1
 COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT = 4
 COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT = 2
+COMPONENT_TYPE_BFLOAT16_KHR = 1000141000
 COMPONENT_TYPE_FLOAT16_KHR = 0
 COMPONENT_TYPE_FLOAT32_KHR = 1
 COMPONENT_TYPE_SINT32_KHR = 5
@@ -1090,6 +1091,18 @@ class PhysicalDeviceProperties2(Struct):
         ("sType", c_int32),
         ("pNext", c_void_p),
         ("properties", PhysicalDeviceProperties),
+    )
+
+
+class PhysicalDeviceShaderBfloat16FeaturesKHR(Struct):
+    __slots__ = ()
+    TYPE = 1000141000
+    _fields_ = (
+        ("sType", c_int32),
+        ("pNext", c_void_p),
+        ("shaderBFloat16Type", c_uint32),
+        ("shaderBFloat16DotProduct", c_uint32),
+        ("shaderBFloat16CooperativeMatrix", c_uint32),
     )
 
 

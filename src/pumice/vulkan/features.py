@@ -49,6 +49,7 @@ _MEMORY_MODEL = Provider(vk.PhysicalDeviceVulkanMemoryModelFeatures, "VK_KHR_vul
 _DOT = Provider(vk.PhysicalDeviceShaderIntegerDotProductFeatures, "VK_KHR_shader_integer_dot_product", (1, 3))
 _MATRIX = Provider(vk.PhysicalDeviceCooperativeMatrixFeaturesKHR, "VK_KHR_cooperative_matrix")
 _MATRIX2 = Provider(vk.PhysicalDeviceCooperativeMatrix2FeaturesNV, "VK_NV_cooperative_matrix2")
+_BFLOAT16 = Provider(vk.PhysicalDeviceShaderBfloat16FeaturesKHR, "VK_KHR_shader_bfloat16")
 _MATRIX2_PARTS = (
     "WorkgroupScope",
     "FlexibleDimensions",
@@ -80,6 +81,7 @@ FLAGS = {
     Feature.MATRIX: Flags(_MATRIX, ("cooperativeMatrix",)),
     Feature.MATRIX2: Flags(_MATRIX2, tuple(f"cooperativeMatrix{part}" for part in _MATRIX2_PARTS)),
     Feature.FLOAT64_CONTROLS: Flags(FLOAT_CONTROLS),
+    Feature.MATRIX_BFLOAT16: Flags(_BFLOAT16, ("shaderBFloat16Type", "shaderBFloat16CooperativeMatrix")),
 }
 
 ALWAYS = (
@@ -94,6 +96,7 @@ ALWAYS = (
 _PREREQUISITES = {
     Feature.MATRIX: {Feature.MEMORY_MODEL, Feature.FLOAT16, Feature.STORAGE16},
     Feature.MATRIX2: {Feature.MATRIX},
+    Feature.MATRIX_BFLOAT16: {Feature.MATRIX},
     Feature.FLOAT64_CONTROLS: {Feature.FLOAT_CONTROLS, Feature.FLOAT64},
 }
 

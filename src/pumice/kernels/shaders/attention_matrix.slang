@@ -12,9 +12,15 @@
 
 using namespace linalg;
 
+#ifdef BFLOAT16
+typealias Element = BFloat16;
+#else
+typealias Element = half;
+#endif
+
 typealias Tile = CoopMat<float, MemoryScope.Subgroup, M, N, CoopMatMatrixUse.MatrixAccumulator>;
-typealias Left = CoopMat<half, MemoryScope.Subgroup, M, N, CoopMatMatrixUse.MatrixA>;
-typealias Right = CoopMat<half, MemoryScope.Subgroup, N, N, CoopMatMatrixUse.MatrixB>;
+typealias Left = CoopMat<Element, MemoryScope.Subgroup, M, N, CoopMatMatrixUse.MatrixA>;
+typealias Right = CoopMat<Element, MemoryScope.Subgroup, N, N, CoopMatMatrixUse.MatrixB>;
 static const let BY_ROWS = CoopMatMatrixLayout.RowMajor;
 static const let BY_COLUMNS = CoopMatMatrixLayout.ColumnMajor;
 
@@ -74,6 +80,13 @@ struct Layout
 static const int SCRATCH_STRIDE = FLOATS + 1;
 static const int SPARE_AT = SUBGROUPS * M * SCRATCH_STRIDE;  // A LEAN kernel keeps the positions there.
 groupshared uint4 scratch[SPARE_AT + (LEAN ? M * SCRATCH_STRIDE : 0)];
+
+// Four weights as bfloat16. One that is NaN is also in its row's sum, so nothing is lost if it comes out as zero.
+uint2 rounded_pairs(uint4 floats)
+{
+    let bits = floats + 0x7fff + (floats >> 16 & 1);
+    return bits.xz >> 16 | bits.yw & 0xffff0000;
+}
 
 // Each element holds its own row * N + column. As a member of Layout, it would crash Mesa's compiler for Intel.
 static Tile positions;
@@ -160,8 +173,21 @@ struct Layout
     Left operand(Tile x)
     {
         GroupMemoryBarrierWithWaveSync();
+#ifdef BFLOAT16
+        // Few devices have accumulators of this type, so each row is rounded where it lies.
+        x.Store<BY_ROWS>(scratch, base, SCRATCH_STRIDE);
+        GroupMemoryBarrierWithWaveSync();
+        for (int r = lane; r < M; r += SUBGROUP)
+        {
+            let first = base + r * SCRATCH_STRIDE;
+            [unroll]
+            for (int v = 0; v < HALVES; v++)
+                scratch[first + v] = uint4(rounded_pairs(scratch[first + 2 * v]), rounded_pairs(scratch[first + 2 * v + 1]));
+        }
+#else
         CoopMat<half, MemoryScope.Subgroup, M, N, CoopMatMatrixUse.MatrixAccumulator>(x)
             .Store<BY_ROWS>(scratch, base, SCRATCH_STRIDE);
+#endif
         GroupMemoryBarrierWithWaveSync();
         return Left.Load<BY_ROWS>(scratch, base, SCRATCH_STRIDE);
     }

@@ -4,6 +4,8 @@ using namespace linalg;
 
 #if BYTES
 typealias Element = int8_t;
+#elif defined(BFLOAT16)
+typealias Element = BFloat16;
 #else
 typealias Element = half;
 #endif

@@ -39,9 +39,16 @@ void put(int slot, float4 floats) { shared[slot] = asuint(floats); }
 
 void put(int slot, uint4 halves)
 {
+#ifdef BFLOAT16
+    let low = halves << 16;
+    let high = halves & 0xffff0000;
+    shared[slot] = uint4(low.x, high.x, low.y, high.y);
+    shared[slot + VECTORS] = uint4(low.z, high.z, low.w, high.w);
+#else
     // Not f16tof32, which Slang builds from 16-bit types.
     shared[slot] = asuint(float4(unpackHalf2x16ToFloat(halves.x), unpackHalf2x16ToFloat(halves.y)));
     shared[slot + VECTORS] = asuint(float4(unpackHalf2x16ToFloat(halves.z), unpackHalf2x16ToFloat(halves.w)));
+#endif
 }
 
 #endif
