@@ -164,7 +164,7 @@ def signed_byte(value: Scalar) -> Scalar:
 
 
 def bitcast(value: Scalar, dtype: DType) -> Scalar:
-    """The same bits as another type of the same width, which is 32 or 64 bits."""
+    """The same bits as another type of the same width, which is 32 or 64 bits. Or an int32's low bits as a float16."""
     if isinstance(value, Const) and (value.dtype, dtype) == (DType.U32, DType.F32) and value.value < 0x7F800000:
         return const(float(np.uint32(value.value).view(np.float32)), dtype)
     return value if value.dtype is dtype else Apply("bitcast", (value,), dtype)

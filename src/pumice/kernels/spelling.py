@@ -74,6 +74,8 @@ def primitive(node: Apply, operands: Sequence[str], target: Target) -> str:
             return f"(int({a}) & 255) - 128"
         case "from_words":
             return f"from_words(uint({a}), uint({b}))"
+        case "bitcast" if node.dtype is DType.F16:
+            return f"unpackHalf2x16ToFloat(uint({a})).x"
         case "bitcast":
             return f"bit_cast<{type_name(node.dtype)}>({a})"
         case "sub" if a == b and dtype.is_float:  # Compilers fold these three to zero, even where they are NaN.

@@ -24,6 +24,7 @@ from pumice.plan.dtypes import DType
 from pumice.plan.model import Origin
 from pumice.plan.target import Target
 
+_UNPACKING = 128  # Steps, which is enough for blocks whose scales are packed too.
 _FREE_ARITHMETIC = 12  # A value of this few steps that reads no memory is never worth storing.
 _CURRENT: contextvars.ContextVar[Builder] = contextvars.ContextVar("builder")
 
@@ -116,7 +117,15 @@ def _is_free(body: Scalar) -> bool:
     if isinstance(body, Apply) and body.op == "cast" and isinstance(source := body.arguments[0], Load):
         return ops.computed_in(source.dtype) is body.dtype
     steps = list(walk(body))
-    return len(steps) <= _FREE_ARITHMETIC and not any(isinstance(step, Load | Reduce | Fold) for step in steps)
+    if any(isinstance(step, Reduce | Fold) for step in steps):
+        return False
+    read = [step.tensor for step in steps if isinstance(step, Load)]
+    if not read:
+        return len(steps) <= _FREE_ARITHMETIC
+    # A packed weight is unpacked by each kernel that reads it, and so is never stored in full.
+    shifts = any(isinstance(step, Apply) and step.op == "shr" for step in steps)
+    packed = any(x.dtype in (DType.U8, DType.I8) or (shifts and x.dtype is DType.I32) for x in read)
+    return packed and len(steps) <= _UNPACKING and all(x.role is Role.CONSTANT for x in read)
 
 
 def contract(

@@ -19,6 +19,7 @@ from pumice.lowering.builder import Builder, whole_tensor
 from pumice.lowering.guards import assumptions
 from pumice.lowering.interpreter import Interpreter
 from pumice.lowering.sizes import Sizes
+from pumice.lowering.unpacking import left_packed
 from pumice.lowering.value import Complex, Declined, stored
 from pumice.options import Options
 from pumice.plan.model import Origin
@@ -38,7 +39,7 @@ def find_constants(
     for node in graph.find_nodes(op="call_function", target=dequantize):
         if all(source in known for source in node.all_input_nodes):
             known[node] = QuantizedUse(adopt(*fx.map_arg(node.args, known.__getitem__)))
-    return known
+    return known if options.quantize else left_packed(graph, known)
 
 
 def lower(

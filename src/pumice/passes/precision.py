@@ -32,7 +32,7 @@ from pumice.ir.sensitivity import feeding, read_in_steps, spectra
 from pumice.plan.dtypes import DType
 from pumice.plan.target import Target
 
-_PACKED = (DType.U32,)
+_LEVELS = {DType.U32: PACKED_LEVEL, DType.U8: PACKED_LEVEL, DType.I8: 64.0}  # Usual sizes. Float8 is held as int8.
 _LARGE_TABLE = 1 << 16  # Elements. Smaller constants that only look-ups read are not worth their lost bits.
 _ORDINARY = 2.0**-6  # An operand of this size or more counts as one, so that errors of estimate never add up.
 _SMALL_PRODUCT = 1 << 22  # Multiplications. Its dispatch takes longer than they do.
@@ -66,18 +66,18 @@ def choose_half_products(graph: Graph, half: DType) -> Graph:
     return _stored_as_half(graph.with_nodes(nodes), {x for x in halves - kept if x.dtype is DType.F32}, half)
 
 
-def _constants(operand: Scalar) -> tuple[list[Tensor], bool]:
-    """The floats among those that it reads, and whether they are the scales of packed levels."""
+def _constants(operand: Scalar) -> tuple[list[Tensor], float]:
+    """The floats among those that it reads, and the size of the packed levels that they scale, if any."""
     read = {load.tensor for load in loads(operand) if load.tensor.role is Role.CONSTANT}
-    return [x for x in read if x.dtype.is_float], any(x.dtype in _PACKED for x in read)
+    return [x for x in read if x.dtype.is_float], max((_LEVELS.get(x.dtype, 0.0) for x in read), default=0.0)
 
 
 def _constants_fit(node: MatMul | Attention, half: DType) -> bool:
     # A faint row or column is usually a unit that died in training, so it is only worth float32 where that is free.
     small = isinstance(node, MatMul) and _multiplications(node) <= _SMALL_PRODUCT
     return all(
-        fits_half(x, half, PACKED_LEVEL if packed else 1) and not (small and has_frail_line(x, half))
-        for constants, packed in map(_constants, node.operands)
+        fits_half(x, half, level or 1) and not (small and has_frail_line(x, half))
+        for constants, level in map(_constants, node.operands)
         for x in constants
     )
 
@@ -86,8 +86,8 @@ def _judge_range(node: MatMul | Attention, magnitudes: Magnitudes) -> tuple[bool
     """Whether float16 can be expected to hold the operands, and the magnitude of the result."""
     half, factors = True, []
     for operand in node.operands:
-        size, (constants, packed) = magnitudes.of(operand), _constants(operand)
-        limit = LARGEST_HALF / (LARGEST_LEVEL if packed else 1)
+        size, (constants, level) = magnitudes.of(operand), _constants(operand)
+        limit = LARGEST_HALF / (LARGEST_LEVEL if level else 1)
         if not all(is_within(x, limit) for x in constants) or _has_large_literal(operand):
             return False, WIDE
         half &= size == 0 or SMALLEST_NORMAL <= size < HUGE
