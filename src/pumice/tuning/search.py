@@ -19,11 +19,12 @@ from pumice.assembly.kernels import compile_kernels
 from pumice.debug import Dump
 from pumice.errors import LoweringError, PumiceWarning
 from pumice.ir.graph import Node, Role, Tensor
+from pumice.ir.ranges import at_typical_sizes
 from pumice.kernels.generate import candidates, generate
 from pumice.kernels.launch import Launch
 from pumice.plan.model import Blob, Kernel
 from pumice.plan.target import Target
-from pumice.tuning.trial import Trial, typical_size
+from pumice.tuning.trial import Trial
 from pumice.vulkan import Device, open_device
 from pumice.vulkan.pipelines import Pipeline, build_pipelines, kernel_statistics
 from pumice.vulkan.statistics import Statistics
@@ -69,7 +70,7 @@ def tuned(nodes: Sequence[Node], target: Target, selection: int | str | Device |
             missing.append(dataclasses.replace(searches[key], choices=searches[key].choices[:count]))
     if missing and (device := _device(target, selection)):
         constants = {x for node in nodes if node.operands for x in node.reads if x.role is Role.CONSTANT}
-        weights = sum(typical_size(x.numel) * x.dtype.itemsize for x in constants)
+        weights = sum(at_typical_sizes(x.numel) * x.dtype.itemsize for x in constants)
         winners.update(_search(missing, target, device, weights))
     return [winners[x.key] or x.choices[0] for x in each]
 
@@ -77,11 +78,11 @@ def tuned(nodes: Sequence[Node], target: Target, selection: int | str | Device |
 def _search_for(node: Node, target: Target) -> _Search:
     choices = tuple(dict.fromkeys(candidates(node, target)))
     launch = generate(node, target, choices[0])
-    sizes = [typical_size(size) for size in (*launch.constants, *launch.groups) if not isinstance(size, Tensor)]
+    sizes = [at_typical_sizes(size) for size in (*launch.constants, *launch.groups) if not isinstance(size, Tensor)]
     key = cache.key(target.name, target.driver, launch.source, repr(sizes), repr(choices))
     # Where tensors share a binding, their places are not known until the plan is laid out.
     placed = any(isinstance(x, Tensor) for x in launch.constants)
-    work = typical_size(launch.flops) + _DISPATCH_FLOPS
+    work = at_typical_sizes(launch.flops) + _DISPATCH_FLOPS
     return _Search(key, node, choices[:1] if placed else choices, work, _leaner(node, target))
 
 
@@ -184,8 +185,8 @@ def _record(
     return {
         "kernel": launch.name,
         "operators": list(dict.fromkeys(origin.op for origin in search.node.origins)),
-        "extents": [typical_size(axis.extent) for axis in search.node.axes],
-        "flops": typical_size(launch.flops),
+        "extents": [at_typical_sizes(axis.extent) for axis in search.node.axes],
+        "flops": at_typical_sizes(launch.flops),
         "winner": repr(search.choices[winner]),
         "microseconds": {
             repr(choice): round(1e6 * seconds, 2) if math.isfinite(seconds) else "other results"

@@ -9,9 +9,8 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from pumice.ir import ranges
 from pumice.ir.graph import STATUS, Node, Role, Tensor
-from pumice.ir.index import Atom, Index, Symbol
+from pumice.ir.ranges import at_typical_sizes
 from pumice.kernels.launch import Launch
 from pumice.plan.dtypes import DType
 from pumice.plan.model import Blob, Dispatch, Kernel, Space, Window
@@ -29,15 +28,6 @@ _SAMPLES = 4
 _SAMPLE_SECONDS = 3e-4
 _MOST_REPEATS = 32
 _TOLERANCES = {DType.F16: 1e-2, DType.BF16: 3e-2}  # As shares of the largest result.
-
-
-class _TypicalSizes(dict[Atom, int]):
-    def get(self, atom: Atom, default: int) -> int:  # type: ignore[override]
-        return ranges.typical(atom) if isinstance(atom, Symbol) else default
-
-
-def typical_size(size: Index) -> int:
-    return ranges.evaluate(size, _TypicalSizes())
 
 
 class Trial:
@@ -121,9 +111,11 @@ class Trial:
             Window(*self._names[x.tensor], copy * self._strides.get(x.tensor, 0), padded(self._data[x.tensor].size))
             for x in launch.bindings
         )
-        constants = (typical_size(size) for size in launch.constants if not isinstance(size, Tensor))
-        x, y, z = map(typical_size, launch.groups)
-        return Dispatch(number, windows, tuple(constants), (x, y, z), barrier=True, flops=typical_size(launch.flops))
+        constants = (at_typical_sizes(size) for size in launch.constants if not isinstance(size, Tensor))
+        x, y, z = map(at_typical_sizes, launch.groups)
+        return Dispatch(
+            number, windows, tuple(constants), (x, y, z), barrier=True, flops=at_typical_sizes(launch.flops)
+        )
 
     def __enter__(self) -> Self:
         return self
@@ -134,11 +126,11 @@ class Trial:
 
 def _contents(tensor: Tensor) -> Blob:
     """A constant's own bytes. Other floats are random; integers are one, which as a mask hides nothing."""
-    count = typical_size(tensor.numel)
+    count = at_typical_sizes(tensor.numel)
     if tensor.pieces:
         return np.concatenate([_contents(piece) for piece in tensor.pieces])
     if tensor.role is Role.CONSTANT and tensor.whole.data is not None:
-        start = typical_size(tensor.start)
+        start = at_typical_sizes(tensor.start)
         return as_bytes(peek(tensor.whole.data.flatten().slice(0, start, start + count)).whole())
     if tensor.dtype.is_float:
         data = np.resize(_noise(tensor.dtype), count)
