@@ -10,7 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from pumice.kernels import attention
 from pumice.kernels.attention_tiles import MatrixTiling, Problem, RegisterTiling, matrix_shape, ranked
-from pumice.kernels.reductions import has_shuffles
+from pumice.kernels.teams import has_shuffles
 from pumice.plan.target import Feature, Limits, Target
 from pumice.vulkan import open_device
 from tests.support import check, require

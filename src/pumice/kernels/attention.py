@@ -12,7 +12,7 @@ from pumice.ir.scalar import Placeholder, Scalar, loads, walk
 from pumice.kernels.attention_tiles import MatrixTiling, Problem, RegisterTiling, Tiling, matrix_shape, merges, ranked
 from pumice.kernels.builder import KernelBuilder, at_each, stores_at_each
 from pumice.kernels.launch import Launch
-from pumice.kernels.reductions import has_shuffles
+from pumice.kernels.teams import has_shuffles
 from pumice.plan.dtypes import DType
 from pumice.plan.target import Target
 

@@ -6,20 +6,19 @@ from typing import TypeAlias
 
 from pumice.ir.algebra import ceil_div
 from pumice.ir.bounds import may_overflow
-from pumice.ir.graph import Condition, Node, Store, Tensor
+from pumice.ir.graph import Condition, Store
 from pumice.ir.index import Atom, Index, Var
 from pumice.ir.ranges import known_le, minimum
 from pumice.ir.rewrite import Rewriter
 from pumice.ir.scalar import Placeholder, Scalar, loads
 from pumice.kernels.emitter import Emitter, Unit
-from pumice.kernels.indices import spell_size
 from pumice.kernels.launch import Launch
-from pumice.kernels.narrowing import Narrowing
 from pumice.kernels.packing import packed_bytes, packed_halves
+from pumice.kernels.scope import KernelScope
 from pumice.kernels.spelling import preamble, type_name
-from pumice.kernels.storage import Storage, unit_type
+from pumice.kernels.storage import unit_type
 from pumice.plan.dtypes import DType
-from pumice.plan.target import SOFTWARE_LOOP_LIMIT, Target
+from pumice.plan.target import SOFTWARE_LOOP_LIMIT
 
 Parameters: TypeAlias = Sequence[Var | Placeholder]
 
@@ -32,37 +31,8 @@ class Fetched:
     fields: Mapping[Unit, str]
 
 
-class KernelBuilder:
+class KernelBuilder(KernelScope):
     """A template asks for functions that load its operands and store its results, then names its skeleton."""
-
-    def __init__(self, node: Node, target: Target) -> None:
-        self.target = target
-        self.storage = Storage(node, target, self.push)
-        self.narrowing = Narrowing(node, target, self.storage, self.push)
-        self._precision: DType = getattr(node, "precision", DType.F32)
-        self._constants: list[Index | Tensor] = []
-        self._definitions: list[str] = []
-        self._rounds: Index = 0
-
-    def push(self, size: Index | Tensor) -> str:
-        """A push constant that the host sets to this size, or to this tensor's offset in its window."""
-        if size not in self._constants:
-            self._constants.append(size)
-        return f"sizes.s{self._constants.index(size)}"
-
-    def size(self, size: Index) -> str:
-        """A Slang `int` expression that is valid anywhere in the kernel, and constant if the size is."""
-        return spell_size(size, self.push)
-
-    def define(self, text: str) -> None:
-        self._definitions.append(text)
-
-    def scratch(self, element: str) -> str:
-        """An array in shared memory with an element for each thread."""
-        declaration = f"groupshared {element} scratch_{element}[INVOCATIONS];"
-        if declaration not in self._definitions:
-            self.define(declaration)
-        return f"scratch_{element}"
 
     def constants(self, **values: Index | bool) -> None:
         """Names for the skeleton. Those of dynamic sizes are not compile-time constants."""
@@ -104,7 +74,7 @@ class KernelBuilder:
         body = self.emitter(parameters, *fetched)
         if values[0].dtype is DType.I8:
             words = packed_bytes(body, values)
-        elif self._precision is DType.BF16:
+        elif self.precision is DType.BF16:
             words = packed_halves(body, values, DType.BF16)
         else:
             body.watch(None, [*filter(may_overflow, values)])
@@ -129,10 +99,6 @@ class KernelBuilder:
         given = (f"{x.type} {x.type.lower()}" for x in fetched)
         signature = ", ".join((*given, *(f"{kind} p{i}" for i, kind in enumerate(types))))
         self.define(f"[ForceInline] {kind} {name}({signature})\n{{\n{body.text}\n}}")
-
-    def loops(self, rounds: Index) -> None:
-        """Declares how many times a thread goes round a loop, so that no driver can cut it short unnoticed."""
-        self._rounds += rounds
 
     def _conditions(self) -> tuple[Condition, ...]:
         if not self.target.software or known_le(self._rounds, SOFTWARE_LOOP_LIMIT):
@@ -164,7 +130,7 @@ class KernelBuilder:
         fields = "".join(f" int s{i};" for i in range(len(self._constants)))
         parts = [
             *preamble(self.target),
-            "#define BFLOAT16" if self._precision is DType.BF16 else "",
+            "#define BFLOAT16" if self.precision is DType.BF16 else "",
             *self.storage.declarations(),
             f"struct Sizes {{{fields} }};\n[[vk::push_constant]] ConstantBuffer<Sizes> sizes;" if fields else "",
             *self._definitions,

@@ -4,29 +4,22 @@ There is no vectoriser as such. A generator hands over the expressions of severa
 what they share is computed once, and loads and stores that turn out adjacent and aligned are made as one.
 """
 
-from __future__ import annotations
-
-from collections import ChainMap
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from pumice.ir import ops
 from pumice.ir.algebra import ceil_div, known_multiple
 from pumice.ir.bounds import may_overflow
 from pumice.ir.graph import STATUS, Store, Tensor
-from pumice.ir.index import Atom, Binary, Index, Lookup, Var, constant_term
+from pumice.ir.index import Index, constant_term
 from pumice.ir.ranges import known_within, maximum
-from pumice.ir.scalar import Apply, Const, Fold, IndexValue, Load, Placeholder, Reduce, Scalar
+from pumice.ir.scalar import Apply, Const, Fold, IndexValue, Load, Reduce, Scalar
 from pumice.kernels import storage
-from pumice.kernels.indices import spell_binary, spell_size
+from pumice.kernels.body import Body
 from pumice.kernels.packing import packed_halves
-from pumice.kernels.reductions import Team, emit_fold, emit_reductions
+from pumice.kernels.reductions import emit_fold, emit_reductions
 from pumice.kernels.spelling import literal, primitive, type_name, widened
 from pumice.plan.dtypes import DType
-
-if TYPE_CHECKING:
-    from pumice.kernels.builder import KernelBuilder
 
 
 class Unit(NamedTuple):
@@ -37,58 +30,10 @@ class Unit(NamedTuple):
     number: Index
 
 
-class Emitter:
-    """The body of one function."""
-
-    def __init__(self, kernel: KernelBuilder, names: Mapping[Var | Placeholder, str]) -> None:
-        self.kernel = kernel
-        self.team: Team | None = None  # The threads that share reductions, while all of them are here together.
-        self.rounds: Index = 1  # How many times the current block runs.
-        self.names: ChainMap[Hashable, Any] = ChainMap(dict(names.items()))
-        self._lines: list[str] = []
-        self._count = 0
-
-    @property
-    def text(self) -> str:
-        return "\n".join(self._lines)
-
-    def line(self, text: str) -> None:
-        self._lines.append("    " * len(self.names.maps) + text)
-
-    def let(self, kind: str, value: str) -> str:
-        name = self.fresh()
-        self.line(f"{kind} {name} = {value};")
-        return name
-
-    def fresh(self) -> str:
-        self._count += 1
-        return f"v{self._count}"
-
-    @contextmanager
-    def block(self, header: str) -> Iterator[None]:
-        self.line(f"{header} {{")
-        outer = self.names, self.team, self.rounds
-        self.names, self.team = self.names.new_child(), None
-        yield
-        self.names, self.team, self.rounds = outer
-        self.line("}")
-
-    @contextmanager
-    def loop(self, var: Var, *, start: str = "0", stride: int = 1, count: Index | None = None) -> Iterator[None]:
-        name = self.fresh()
-        end = self.index(var.extent if count is None else count)
-        with self.block(f"for (int {name} = {start}; {name} < {end}; {name} += {stride})"):
-            self.names[var] = name
-            if count is None or count == var.extent:
-                self.kernel.loops(self.rounds * (ceil_div(var.extent, stride) + 1))  # Leaving takes a round too.
-                self.rounds *= ceil_div(var.extent, stride)
-            yield
+class Emitter(Body):
+    """A body that computes scalars and stores them."""
 
     # Values
-
-    def values(self, roots: Sequence[Scalar]) -> list[str]:
-        self.prepare(roots)
-        return [self.names[root] for root in roots]
 
     def prepare(self, roots: Iterable[Scalar]) -> None:
         """Computes every part of these expressions whose variables exist by now, which hoists it out of loops.
@@ -142,20 +87,6 @@ class Emitter:
         return self.let(
             type_name(node.dtype), primitive(node, [self.names[x] for x in node.arguments], self.kernel.target)
         )
-
-    def index(self, index: Index) -> str:
-        return spell_size(index, self._atom)
-
-    def _atom(self, atom: Atom) -> str:
-        if atom.is_size:
-            return self.kernel.push(atom)
-        if isinstance(atom, Lookup):
-            return self.values([atom.value])[0]
-        if atom not in self.names:
-            assert isinstance(atom, Binary), f"{atom} is used outside its loop"
-            self.names[atom] = self.let("int", spell_binary(atom, self.index(atom.left), self.index(atom.right)))
-        name: str = self.names[atom]
-        return name
 
     # Loads
 

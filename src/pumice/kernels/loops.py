@@ -12,8 +12,8 @@ from pumice.ir.scalar import Scalar
 from pumice.kernels.builder import KernelBuilder, stores_at_each
 from pumice.kernels.emitter import Emitter
 from pumice.kernels.launch import Launch
-from pumice.kernels.reductions import Team, has_shuffles
 from pumice.kernels.schedules import Schedule, held_elements, length_along, nest_of, stacked
+from pumice.kernels.teams import Team, has_shuffles
 from pumice.plan.dtypes import DType
 from pumice.plan.target import Target
 

@@ -1,32 +1,27 @@
 """Narrow values as words. Those that were loaded as a word go on as that word, without being taken apart."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from pumice.ir.bounds import is_packed_level, may_overflow
 from pumice.ir.scalar import Apply, Const, Load, Scalar, walk
 from pumice.kernels import storage
+from pumice.kernels.body import Body
 from pumice.plan.dtypes import DType
 
-if TYPE_CHECKING:
-    from pumice.kernels.emitter import Emitter
 
-
-def packed_halves(body: Emitter, values: Sequence[Scalar], dtype: DType = DType.F16) -> list[str]:
+def packed_halves(body: Body, values: Sequence[Scalar], dtype: DType = DType.F16) -> list[str]:
     """Each two floats, or the only one, as one word of float16 or bfloat16."""
     body.prepare(values)
     return [_word(body, values[i : i + 2], dtype) for i in range(0, len(values), 2)]
 
 
-def packed_bytes(body: Emitter, values: Sequence[Scalar]) -> list[str]:
+def packed_bytes(body: Body, values: Sequence[Scalar]) -> list[str]:
     """Each four int8 values as one word."""
     body.prepare(values)
     return [_word(body, values[i : i + 4], DType.I8) for i in range(0, len(values), 4)]
 
 
-def _word(body: Emitter, values: Sequence[Scalar], dtype: DType) -> str:
+def _word(body: Body, values: Sequence[Scalar], dtype: DType) -> str:
     steps = [x for x in values if isinstance(x, Apply)]
     if len(steps) == len(values):
         operands = list(zip(*(x.arguments for x in steps), strict=False))
@@ -44,7 +39,7 @@ def _word(body: Emitter, values: Sequence[Scalar], dtype: DType) -> str:
     return word or storage.encode(dtype, [_field_of(body, x, dtype) for x in values])[0]
 
 
-def _field_of(body: Emitter, value: Scalar, dtype: DType) -> str:
+def _field_of(body: Body, value: Scalar, dtype: DType) -> str:
     name: str = body.names[value]
     if not dtype.is_float or _is_half(value, dtype):
         return name
@@ -64,14 +59,14 @@ def _is_half(value: Scalar, dtype: DType) -> bool:
     return value.dtype is dtype or (isinstance(value, Const) and value.value == 0)
 
 
-def _loaded_word(body: Emitter, values: Sequence[Scalar], dtype: DType) -> str | None:
+def _loaded_word(body: Body, values: Sequence[Scalar], dtype: DType) -> str | None:
     """The word whose fields these are, in their order."""
     fields = [_field(body, x) for x in values]
     word = fields[0][0]
     return word if fields == [(word, 8 * dtype.itemsize * i) for i in range(len(values))] else None
 
 
-def _field(body: Emitter, value: Scalar) -> tuple[str | None, int]:
+def _field(body: Body, value: Scalar) -> tuple[str | None, int]:
     """The word that a value's low bits come from, and their place in it."""
     match value:
         case Apply("shr", (Load(dtype=DType.U32) as word, Const() as bits)):

@@ -1,58 +1,23 @@
 """Loops inside a kernel: reductions, by one thread or shared among several, and folds."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from pumice.ir import ops
-from pumice.ir.algebra import ceil_div, known_multiple
 from pumice.ir.index import Index, Var
 from pumice.ir.rewrite import Rewriter
 from pumice.ir.scalar import Apply, Fold, Placeholder, Reduce, Scalar, loads, walk
+from pumice.kernels.body import Body
 from pumice.kernels.spelling import literal, type_name
+from pumice.kernels.teams import Team, has_shuffles
 from pumice.plan.dtypes import DType
-from pumice.plan.target import Feature, Target
-
-if TYPE_CHECKING:
-    from pumice.kernels.emitter import Emitter
 
 _SHUFFLED = (DType.F32, DType.I32, DType.U32, DType.BOOL)  # Shuffling wider types is a further feature.
 
 
-@dataclass(frozen=True)
-class Team:
-    """The neighbouring threads that work on one row. Each takes `width` elements at a time."""
-
-    lane: Var
-    size: int
-    width: int
-    most_unrolled: int  # A thread's share of a row is written out up to this many elements.
-
-    def width_for(self, extent: Index) -> int:
-        width = self.width
-        while not known_multiple(extent, width):
-            width //= 2
-        return width
-
-    def unrolled(self, extent: Index) -> list[tuple[Index, Scalar]] | None:
-        """This thread's positions along a short row, each with whether it exists."""
-        width = self.width_for(extent)
-        rounds = ceil_div(extent, self.size * width)
-        if not isinstance(rounds, int) or rounds * width > max(self.most_unrolled, width):
-            return None
-        starts = [(i * self.size + self.lane) * width for i in range(rounds)]
-        return [(start + part, ops.less(start, extent)) for start in starts for part in range(width)]
-
-
-def has_shuffles(target: Target) -> bool:
-    return target.has(Feature.SUBGROUP_OPS) and target.subgroup_size is not None
-
-
-def emit_reductions(body: Emitter, reductions: Sequence[Reduce]) -> None:
+def emit_reductions(body: Body, reductions: Sequence[Reduce]) -> None:
     """Reductions that do not depend on each other. Those of one length run together and share their loads."""
     groups: dict[tuple[Index, bool], list[Reduce]] = {}
     for node in reductions:
@@ -82,7 +47,7 @@ def _has_inner_loop(node: Reduce) -> bool:
 
 
 def _accumulate(
-    body: Emitter,
+    body: Body,
     group: Sequence[Reduce],
     totals: Sequence[Placeholder],
     positions: Sequence[tuple[Index, Scalar]],
@@ -141,7 +106,7 @@ def _step(node: Reduce, total: Scalar, term: Scalar) -> Scalar:
     return ops.apply(node.kind, total, term)
 
 
-def _combine(body: Emitter, team: Team, group: Sequence[Reduce], totals: Sequence[Placeholder]) -> None:
+def _combine(body: Body, team: Team, group: Sequence[Reduce], totals: Sequence[Placeholder]) -> None:
     """Leaves every thread of the team with the same totals. The order is fixed, so replays agree to the bit."""
     target = body.kernel.target
     subgroup = (target.subgroup_size or 1) if has_shuffles(target) else 1
@@ -191,7 +156,7 @@ def _combine(body: Emitter, team: Team, group: Sequence[Reduce], totals: Sequenc
             merge(node, total, f"{parts}[{first} + {i * count + slot}]")
 
 
-def emit_fold(body: Emitter, node: Fold) -> str:
+def emit_fold(body: Body, node: Fold) -> str:
     """Runs the loop, unless another of its results already did."""
     key = (node.var, node.count, node.initial, node.updated)
     if key not in body.names:

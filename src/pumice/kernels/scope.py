@@ -1,0 +1,46 @@
+"""What the functions of one kernel share."""
+
+from pumice.ir.graph import Node, Tensor
+from pumice.ir.index import Index
+from pumice.kernels.indices import spell_size
+from pumice.kernels.narrowing import Narrowing
+from pumice.kernels.storage import Storage
+from pumice.plan.dtypes import DType
+from pumice.plan.target import Target
+
+
+class KernelScope:
+    """Bindings, push constants and definitions, to which each function adds what it turns out to need."""
+
+    def __init__(self, node: Node, target: Target) -> None:
+        self.target = target
+        self.storage = Storage(node, target, self.push)
+        self.narrowing = Narrowing(node, target, self.storage, self.push)
+        self.precision: DType = getattr(node, "precision", DType.F32)
+        self._constants: list[Index | Tensor] = []
+        self._definitions: list[str] = []
+        self._rounds: Index = 0
+
+    def push(self, size: Index | Tensor) -> str:
+        """A push constant that the host sets to this size, or to this tensor's offset in its window."""
+        if size not in self._constants:
+            self._constants.append(size)
+        return f"sizes.s{self._constants.index(size)}"
+
+    def size(self, size: Index) -> str:
+        """A Slang `int` expression that is valid anywhere in the kernel, and constant if the size is."""
+        return spell_size(size, self.push)
+
+    def define(self, text: str) -> None:
+        self._definitions.append(text)
+
+    def scratch(self, element: str) -> str:
+        """An array in shared memory with an element for each thread."""
+        declaration = f"groupshared {element} scratch_{element}[INVOCATIONS];"
+        if declaration not in self._definitions:
+            self.define(declaration)
+        return f"scratch_{element}"
+
+    def loops(self, rounds: Index) -> None:
+        """Declares how many times a thread goes round a loop, so that no driver can cut it short unnoticed."""
+        self._rounds += rounds
