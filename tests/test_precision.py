@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import pumice
-from pumice.kernels.slang import SHADERS
+from pumice.kernels.slang import FOLDERS
 from tests.targets import bare
 
 pytestmark = pytest.mark.filterwarnings("error:.*too large for float16")
@@ -148,7 +148,7 @@ def test_a_recurrence_reports_what_it_stores():
 
 
 def test_every_skeleton_reports():
-    texts = {path.name: path.read_text() for path in SHADERS.glob("*.slang")}
+    texts = {path.name: path.read_text() for folder in FOLDERS for path in folder.glob("*.slang")}
     assert [name for name, text in texts.items() if ("void main" in text) != ("report_overflows();" in text)] == []
 
 

@@ -105,8 +105,13 @@ def test_each_source_is_compiled_once(compiles):
     assert slang.compile_all(sources[:1], (1, 5)) != modules[:1]
 
 
+def test_no_two_files_share_a_name():
+    names = [path.name for folder in slang.FOLDERS for path in folder.glob("*.slang")]
+    assert "math.slang" in names and len(set(names)) == len(names)
+
+
 def test_the_key_covers_imported_files(compiles, monkeypatch, tmp_path):
-    monkeypatch.setattr(slang, "SHADERS", tmp_path)
+    monkeypatch.setattr(slang, "FOLDERS", [*slang.FOLDERS, tmp_path])
     monkeypatch.setattr(slang, "_idle", [])
     (tmp_path / "elsewhere").mkdir()
     (tmp_path / "elsewhere/outer.slang").write_text("A file in the working directory must not be imported.")

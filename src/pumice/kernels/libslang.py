@@ -7,7 +7,7 @@ import ctypes
 import functools
 import importlib.util
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from ctypes import POINTER, Structure, byref, c_bool, c_char_p, c_int32, c_int64, c_size_t, c_uint32, c_void_p
 from pathlib import Path
@@ -171,7 +171,7 @@ class GlobalSession:
         if _library().slang_createGlobalSession(c_int64(0), byref(self._handle)) < 0:
             raise LoweringError(f"The Slang compiler at {library_path()} does not start. Reinstall slangpy.")
 
-    def session(self, spirv_version: tuple[int, int], folder: Path) -> Session:
+    def session(self, spirv_version: tuple[int, int], folders: Sequence[Path]) -> Session:
         profile = "spirv_{}_{}".format(*spirv_version)
         options = (_Option * 2)(
             # Higher levels run spirv-opt, which folds x * 0 and (x + c) - c. Drivers optimize anyway.
@@ -190,15 +190,15 @@ class GlobalSession:
             targets=ctypes.pointer(target),
             target_count=1,
             matrix_layout=_ROW_MAJOR,
-            search_paths=(c_char_p * 1)(os.fsencode(folder)),
-            search_path_count=1,
+            search_paths=(c_char_p * len(folders))(*map(os.fsencode, folders)),
+            search_path_count=len(folders),
             options=options,
             option_count=len(options),
         )
         handle = _Object()  # IGlobalSession::createSession
         if not target.profile or self._handle.call(3, c_int32, byref(description), byref(handle)) < 0:
             raise LoweringError(f"Slang {version()} cannot compile for {profile}. Upgrade slangpy.")
-        return Session(handle, folder)
+        return Session(handle, folders[0])
 
     def close(self) -> None:
         self._handle.release()

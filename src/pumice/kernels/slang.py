@@ -15,7 +15,8 @@ from pumice import cache, progress
 from pumice.errors import LoweringError
 from pumice.kernels import libslang, spirv
 
-SHADERS = Path(__file__).parent / "shaders"
+FOLDERS = sorted({path.parent for path in Path(__file__).parent.glob("*/*.slang")})
+"""Where imports and includes are sought. A file is known by its name alone."""
 
 # A compiler takes as long to start as ten kernels take to compile, and holds about 150 MB.
 _KERNELS_PER_THREAD = 8
@@ -40,7 +41,7 @@ class _Compiler:
             self._session.close()
             self._session = None
         if not self._session:
-            self._session, self._version, self._seen = self._slang.session(version, SHADERS), version, {}
+            self._session, self._version, self._seen = self._slang.session(version, FOLDERS), version, {}
         self._seen |= files
         try:
             return self._session.compile(source)
@@ -84,7 +85,8 @@ def _close_spare_compilers() -> None:
 def _dependencies(source: str, found: dict[str, str]) -> dict[str, str]:
     """The text of every hand-written file that `source` reaches, by name."""
     for name in _DEPENDENCY.findall(source):
-        if name not in found and (path := SHADERS / f"{name}.slang").is_file():
+        paths = (folder / f"{name}.slang" for folder in FOLDERS)
+        if name not in found and (path := next(filter(Path.is_file, paths), None)):
             found[name] = path.read_text(encoding="utf-8")
             _dependencies(found[name], found)
     return found
@@ -96,7 +98,7 @@ def _threads(kernels: int) -> int:
 
 
 def compile_all(sources: Sequence[str], spirv_version: tuple[int, int]) -> list[bytes]:
-    """The SPIR-V of each source, a compute shader with the entry point `main` that may import from `shaders/`."""
+    """The SPIR-V of each source, a compute shader with the entry point `main` that may import from `FOLDERS`."""
     # These modules' own text stands for the options that Slang gets, and for what is done to its output.
     recipe = (Path(file).read_bytes() for file in (__file__, libslang.__file__, spirv.__file__))
     settings = cache.key(libslang.version(), str(spirv_version), *recipe)
