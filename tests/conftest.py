@@ -44,7 +44,7 @@ def _enable_layer():
 
 def _validate_modules():
     from pumice import cache
-    from pumice.kernels import slang
+    from pumice.kernels.toolchain import slang
 
     compile_all = slang.compile_all
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import pumice
-from pumice.kernels.slang import FOLDERS
+from pumice.kernels.toolchain.slang import FOLDERS
 from tests.targets import bare
 
 pytestmark = pytest.mark.filterwarnings("error:.*too large for float16")

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from pumice.diagnostics.cases import CASES, Case, run_case
-from pumice.kernels.teams import has_shuffles
+from pumice.kernels.codegen.teams import has_shuffles
 from pumice.plan.target import Feature
 from pumice.vulkan import open_device
 

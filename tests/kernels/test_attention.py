@@ -8,9 +8,9 @@ import torch
 from torch.export import Dim
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-from pumice.kernels import attention
-from pumice.kernels.attention_tiles import MatrixTiling, Problem, RegisterTiling, matrix_shape, ranked
-from pumice.kernels.teams import has_shuffles
+from pumice.kernels.attention import kernel as attention
+from pumice.kernels.attention.tiling import MatrixTiling, Problem, RegisterTiling, matrix_shape, ranked
+from pumice.kernels.codegen.teams import has_shuffles
 from pumice.plan.target import Feature, Limits, Target
 from pumice.vulkan import open_device
 from tests.support import check, require

@@ -7,8 +7,8 @@ import torch
 import torch.ao.quantization.fx._decomposed  # It registers the operators.
 import torch.nn.functional as F
 
-from pumice.kernels import matmul
-from pumice.kernels.matmul_tiling import Tiling
+from pumice.kernels.matmul import kernel as matmul
+from pumice.kernels.matmul.tiling import Tiling
 from pumice.plan.dtypes import DType
 from pumice.plan.target import Feature, MatrixShape
 from pumice.vulkan import open_device

@@ -7,9 +7,10 @@ import pytest
 from torch.export import Dim
 from torch.nn import functional as F
 
-from pumice.kernels import attention, matmul
-from pumice.kernels.attention_tiles import MatrixTiling, RegisterTiling, matrix_shape
-from pumice.kernels.matmul_tiling import Tiling
+from pumice.kernels.attention import kernel as attention
+from pumice.kernels.attention.tiling import MatrixTiling, RegisterTiling, matrix_shape
+from pumice.kernels.matmul import kernel as matmul
+from pumice.kernels.matmul.tiling import Tiling
 from pumice.plan.dtypes import DType
 from pumice.plan.families import FAMILIES
 from pumice.plan.target import Feature

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from pumice.ir.length import FUNCTIONS, LONGEST_UNROLLED
-from pumice.kernels import slang, spirv
+from pumice.kernels.toolchain import slang, spirv
 from pumice.plan.target import Feature
 from pumice.vulkan import open_device
 from tests.lowering.tables import check_table, named, spread, with_edges

@@ -8,9 +8,9 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from pumice.kernels import matmul
-from pumice.kernels.matmul_costs import ranked, space
-from pumice.kernels.matmul_tiling import Footprint, Problem, Tiling
+from pumice.kernels.matmul import kernel as matmul
+from pumice.kernels.matmul.costs import ranked, space
+from pumice.kernels.matmul.tiling import Footprint, Problem, Tiling
 from pumice.plan.dtypes import DType
 from pumice.plan.steps import steps
 from pumice.plan.target import Feature, MatrixShape, Target

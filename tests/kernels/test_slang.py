@@ -5,7 +5,7 @@ import pytest
 
 from pumice import cache
 from pumice.errors import LoweringError
-from pumice.kernels import libslang, slang, spirv
+from pumice.kernels.toolchain import libslang, slang, spirv
 from pumice.plan.target import Feature
 
 

@@ -5,7 +5,7 @@ import functools
 
 import numpy as np
 
-from pumice.kernels import slang
+from pumice.kernels.toolchain import slang
 from pumice.plan.dtypes import DType
 from pumice.plan.model import (
     STATUS_BYTES,

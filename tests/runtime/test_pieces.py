@@ -102,7 +102,7 @@ def test_a_recurrence_stops_and_goes_on(name, monkeypatch):
     options["dynamic_shapes"] = ({0: Dim("length"), 1: Dim("batch")},)
     x = randn(50, 2, model.input_size)
     whole = check(model, x, **options)
-    monkeypatch.setattr("pumice.kernels.recurrence._RUN_WORK", 800_000)
+    monkeypatch.setattr("pumice.kernels.recurrence.kernel._RUN_WORK", 800_000)
     finer = check(model, x, more_inputs=[(x[:1],), (x[:14, :1],)], **options)
     assert_matches(finer(x), whole(x), 0, 0)
     assert len(profile(finer, [x], repeats=1).dispatches) >= len(profile(whole, [x], repeats=1).dispatches) + 7

@@ -9,8 +9,8 @@ from torch.nn import functional as F
 
 import pumice
 from pumice.errors import PumiceWarning
-from pumice.kernels import matmul
-from pumice.kernels.matmul_tiling import Tiling
+from pumice.kernels.matmul import kernel as matmul
+from pumice.kernels.matmul.tiling import Tiling
 from pumice.tuning import search
 from pumice.tuning.trial import Trial
 from pumice.vulkan import open_device

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from pumice.errors import LoweringError
-from pumice.kernels import spirv
 from pumice.kernels.launch import Launch
-from pumice.kernels.matrix_needs import matrix_shapes
-from pumice.kernels.slang import compile_all
+from pumice.kernels.toolchain import spirv
+from pumice.kernels.toolchain.matrix_needs import matrix_shapes
+from pumice.kernels.toolchain.slang import compile_all
 from pumice.plan import model
 from pumice.plan.target import Feature, Target
 

@@ -21,7 +21,7 @@ from pumice.ir.index import INT32_MAX, Symbol
 from pumice.ir.ranges import interval, known_le
 from pumice.kernels.generate import candidates, generate
 from pumice.kernels.launch import FIRST_SITE, Launch
-from pumice.kernels.loops import generate_check
+from pumice.kernels.loops.kernel import generate_check
 from pumice.kernels.work import work_of
 from pumice.passes.images import choose_images
 from pumice.passes.memory import padded_bytes, plan_memory

@@ -25,7 +25,7 @@ from pumice.frontend.capture import Captured
 from pumice.frontend.origins import operator_name, origin_of, stays_fp32
 from pumice.frontend.shapes import SYMBOLIC
 from pumice.ir.graph import Tensor
-from pumice.kernels import libslang
+from pumice.kernels.toolchain import libslang
 from pumice.options import Options
 from pumice.weights.codec import Unwritable
 from pumice.weights.recipes import Recipe

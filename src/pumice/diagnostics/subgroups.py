@@ -4,8 +4,8 @@ import numpy as np
 
 from pumice.assembly.kernels import compile_kernels
 from pumice.ir.graph import Tensor
+from pumice.kernels.codegen.teams import has_shuffles
 from pumice.kernels.launch import Binding, Launch
-from pumice.kernels.teams import has_shuffles
 from pumice.plan.dtypes import DType
 from pumice.plan.model import Blob, Dispatch, Space, Window
 from pumice.runtime.timing import Scratch

@@ -39,7 +39,7 @@ FUNCTIONS = {
     "atan2": (50, 100),
     "philox": (100, 100),
 }
-"""The instructions of the functions in `kernels/shaders/math.slang`, for 32 bits and for 64. The others have a few."""
+"""The instructions of the functions in `kernels/library/math.slang`, for 32 bits and for 64. The others have a few."""
 
 _LONG_DIVISION = 100  # Of int64, which few GPUs have an instruction for.
 _LOOP = 120  # A short sequential loop takes a driver as long to build as this many instructions.

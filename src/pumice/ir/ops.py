@@ -11,7 +11,7 @@ type is done in 32 bits and converted back, so it wraps or rounds as in PyTorch.
     select cast bitcast
     from_words                    an int64 from its low and its high word
 
-Any other name is a function of that name in `kernels/shaders/math.slang`, whose result has its operands' dtype.
+Any other name is a function of that name in `kernels/library/math.slang`, whose result has its operands' dtype.
 """
 
 import functools

@@ -4,9 +4,14 @@ from collections.abc import Hashable, Iterator
 
 from pumice.ir.graph import Attention, Loops, MatMul, Node
 from pumice.ir.recurrence import Recurrence, Workgroup
-from pumice.kernels import attention, attention_tiles, loops, matmul, recurrence, schedules
+from pumice.kernels.attention import kernel as attention
+from pumice.kernels.attention.tiling import Tiling as AttentionTiling
 from pumice.kernels.launch import Launch
-from pumice.kernels.matmul_tiling import Tiling
+from pumice.kernels.loops import kernel as loops
+from pumice.kernels.loops import schedules
+from pumice.kernels.matmul import kernel as matmul
+from pumice.kernels.matmul.tiling import Tiling
+from pumice.kernels.recurrence import kernel as recurrence
 from pumice.plan.target import Target
 
 
@@ -25,7 +30,7 @@ def candidates(node: Node, target: Target) -> Iterator[Hashable]:
 def generate(node: Node, target: Target, choice: Hashable) -> Launch:
     if isinstance(node, MatMul) and isinstance(choice, Tiling):
         return matmul.generate_matmul(node, target, choice)
-    if isinstance(node, Attention) and isinstance(choice, attention_tiles.Tiling):
+    if isinstance(node, Attention) and isinstance(choice, AttentionTiling):
         return attention.generate_attention(node, target, choice)
     if isinstance(node, Recurrence) and isinstance(choice, Workgroup):
         return recurrence.generate_recurrence(node, target, choice)

@@ -12,7 +12,7 @@ from pumice.ir.ranges import hint
 from pumice.ir.recurrence import Recurrence
 from pumice.ir.scalar import Apply, Fold, Load, Reduce, Scalar, walk
 from pumice.kernels.launch import Launch
-from pumice.kernels.schedules import nest_of
+from pumice.kernels.loops.schedules import nest_of
 from pumice.plan.dtypes import DType
 
 _OPERATION, _ACCESS, _GATHER = 4, 16, 64

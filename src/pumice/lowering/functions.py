@@ -1,4 +1,4 @@
-"""Functions of scalars for lowerings to compose. The primitives among them are in `kernels/shaders/math.slang`."""
+"""Functions of scalars for lowerings to compose. The primitives among them are in `kernels/library/math.slang`."""
 
 import functools
 import math

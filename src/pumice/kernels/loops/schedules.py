@@ -15,8 +15,8 @@ from pumice.ir.index import Index, Var, product
 from pumice.ir.length import own_length
 from pumice.ir.ranges import longest, step, typical
 from pumice.ir.scalar import Fold, Load, Reduce, Scalar, loads, walk
-from pumice.kernels.builder import stores_at_each
-from pumice.kernels.teams import has_shuffles
+from pumice.kernels.codegen.builder import stores_at_each
+from pumice.kernels.codegen.teams import has_shuffles
 from pumice.plan.dtypes import DType
 from pumice.plan.target import SOFTWARE_LOOP_LIMIT, Target
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from pumice.kernels.spirv import Op, instructions
+from pumice.kernels.toolchain.spirv import Op, instructions
 from pumice.plan.dtypes import DType
 from pumice.plan.target import MatrixShape
 

@@ -9,10 +9,10 @@ from pumice.ir.index import Var
 from pumice.ir.ranges import known_le, maximum
 from pumice.ir.rewrite import substitute
 from pumice.ir.scalar import Placeholder, Scalar, loads, walk
-from pumice.kernels.attention_tiles import MatrixTiling, Problem, RegisterTiling, Tiling, matrix_shape, merges, ranked
-from pumice.kernels.builder import KernelBuilder, at_each, stores_at_each
+from pumice.kernels.attention.tiling import MatrixTiling, Problem, RegisterTiling, Tiling, matrix_shape, merges, ranked
+from pumice.kernels.codegen.builder import KernelBuilder, at_each, stores_at_each
+from pumice.kernels.codegen.teams import has_shuffles
 from pumice.kernels.launch import Launch
-from pumice.kernels.teams import has_shuffles
 from pumice.plan.dtypes import DType
 from pumice.plan.target import Target
 

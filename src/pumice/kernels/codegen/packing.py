@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from pumice.ir.bounds import is_packed_level, may_overflow
 from pumice.ir.scalar import Apply, Const, Load, Scalar, walk
-from pumice.kernels import storage
-from pumice.kernels.body import Body
+from pumice.kernels.codegen import storage
+from pumice.kernels.codegen.body import Body
 from pumice.plan.dtypes import DType
 
 

@@ -14,11 +14,11 @@ from pumice.ir.graph import STATUS, Store, Tensor
 from pumice.ir.index import Index, constant_term
 from pumice.ir.ranges import known_within, maximum
 from pumice.ir.scalar import Apply, Const, Fold, IndexValue, Load, Reduce, Scalar
-from pumice.kernels import storage
-from pumice.kernels.body import Body
-from pumice.kernels.packing import packed_halves
-from pumice.kernels.reductions import emit_fold, emit_reductions
-from pumice.kernels.spelling import literal, primitive, type_name, widened
+from pumice.kernels.codegen import storage
+from pumice.kernels.codegen.body import Body
+from pumice.kernels.codegen.inner_loops import emit_fold, emit_reductions
+from pumice.kernels.codegen.packing import packed_halves
+from pumice.kernels.codegen.spelling import literal, primitive, type_name, widened
 from pumice.plan.dtypes import DType
 
 

@@ -10,7 +10,7 @@ from pumice.ir.index import INT32_MAX, Symbol
 from pumice.ir.ranges import hint
 from pumice.ir.recurrence import FED_BACK, STATE, Recurrence, Workgroup
 from pumice.ir.rewrite import substitute
-from pumice.kernels.builder import KernelBuilder
+from pumice.kernels.codegen.builder import KernelBuilder
 from pumice.kernels.launch import Launch
 from pumice.kernels.work import work_of_step
 from pumice.plan.dtypes import DType

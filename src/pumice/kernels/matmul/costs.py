@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from pumice.kernels.matmul_tiling import UNIT, Footprint, Form, Problem, Tiling
+from pumice.kernels.matmul.tiling import UNIT, Footprint, Form, Problem, Tiling
 from pumice.plan.dtypes import DType
 from pumice.plan.target import SOFTWARE_LOOP_LIMIT, Core, Target
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 from pumice.ir.graph import STATUS, Node, Role, Tensor
 from pumice.ir.index import Index
+from pumice.kernels.codegen.storage import Storage
 from pumice.kernels.launch import FIRST_SITE, Site
-from pumice.kernels.storage import Storage
 from pumice.plan.families import NVIDIA
 from pumice.plan.target import Target
 

@@ -10,10 +10,10 @@ from pumice.ir.graph import NEXT_RESULT, RESULT, UNSCALED, MatMul
 from pumice.ir.index import Index, Var, product
 from pumice.ir.ranges import interval, step, typical
 from pumice.ir.scalar import Placeholder, Scalar, loads
-from pumice.kernels.builder import KernelBuilder, at_each, stores_at_each
+from pumice.kernels.codegen.builder import KernelBuilder, at_each, stores_at_each
 from pumice.kernels.launch import Launch
-from pumice.kernels.matmul_costs import ranked
-from pumice.kernels.matmul_tiling import UNIT, Footprint, Problem, Tiling, as_floats
+from pumice.kernels.matmul.costs import ranked
+from pumice.kernels.matmul.tiling import UNIT, Footprint, Problem, Tiling, as_floats
 from pumice.plan.dtypes import DType
 from pumice.plan.target import Target
 

@@ -2,9 +2,9 @@
 
 from pumice.ir.graph import Node, Tensor
 from pumice.ir.index import Index
-from pumice.kernels.indices import spell_size
-from pumice.kernels.narrowing import Narrowing
-from pumice.kernels.storage import Storage
+from pumice.kernels.codegen.indices import spell_size
+from pumice.kernels.codegen.narrowing import Narrowing
+from pumice.kernels.codegen.storage import Storage
 from pumice.plan.dtypes import DType
 from pumice.plan.target import Target
 

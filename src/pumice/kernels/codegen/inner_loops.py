@@ -9,9 +9,9 @@ from pumice.ir import ops
 from pumice.ir.index import Index, Var
 from pumice.ir.rewrite import Rewriter
 from pumice.ir.scalar import Apply, Fold, Placeholder, Reduce, Scalar, loads, walk
-from pumice.kernels.body import Body
-from pumice.kernels.spelling import literal, type_name
-from pumice.kernels.teams import Team, has_shuffles
+from pumice.kernels.codegen.body import Body
+from pumice.kernels.codegen.spelling import literal, type_name
+from pumice.kernels.codegen.teams import Team, has_shuffles
 from pumice.plan.dtypes import DType
 
 _SHUFFLED = (DType.F32, DType.I32, DType.U32, DType.BOOL)  # Shuffling wider types is a further feature.

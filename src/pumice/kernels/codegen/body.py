@@ -9,9 +9,9 @@ from typing import Any
 from pumice.ir.algebra import ceil_div
 from pumice.ir.index import Atom, Binary, Index, Lookup, Var
 from pumice.ir.scalar import Placeholder, Scalar
-from pumice.kernels.indices import spell_binary, spell_size
-from pumice.kernels.scope import KernelScope
-from pumice.kernels.teams import Team
+from pumice.kernels.codegen.indices import spell_binary, spell_size
+from pumice.kernels.codegen.scope import KernelScope
+from pumice.kernels.codegen.teams import Team
 
 
 class Body(ABC):

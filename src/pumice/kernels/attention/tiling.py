@@ -10,7 +10,7 @@ from typing import TypeAlias
 from pumice.ir.graph import ALL_KEYS, Attention
 from pumice.ir.ranges import interval, typical
 from pumice.ir.scalar import loads
-from pumice.kernels.teams import has_shuffles
+from pumice.kernels.codegen.teams import has_shuffles
 from pumice.plan.dtypes import DType
 from pumice.plan.target import Core, Feature, MatrixShape, Target
 

@@ -9,11 +9,11 @@ from pumice.ir.index import Atom, Index, Var, product
 from pumice.ir.length import LONGEST_UNROLLED
 from pumice.ir.rewrite import Rewriter
 from pumice.ir.scalar import Scalar
-from pumice.kernels.builder import KernelBuilder, stores_at_each
-from pumice.kernels.emitter import Emitter
+from pumice.kernels.codegen.builder import KernelBuilder, stores_at_each
+from pumice.kernels.codegen.emitter import Emitter
+from pumice.kernels.codegen.teams import Team, has_shuffles
 from pumice.kernels.launch import Launch
-from pumice.kernels.schedules import Schedule, held_elements, length_along, nest_of, stacked
-from pumice.kernels.teams import Team, has_shuffles
+from pumice.kernels.loops.schedules import Schedule, held_elements, length_along, nest_of, stacked
 from pumice.plan.dtypes import DType
 from pumice.plan.target import Target
 

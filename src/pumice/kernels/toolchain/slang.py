@@ -13,9 +13,9 @@ from pathlib import Path
 
 from pumice import cache, progress
 from pumice.errors import LoweringError
-from pumice.kernels import libslang, spirv
+from pumice.kernels.toolchain import libslang, spirv
 
-FOLDERS = sorted({path.parent for path in Path(__file__).parent.glob("*/*.slang")})
+FOLDERS = sorted({path.parent for path in Path(__file__).parents[1].glob("*/*.slang")})
 """Where imports and includes are sought. A file is known by its name alone."""
 
 # A compiler takes as long to start as ten kernels take to compile, and holds about 150 MB.

@@ -11,12 +11,12 @@ from pumice.ir.index import Atom, Index, Var
 from pumice.ir.ranges import known_le, minimum
 from pumice.ir.rewrite import Rewriter
 from pumice.ir.scalar import Placeholder, Scalar, loads
-from pumice.kernels.emitter import Emitter, Unit
+from pumice.kernels.codegen.emitter import Emitter, Unit
+from pumice.kernels.codegen.packing import packed_bytes, packed_halves
+from pumice.kernels.codegen.scope import KernelScope
+from pumice.kernels.codegen.spelling import preamble, type_name
+from pumice.kernels.codegen.storage import unit_type
 from pumice.kernels.launch import Launch
-from pumice.kernels.packing import packed_bytes, packed_halves
-from pumice.kernels.scope import KernelScope
-from pumice.kernels.spelling import preamble, type_name
-from pumice.kernels.storage import unit_type
 from pumice.plan.dtypes import DType
 from pumice.plan.target import SOFTWARE_LOOP_LIMIT
 

@@ -1,0 +1,1 @@
+"""Attention, in registers or on the matrix units."""

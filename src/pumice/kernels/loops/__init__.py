@@ -1,0 +1,1 @@
+"""Pointwise work, reductions and checks, whose kernels are generated whole."""

@@ -1,0 +1,1 @@
+"""Matrix products, and so also convolutions and Fourier transforms."""

@@ -1,0 +1,1 @@
+"""Recurrent layers that loop over time inside one kernel."""

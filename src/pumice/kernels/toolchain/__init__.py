@@ -1,0 +1,1 @@
+"""Running Slang, and reading and mending the SPIR-V that it gives."""
