@@ -6,8 +6,8 @@ import pytest
 
 from fuzz.trial import Verdict, run
 from pumice.ir import verify
-from pumice.passes import orientation
 from pumice.passes.fusion import legality
+from pumice.passes.graph import orientation
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -35,8 +35,8 @@ from pumice.lowering.method import find_constants, lower
 from pumice.lowering.registry import COMPLEX_LOWERINGS, DECOMPOSITIONS, LOWERINGS
 from pumice.lowering.state import find_states
 from pumice.options import Options
+from pumice.passes.graph.specialization import step_length
 from pumice.passes.pipeline import optimise, optimise_together
-from pumice.passes.variants import step_length
 from pumice.plan.desktop import DESKTOP, plans_for
 from pumice.plan.model import Blob, Bundle, HostCall, Method, Plan
 from pumice.plan.streams import Streamed

@@ -23,8 +23,8 @@ from pumice.ir.index import INT32_MAX, Div, Expr, Index, Mod, Symbol, Var, free,
 from pumice.ir.ranges import clamp, hint, known_within, longest, maximum, minimum
 from pumice.ir.rewrite import Rewriter
 from pumice.ir.scalar import Load, loads
-from pumice.passes.in_place import replace_tensors
-from pumice.passes.limits import in_parts, independent_axes
+from pumice.passes.buffers.in_place import replace_tensors
+from pumice.passes.buffers.limits import in_parts, independent_axes
 from pumice.plan.model import MOST_LOOPS, PADDING, loop_symbols
 from pumice.plan.target import Limits, Target
 

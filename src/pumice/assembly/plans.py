@@ -23,9 +23,9 @@ from pumice.kernels.generate import candidates, generate
 from pumice.kernels.launch import FIRST_SITE, Launch
 from pumice.kernels.loops.kernel import generate_check
 from pumice.kernels.work import work_of
-from pumice.passes.images import choose_images
-from pumice.passes.memory import padded_bytes, plan_memory
-from pumice.passes.ordering import waves
+from pumice.passes.buffers.images import choose_images
+from pumice.passes.buffers.memory import padded_bytes, plan_memory
+from pumice.passes.graph.ordering import waves
 from pumice.plan import model
 from pumice.plan.sizes import SizeOp
 from pumice.plan.target import Target

@@ -1,4 +1,4 @@
-"""Two variants of a method as one segment. See `passes.variants`."""
+"""Two variants of a method as one segment. See `passes.graph.specialization`."""
 
 import itertools
 from collections.abc import Mapping, Sequence

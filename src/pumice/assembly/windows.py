@@ -11,7 +11,7 @@ from pumice.ir.graph import Role, Tensor
 from pumice.ir.index import Index
 from pumice.ir.ranges import maximum, minimum
 from pumice.kernels.launch import Binding, Launch
-from pumice.passes.memory import Memory, padded_bytes
+from pumice.passes.buffers.memory import Memory, padded_bytes
 from pumice.plan.model import PADDING, Space, Window
 from pumice.plan.sizes import Size
 

@@ -10,7 +10,9 @@ from pumice.ir.forms import OncePerForm
 from pumice.ir.graph import Graph, HostCall, Node, Signature, Stage
 from pumice.ir.verify import InvalidGraph, verify
 from pumice.options import Options
-from pumice.passes.attention import expand_softmax, recognise_attention
+from pumice.passes.buffers.in_place import checks_first, commit_state, protect_bases
+from pumice.passes.buffers.layout import lay_out
+from pumice.passes.buffers.limits import split_large_tensors, stage_inputs
 from pumice.passes.fusion.epilogues import merge_epilogues
 from pumice.passes.fusion.inlining import inline_producers
 from pumice.passes.fusion.rotations import merge_rotations
@@ -18,18 +20,16 @@ from pumice.passes.fusion.siblings import merge_gated_products, merge_sibling_pr
 from pumice.passes.fusion.side_by_side import merge_side_by_side
 from pumice.passes.fusion.split_k import split_deep_products
 from pumice.passes.fusion.vectors import fold_norms
-from pumice.passes.in_place import checks_first, commit_state, protect_bases
-from pumice.passes.key_bounds import bound_keys
-from pumice.passes.layout import lay_out
-from pumice.passes.limits import split_large_tensors, stage_inputs
-from pumice.passes.operands import write_out_gathered_operands
-from pumice.passes.orientation import orient_products
-from pumice.passes.partition import partition
-from pumice.passes.precision import choose_half_products, store_halves, store_state_as_half
-from pumice.passes.prune import prune
-from pumice.passes.reductions import reduce_thin_products, split_long_reductions
-from pumice.passes.repeats import share_definitions
-from pumice.passes.split_keys import split_long_keys
+from pumice.passes.graph.attention import expand_softmax, recognise_attention
+from pumice.passes.graph.key_bounds import bound_keys
+from pumice.passes.graph.operands import write_out_gathered_operands
+from pumice.passes.graph.orientation import orient_products
+from pumice.passes.graph.partition import partition
+from pumice.passes.graph.precision import choose_half_products, store_halves, store_state_as_half
+from pumice.passes.graph.prune import prune
+from pumice.passes.graph.repeats import share_definitions
+from pumice.passes.graph.split_keys import split_long_keys
+from pumice.passes.graph.sums import reduce_thin_products, split_long_reductions
 from pumice.plan.target import Target
 
 Pass = Callable[[Graph], Graph]

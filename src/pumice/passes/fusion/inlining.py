@@ -14,7 +14,7 @@ from pumice.ir.ranges import at_typical_sizes
 from pumice.ir.rewrite import Rewriter
 from pumice.ir.scalar import Apply, Fold, Load, Reduce, Scalar, loads, walk
 from pumice.passes.fusion.legality import Fuser, Outline
-from pumice.passes.prune import prune
+from pumice.passes.graph.prune import prune
 from pumice.plan.model import Origin
 from pumice.plan.target import Target
 

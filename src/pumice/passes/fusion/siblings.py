@@ -14,7 +14,7 @@ from pumice.ir.ranges import step
 from pumice.ir.rewrite import Rewriter
 from pumice.ir.scalar import Load, Scalar, loads
 from pumice.passes.fusion.legality import Fuser
-from pumice.passes.ordering import waves
+from pumice.passes.graph.ordering import waves
 from pumice.plan.target import Target
 
 _MOST_SIBLINGS = 4  # Each brings its epilogue's code along.

@@ -6,7 +6,7 @@ from pumice.ir.index import Index
 from pumice.ir.ranges import longest
 from pumice.ir.rewrite import Rewriter
 from pumice.passes.fusion.legality import Fuser
-from pumice.passes.ordering import waves
+from pumice.passes.graph.ordering import waves
 from pumice.plan.target import Target
 
 _MOST_STEPS = 300  # Longer ones are better run at the same time than one after the other.

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from pumice.ir.graph import Node, Role, Tensor
 from pumice.ir.ranges import interval, typical
-from pumice.passes.memory import padded_bytes
+from pumice.passes.buffers.memory import padded_bytes
 from pumice.plan.model import IMAGE_WIDTH, SAMPLED_IMAGES, STORAGE_IMAGES
 from pumice.plan.target import Limits
 

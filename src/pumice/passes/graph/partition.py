@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pumice.ir.graph import Check, Graph, HostCall, HostForm, Node, Role, Tensor, define
 from pumice.ir.index import Index, Symbol, symbols, variables
 from pumice.ir.scalar import Fold, Reduce
-from pumice.passes.in_place import replace_tensors
+from pumice.passes.buffers.in_place import replace_tensors
 
 
 def partition(graph: Graph, given: tuple[Tensor, ...]) -> list[Graph | HostCall]:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from pumice.ir.graph import Graph, Loops, Node, Role, Tensor
-from pumice.passes.in_place import replace_tensors
+from pumice.passes.buffers.in_place import replace_tensors
 
 
 def share_definitions(graph: Graph) -> Graph:

@@ -11,7 +11,7 @@ from pumice.ir.ranges import hint
 from pumice.ir.recurrence import Recurrence
 from pumice.ir.rewrite import Rewriter
 from pumice.ir.scalar import Apply, IndexValue, Load, Scalar, walk
-from pumice.passes.in_place import replace_tensors
+from pumice.passes.buffers.in_place import replace_tensors
 from pumice.plan.target import Limits, Target
 
 
