@@ -29,10 +29,10 @@ from pumice.frontend.variants import capture_with_variants
 from pumice.ir.graph import Check, Graph, Tensor
 from pumice.ir.printing import show_graph
 from pumice.kernels.generate import has_template
-from pumice.lowering.builder import Builder
+from pumice.lowering.core.builder import Builder
+from pumice.lowering.core.registry import COMPLEX_LOWERINGS, DECOMPOSITIONS, LOWERINGS
 from pumice.lowering.guards import input_strides
 from pumice.lowering.method import find_constants, lower
-from pumice.lowering.registry import COMPLEX_LOWERINGS, DECOMPOSITIONS, LOWERINGS
 from pumice.lowering.state import find_states
 from pumice.options import Options
 from pumice.passes.graph.specialization import step_length

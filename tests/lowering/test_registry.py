@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import pumice
-from pumice.lowering import registry
-from pumice.lowering.registry import aten, lowers
+from pumice.lowering.core import registry
+from pumice.lowering.core.registry import aten, lowers
 from tests.support import as_module, assert_matches
 
 MISSING = {"aten.cholesky.default is missing", "aten._upsample_lanczos2d_aa is missing"}  # From 2.14, and in 2.11.

@@ -82,7 +82,7 @@ def _of_contents(tensor: Tensor) -> Bounds:
 
 
 def is_packed_level(step: Scalar) -> bool:
-    """Whether it is a quantized weight before its scale, as `lowering.packed` takes one out of a word."""
+    """Whether it is a quantized weight before its scale, as `lowering.ops.packed_weights` takes one out of a word."""
     match step:
         case Apply("sub", (Apply("bitcast", (Apply("or", dtype=DType.U32),)), _)):
             return True

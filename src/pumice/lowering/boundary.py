@@ -17,10 +17,10 @@ from pumice.ir import ops
 from pumice.ir.graph import HostCall, HostForm, Role, Tensor
 from pumice.ir.index import Expr, Index
 from pumice.ir.scalar import Scalar
-from pumice.lowering.builder import Builder, write
-from pumice.lowering.generator import draw_from
-from pumice.lowering.sizes import Sizes
-from pumice.lowering.value import Complex, Declined, Value, dtype_of, generate, real_dtype, stored
+from pumice.lowering.core.builder import Builder, write
+from pumice.lowering.core.random_bits import draw_from
+from pumice.lowering.core.sizes import Sizes
+from pumice.lowering.core.value import Complex, Declined, Value, dtype_of, generate, real_dtype, stored
 from pumice.plan.dtypes import DType
 from pumice.plan.target import Feature
 from pumice.weights.recipes import Recipe

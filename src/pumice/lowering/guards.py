@@ -16,7 +16,7 @@ from pumice.frontend.shapes import UNBOUNDED, Box, Exclusion, symbols_of
 from pumice.ir.graph import Condition
 from pumice.ir.index import Index, is_size, product
 from pumice.ir.ranges import clamp, known_le, maximum
-from pumice.lowering.sizes import Sizes
+from pumice.lowering.core.sizes import Sizes
 
 _LARGEST_DENOMINATOR = 1 << 16
 

@@ -17,14 +17,14 @@ from pumice.ir import ops
 from pumice.ir.graph import Check, Condition
 from pumice.ir.index import Expr
 from pumice.ir.ranges import hint, known_le
-from pumice.lowering import control_flow
 from pumice.lowering.boundary import Boundary
-from pumice.lowering.builder import Builder, Placed, Spec, check, current, settle
-from pumice.lowering.packed import unpacked
-from pumice.lowering.positions import binds_a_size, is_only_a_position, position_in
-from pumice.lowering.registry import COMPLEX_LOWERINGS, LOWERINGS, aten
-from pumice.lowering.sizes import Sizes
-from pumice.lowering.value import Complex, Declined, Value, dtype_of, real_dtype, real_or_complex
+from pumice.lowering.core.builder import Builder, Placed, Spec, check, current, settle
+from pumice.lowering.core.registry import COMPLEX_LOWERINGS, LOWERINGS, aten
+from pumice.lowering.core.sizes import Sizes
+from pumice.lowering.core.value import Complex, Declined, Value, dtype_of, real_dtype, real_or_complex
+from pumice.lowering.ops import control_flow
+from pumice.lowering.ops.packed_weights import unpacked
+from pumice.lowering.ops.slice_positions import binds_a_size, is_only_a_position, position_in
 from pumice.plan.dtypes import DType
 from pumice.plan.target import Feature
 from pumice.weights.recipes import Recipe, literal

@@ -15,12 +15,12 @@ from pumice.frontend.origins import names_operator, operator_name
 from pumice.frontend.quantizer import QuantizedUse, adopt
 from pumice.ir.graph import Graph, Signature, Tensor
 from pumice.lowering.boundary import Boundary, join_complex, split_complex
-from pumice.lowering.builder import Builder, whole_tensor
+from pumice.lowering.core.builder import Builder, whole_tensor
+from pumice.lowering.core.sizes import Sizes
+from pumice.lowering.core.value import Complex, Declined, stored
 from pumice.lowering.guards import assumptions
 from pumice.lowering.interpreter import Interpreter
-from pumice.lowering.sizes import Sizes
 from pumice.lowering.unpacking import left_packed
-from pumice.lowering.value import Complex, Declined, stored
 from pumice.options import Options
 from pumice.plan.model import Origin
 

@@ -12,7 +12,7 @@ from torch import fx
 from pumice.errors import LoweringError, PumiceWarning
 from pumice.frontend.capture import Captured
 from pumice.ir.graph import Role, Tensor
-from pumice.lowering.value import as_pairs, dtype_of
+from pumice.lowering.core.value import as_pairs, dtype_of
 from pumice.weights.recipes import Recipe
 from pumice.weights.references import in_memory
 

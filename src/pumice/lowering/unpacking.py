@@ -10,8 +10,8 @@ from torch.utils import _pytree as pytree
 
 from pumice.ir import ops
 from pumice.ir.scalar import Scalar
-from pumice.lowering.registry import LOWERINGS
-from pumice.lowering.value import Value, constant, dtype_of
+from pumice.lowering.core.registry import LOWERINGS
+from pumice.lowering.core.value import Value, constant, dtype_of
 from pumice.plan.dtypes import DType
 from pumice.weights.recipes import Reads, Recipe
 from pumice.weights.steps import step

@@ -1,0 +1,244 @@
+"""Convolutions of any rank, as matrix products whose operands are gathered by index arithmetic."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from pumice.ir import ops
+from pumice.ir.algebra import ceil_div, flatten, round_up, unflatten
+from pumice.ir.index import Index, Shape, product
+from pumice.ir.ranges import hint
+from pumice.ir.scalar import Operand, Scalar
+from pumice.lowering.core.builder import contract, result
+from pumice.lowering.core.registry import aten, lowers
+from pumice.lowering.core.sliding import over_window, per_axis
+from pumice.lowering.core.value import Position, Value, constant, generate
+from pumice.lowering.ops.integer_products import integer_layer
+from pumice.weights.recipes import padded
+
+_VECTOR = 8  # The most elements that a kernel loads at once.
+
+
+@dataclass(frozen=True)
+class _Axis:
+    """How the outputs along one spatial axis meet the input and the kernel.
+
+    An output is `step * phases + phase`. Only a transposed convolution has several phases: each meets one tap in
+    `stride` and is an ordinary convolution with those, so no time goes on the zeros between the inputs.
+    """
+
+    size: Index
+    kernel: Index
+    stride: Index
+    padding: Index
+    dilation: Index
+    transposed: bool
+
+    @property
+    def phases(self) -> Index:
+        return self.stride if self.transposed and self.dilation == 1 else 1
+
+    @property
+    def taps(self) -> Index:
+        return ceil_div(self.kernel, self.phases)
+
+    def weight_tap(self, phase: Index, tap: Index) -> Index:
+        return tap * self.phases + (phase + self.padding) % self.phases
+
+    def source(self, step: Index, phase: Index, tap: Index) -> tuple[Index, Scalar]:
+        """The input that a tap reads, and whether there is one."""
+        real = ops.less(self.weight_tap(phase, tap), self.kernel)
+        if not self.transposed:
+            index = step * self.stride + tap * self.dilation - self.padding
+        elif self.dilation == 1:
+            index = step + (phase + self.padding) // self.stride - tap
+        else:
+            spread = step + self.padding - tap * self.dilation
+            index, real = spread // self.stride, ops.less(spread % self.stride, 1)
+        return index, real & ops.within(index, self.size)
+
+
+@dataclass(frozen=True)
+class _Convolution:
+    x: Value
+    weight: Value
+    axes: tuple[_Axis, ...]
+    groups: Index
+    transposed: bool
+    shape: Shape
+    padding: Operand = 0
+
+    @property
+    def inputs(self) -> Index:
+        """Channels that a group reads."""
+        return self.x.shape[1] // self.groups
+
+    @property
+    def outputs(self) -> Index:
+        return self.shape[1] // self.groups
+
+    @property
+    def taps(self) -> Shape:
+        return tuple(axis.taps for axis in self.axes)
+
+    def split(self, position: Position) -> tuple[Position, Position]:
+        """An output's steps and phases."""
+        pairs = [(i // axis.phases, i % axis.phases) for i, axis in zip(position, self.axes, strict=True)]
+        return tuple(step for step, _ in pairs), tuple(phase for _, phase in pairs)
+
+    def pixel(self, image: Index, channel: Index, steps: Position, phases: Position, taps: Position) -> Scalar:
+        found = [axis.source(*at) for axis, *at in zip(self.axes, steps, phases, taps, strict=True)]
+        value = self.x[image, channel, *(index for index, _ in found)]
+        return ops.where(ops.all_of([real for _, real in found]), value, self.padding)
+
+    def coefficients(self, order: Sequence[int]) -> Callable[[Index, Index, Index, Position, Position], Scalar]:
+        """Reads the weight, which if constant is stored in this order of (output, input, *kernel)."""
+        swapped = {0: 1, 1: 0} if self.transposed else {}
+        weight = self.weight.laid_out([swapped.get(dim, dim) for dim in order])
+
+        def at(group: Index, output: Index, channel: Index, phases: Position, taps: Position) -> Scalar:
+            kernel = [axis.weight_tap(*at) for axis, *at in zip(self.axes, phases, taps, strict=True)]
+            real = ops.all_of([ops.less(tap, axis.kernel) for tap, axis in zip(kernel, self.axes, strict=True)])
+            if self.transposed:
+                return ops.where(real, weight[group * self.inputs + channel, output, *kernel], 0)
+            return weight[group * self.outputs + output, channel, *kernel]
+
+        return at
+
+
+@lowers(aten.convolution.default)
+def convolution(
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    stride: Sequence[Index],
+    padding: Sequence[Index],
+    dilation: Sequence[Index],
+    transposed: bool,
+    _output_padding: object,
+    groups: Index,
+) -> Value:
+    shape = result().shape
+    x, weight = x.widened(), weight.widened() if weight.data is None else weight
+    settings = (per_axis(values, x.rank - 2) for values in (stride, padding, dilation))
+    along = zip(x.shape[2:], weight.shape[2:], *settings, strict=True)
+    axes = tuple(_Axis(n, k, s, p, d, transposed) for n, k, s, p, d in along)
+    problem = _Convolution(x, weight, axes, groups, transposed, shape)
+    if x.numel == 0 or product(shape) == 0:
+        y = generate(shape, x.dtype, lambda _: 0)
+    elif groups != 1 and hint(problem.outputs) < _VECTOR:
+        y = _directly(problem)
+    elif not transposed and (layer := integer_layer(x, weight, range(x.rank))) and layer.padding is not None:
+        sums = _as_product(
+            replace(problem, x=layer.x, weight=layer.weight.levels, padding=layer.padding), integers=True
+        )
+        y = Value(shape, x.dtype, lambda at: layer.rescaled(sums[at], (0,) * x.rank, at[1]))
+    else:
+        y = _as_product(problem)
+    return y if bias is None else Value(shape, y.dtype, lambda at: y[at] + ops.cast(bias[at[1:2]], y.dtype))
+
+
+def _directly(problem: _Convolution) -> Value:
+    """Depthwise, or nearly: a group has too few outputs to fill a matrix tile."""
+    coefficient = problem.coefficients([*range(2, problem.x.rank), 1, 0])
+
+    def element(at: Position) -> Scalar:
+        group, output = at[1] // problem.outputs, at[1] % problem.outputs
+        steps, phases = problem.split(at[2:])
+
+        def term(depth: Position) -> Scalar:
+            taps, channel = depth[:-1], depth[-1]
+            pixel = problem.pixel(at[0], group * problem.inputs + channel, steps, phases, taps)
+            return pixel * ops.cast(coefficient(group, output, channel, phases, taps), pixel.dtype)
+
+        return over_window("add", (*problem.taps, problem.inputs), term)
+
+    return Value(problem.shape, problem.x.dtype, element)
+
+
+def _as_product(problem: _Convolution, *, integers: bool = False) -> Value:
+    """Rows are pixels, columns are output channels, and the depth is taps and input channels."""
+    # Activations lie channels last. A few channels are an image as its caller laid it out, a plane after a plane.
+    planar = hint(problem.inputs) < _VECTOR
+    spatial = range(2, problem.x.rank)
+    order = [0, 1, *spatial] if planar else [0, *spatial, 1]
+    depth = (problem.inputs, *problem.taps) if planar else (*problem.taps, problem.inputs)
+    coefficient = problem.coefficients(order)
+
+    def parts(at: Position) -> tuple[Index, Position]:
+        return (at[0], at[1:]) if planar else (at[-1], at[:-1])
+
+    def left(batch: Position, row: Position, at: Position) -> Scalar:
+        channel, taps = parts(at)
+        return problem.pixel(row[0], batch[0] * problem.inputs + channel, row[1:], batch[1:], taps)
+
+    def right(batch: Position, column: Position, at: Position) -> Scalar:
+        channel, taps = parts(at)
+        return coefficient(batch[0], column[0], channel, batch[1:], taps)
+
+    batch = (problem.groups, *(axis.phases for axis in problem.axes))
+    steps = (ceil_div(size, axis.phases) for size, axis in zip(problem.shape[2:], problem.axes, strict=True))
+    rows, columns = (problem.shape[0], *steps), (problem.outputs,)
+    data = None if problem.transposed else problem.weight.data
+    if data is not None and (length := math.prod(data.shape[1:])) > _VECTOR and length % _VECTOR:
+        # Zeros after each filter align the next one, so that the weights at least are loaded as vectors.
+        extra = hint(round_up(length, _VECTOR)) - length
+        filters = constant(padded(data.permute(order).reshape((data.shape[0], length)), 1, _VECTOR))
+        y = contract(
+            batch,
+            rows,
+            columns,
+            (length + extra,),
+            lambda b, row, k: ops.where(ops.less(k[0], length), left(b, row, unflatten(k[0], depth)), 0),
+            lambda b, column, k: filters[flatten((b[0], *column), (problem.groups, *columns)), *k],
+        )
+    else:
+        y = contract(batch, rows, columns, depth, left, right, integers=integers)
+
+    def source(at: Position) -> Position:
+        steps, phases = problem.split(at[2:])
+        return at[1] // problem.outputs, *phases, at[0], *steps, at[1] % problem.outputs
+
+    return y.reindex(problem.shape, source)
+
+
+def _sliding(
+    sizes: Shape, kernel: Sequence[Index], dilation: Sequence[Index], padding: Sequence[Index], stride: Sequence[Index]
+) -> tuple[list[_Axis], Shape]:
+    """The two axes of an image that is cut into patches, and the number of patches along each."""
+    settings = (per_axis(values, 2) for values in (kernel, stride, padding, dilation))
+    axes = [_Axis(n, k, s, p, d, transposed=False) for n, k, s, p, d in zip(sizes, *settings, strict=True)]
+    return axes, tuple((a.size + 2 * a.padding - a.dilation * (a.kernel - 1) - 1) // a.stride + 1 for a in axes)
+
+
+@lowers(aten.im2col.default, linear=True)
+def im2col(x: Value, *settings: Sequence[Index]) -> Value:
+    axes, counts = _sliding(x.shape[-2:], *settings)
+
+    def element(at: Position) -> Scalar:
+        channel, *taps = unflatten(at[-2], (x.shape[-3], *(axis.kernel for axis in axes)))
+        steps = unflatten(at[-1], counts)
+        (row, has_row), (column, has_column) = (a.source(i, 0, t) for a, i, t in zip(axes, steps, taps, strict=True))
+        return ops.where(has_row & has_column, x[*at[:-2], channel, row, column], 0)
+
+    return Value(result().shape, x.dtype, element)
+
+
+@lowers(aten.col2im.default, linear=True)
+def col2im(x: Value, _size: object, *settings: Sequence[Index]) -> Value:
+    """Each pixel gathers from the patches that cover it, as in a transposed convolution."""
+    shape = result().shape
+    sliding, counts = _sliding(shape[-2:], *settings)
+    axes = [_Axis(n, a.kernel, a.stride, a.padding, a.dilation, True) for a, n in zip(sliding, counts, strict=True)]
+    patches = x.reshape((*shape[:-2], *(axis.kernel for axis in axes), *counts))
+
+    def element(at: Position) -> Scalar:
+        def term(taps: Position) -> Scalar:
+            along = list(zip(axes, at[-2:], taps, strict=True))
+            kernel = [axis.weight_tap(i % axis.phases, tap) for axis, i, tap in along]
+            (row, has_row), (column, has_column) = (a.source(i // a.phases, i % a.phases, t) for a, i, t in along)
+            return ops.where(has_row & has_column, patches[*at[:-2], *kernel, row, column], 0)
+
+        return over_window("add", [axis.taps for axis in axes], term)
+
+    return generate(shape, x.dtype, element)
