@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import pumice
-from pumice.frontend.quantized import dequantize
+from pumice.frontend.quantization.dequantize_op import dequantize
 from tests.support import assert_matches, check
 from tests.targets import bare
 

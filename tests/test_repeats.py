@@ -12,10 +12,12 @@ from torch import nn
 import pumice
 from pumice import collecting, compiler
 from pumice.assembly import plans
-from pumice.frontend import capture, expansions, tracing
+from pumice.frontend import capture
+from pumice.frontend.aten import expansions
+from pumice.frontend.aten.likeness import Unusual
+from pumice.frontend.aten.origins import origin_of
 from pumice.frontend.export import traces
-from pumice.frontend.likeness import Unusual
-from pumice.frontend.origins import origin_of
+from pumice.frontend.tracing import tracer
 from pumice.ir.forms import OncePerForm
 from pumice.options import Options
 
@@ -126,7 +128,7 @@ def table():
 @contextlib.contextmanager
 def without_shortcuts():
     with (
-        mock.patch.object(tracing, "annotating_once", contextlib.nullcontext),
+        mock.patch.object(tracer, "annotating_once", contextlib.nullcontext),
         mock.patch.object(capture, "expanded", side_effect=Unusual),
         mock.patch.object(OncePerForm, "__call__", lambda self, *arguments: self._function(*arguments)),
     ):

@@ -18,13 +18,13 @@ from pumice.assembly.variants import with_strides
 from pumice.compilations import compiled_once
 from pumice.debug import Dump
 from pumice.errors import FileFormatError, LoweringError, PumiceWarning
-from pumice.frontend import prequantized
+from pumice.frontend.aten.origins import check_choices, names_operator
 from pumice.frontend.capture import Captured
+from pumice.frontend.constants.folding import share_repeats
+from pumice.frontend.constants.stored import StoredTensors
 from pumice.frontend.export import traces
-from pumice.frontend.folding import share_repeats
-from pumice.frontend.origins import check_choices, names_operator
-from pumice.frontend.quantizer import quantize_layers
-from pumice.frontend.stored import StoredTensors
+from pumice.frontend.quantization import torchao_operators
+from pumice.frontend.quantization.quantizer import quantize_layers
 from pumice.frontend.variants import capture_with_variants
 from pumice.ir.graph import Check, Graph, Tensor
 from pumice.ir.printing import show_graph
@@ -133,7 +133,9 @@ def decompositions(options: Options) -> dict[Any, Callable[..., Any]]:
         lowered = op in LOWERINGS or (op in COMPLEX_LOWERINGS and op not in DECOMPOSITIONS)
         return lowered or any(names_operator(choice, str(op)) for choice in options.host_ops)
 
-    table = dict(torch.export.default_decompositions().materialize()) | DECOMPOSITIONS | prequantized.decompositions()
+    table = (
+        dict(torch.export.default_decompositions().materialize()) | DECOMPOSITIONS | torchao_operators.decompositions()
+    )
     return {op: rule for op, rule in table.items() if not whole(op)}
 
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
 
-from pumice.frontend.origins import spelled
+from pumice.frontend.aten.origins import spelled
 from pumice.ir.bounds import HALF, bounds
 from pumice.ir.graph import Graph, Loops, MatMul, Node, Role, Tensor
 from pumice.ir.magnitudes import bounded_results

@@ -21,9 +21,9 @@ from torch import fx
 
 from pumice import cache
 from pumice.frontend import private
+from pumice.frontend.aten.origins import operator_name, origin_of, stays_fp32
+from pumice.frontend.aten.shapes import SYMBOLIC
 from pumice.frontend.capture import Captured
-from pumice.frontend.origins import operator_name, origin_of, stays_fp32
-from pumice.frontend.shapes import SYMBOLIC
 from pumice.ir.graph import Tensor
 from pumice.kernels.toolchain import libslang
 from pumice.options import Options

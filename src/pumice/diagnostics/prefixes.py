@@ -25,8 +25,8 @@ from torch.export.graph_signature import (
 from torch.utils import _pytree as pytree
 
 from pumice.frontend import private
+from pumice.frontend.aten.operators import aten
 from pumice.frontend.capture import functional
-from pumice.frontend.operators import aten
 
 _SORTS = {aten.sort.default: aten.sort.stable, aten.argsort.default: aten.argsort.stable}
 

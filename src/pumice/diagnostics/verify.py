@@ -17,7 +17,7 @@ from pumice import compiler, progress
 from pumice.diagnostics.compare import HALF, Difference, compare, largest, tolerance_for
 from pumice.diagnostics.prefixes import Prefixes, producer
 from pumice.errors import InputError
-from pumice.frontend.origins import origin_of, spelled
+from pumice.frontend.aten.origins import origin_of, spelled
 from pumice.options import Options
 from pumice.plan.model import Origin, Overflow
 from pumice.runtime import BoundMethod, Program

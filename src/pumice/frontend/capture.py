@@ -14,14 +14,14 @@ from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from pumice.errors import LoweringError
-from pumice.frontend.effects import drop_effect_tokens
-from pumice.frontend.expansions import expanded
-from pumice.frontend.operators import aten
-from pumice.frontend.predictions import corrected_predictions
-from pumice.frontend.recurrent import layers_kept_whole
-from pumice.frontend.shapes import SYMBOLIC, Exclusion, Guard, Point
-from pumice.frontend.trees import argument_tree, tree_of
-from pumice.frontend.writes import Writes
+from pumice.frontend.aten.effects import drop_effect_tokens
+from pumice.frontend.aten.expansions import expanded
+from pumice.frontend.aten.operators import aten
+from pumice.frontend.aten.predictions import corrected_predictions
+from pumice.frontend.aten.recurrent import layers_kept_whole
+from pumice.frontend.aten.shapes import SYMBOLIC, Exclusion, Guard, Point
+from pumice.frontend.aten.trees import argument_tree, tree_of
+from pumice.frontend.aten.writes import Writes
 from pumice.plan.tree import Tree
 
 _STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)

@@ -10,7 +10,7 @@ import torch
 from torch.export import ExportedProgram
 
 from pumice.errors import FileFormatError, LoweringError, PumiceWarning
-from pumice.frontend.tracing import Trace, Tracer
+from pumice.frontend.tracing.tracer import Trace, Tracer
 from pumice.plan.foreign import FileKind, require_kind
 
 

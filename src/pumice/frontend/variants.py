@@ -17,11 +17,8 @@ from torch.utils import _pytree as pytree
 
 from pumice.errors import LoweringError
 from pumice.frontend import private
-from pumice.frontend.capture import Captured, capture, functional
-from pumice.frontend.decisions import is_decomposition, watching
-from pumice.frontend.examples import Example, example_at
-from pumice.frontend.operators import aten
-from pumice.frontend.shapes import (
+from pumice.frontend.aten.operators import aten
+from pumice.frontend.aten.shapes import (
     SYMBOLIC,
     Point,
     Shapes,
@@ -31,9 +28,12 @@ from pumice.frontend.shapes import (
     extents,
     recorded_guards,
 )
-from pumice.frontend.small_sizes import Doubt, SmallSizes
-from pumice.frontend.tracing import Trace, Tracer
-from pumice.frontend.trees import with_signature
+from pumice.frontend.aten.trees import with_signature
+from pumice.frontend.capture import Captured, capture, functional
+from pumice.frontend.tracing.decisions import is_decomposition, watching
+from pumice.frontend.tracing.examples import Example, example_at
+from pumice.frontend.tracing.small_sizes import Doubt, SmallSizes
+from pumice.frontend.tracing.tracer import Trace, Tracer
 
 _MOST_TRACES = 12  # For one method. Sizes that would need more are refused.
 _VIEWS_OF_ALL = (aten.alias.default, aten.contiguous.default, aten.slice.Tensor, aten.expand.default)

@@ -11,8 +11,8 @@ from torch import fx
 from torch.utils import _pytree as pytree
 
 from pumice.frontend import private
-from pumice.frontend.supplied import Number, Seed
-from pumice.frontend.trees import argument_tree
+from pumice.frontend.aten.supplied import Number, Seed
+from pumice.frontend.aten.trees import argument_tree
 from pumice.ir import ops
 from pumice.ir.graph import HostCall, HostForm, Role, Tensor
 from pumice.ir.index import Expr, Index

@@ -11,8 +11,8 @@ import sympy
 import torch
 
 from pumice.frontend import private
+from pumice.frontend.aten.shapes import UNBOUNDED, Box, Exclusion, symbols_of
 from pumice.frontend.capture import Captured
-from pumice.frontend.shapes import UNBOUNDED, Box, Exclusion, symbols_of
 from pumice.ir.graph import Condition
 from pumice.ir.index import Index, is_size, product
 from pumice.ir.ranges import clamp, known_le, maximum

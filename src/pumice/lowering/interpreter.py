@@ -11,8 +11,8 @@ from torch.utils import _pytree as pytree
 
 from pumice.errors import LoweringError
 from pumice.frontend import private
-from pumice.frontend.origins import names_operator, origin_of, stays_fp32
-from pumice.frontend.quantizer import QuantizedUse
+from pumice.frontend.aten.origins import names_operator, origin_of, stays_fp32
+from pumice.frontend.quantization.quantizer import QuantizedUse
 from pumice.ir import ops
 from pumice.ir.graph import Check, Condition
 from pumice.ir.index import Expr

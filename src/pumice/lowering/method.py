@@ -8,11 +8,11 @@ import torch
 from torch import fx
 
 from pumice.errors import LoweringError
-from pumice.frontend import quantized  # noqa: F401  It registers the operator.
+from pumice.frontend.aten.origins import names_operator, operator_name
 from pumice.frontend.capture import Captured
-from pumice.frontend.folding import fold_constants
-from pumice.frontend.origins import names_operator, operator_name
-from pumice.frontend.quantizer import QuantizedUse, adopt
+from pumice.frontend.constants.folding import fold_constants
+from pumice.frontend.quantization import dequantize_op  # noqa: F401  It registers the operator.
+from pumice.frontend.quantization.quantizer import QuantizedUse, adopt
 from pumice.ir.graph import Graph, Signature, Tensor
 from pumice.lowering.boundary import Boundary, join_complex, split_complex
 from pumice.lowering.core.builder import Builder, whole_tensor

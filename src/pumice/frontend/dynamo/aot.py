@@ -10,11 +10,11 @@ from torch import fx
 
 from pumice.errors import LoweringError
 from pumice.frontend import private
+from pumice.frontend.aten.operators import aten
+from pumice.frontend.aten.predictions import corrected_predictions
+from pumice.frontend.aten.recurrent import layers_kept_whole
+from pumice.frontend.aten.writes import windows
 from pumice.frontend.dynamo.source import Source, copy_of, nodes_within, storage_of
-from pumice.frontend.operators import aten
-from pumice.frontend.predictions import corrected_predictions
-from pumice.frontend.recurrent import layers_kept_whole
-from pumice.frontend.writes import windows
 
 _RESULT = "pumice_result"
 _DIFFERENTIATING = ("_grad_increment_nesting", "_jvp_increment_nesting", "_make_dual", "grad", "backward")

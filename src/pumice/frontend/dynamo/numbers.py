@@ -14,8 +14,8 @@ from torch import fx
 from torch.utils import _pytree as pytree
 
 from pumice.frontend import private
-from pumice.frontend.operators import aten
-from pumice.frontend.supplied import Number
+from pumice.frontend.aten.operators import aten
+from pumice.frontend.aten.supplied import Number
 from pumice.plan.dtypes import DType
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)

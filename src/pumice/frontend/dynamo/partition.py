@@ -15,13 +15,13 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from pumice.frontend import private
+from pumice.frontend.aten.effects import drop_effect_tokens
+from pumice.frontend.aten.operators import aten
+from pumice.frontend.aten.supplied import Number
+from pumice.frontend.aten.writes import hint
 from pumice.frontend.dynamo.aot import argument_number, result_number
 from pumice.frontend.dynamo.numbers import HostNumbers, is_number, supply_numbers
 from pumice.frontend.dynamo.source import Source
-from pumice.frontend.effects import drop_effect_tokens
-from pumice.frontend.operators import aten
-from pumice.frontend.supplied import Number
-from pumice.frontend.writes import hint
 
 
 @dataclass(frozen=True)

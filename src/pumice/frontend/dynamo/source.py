@@ -11,7 +11,7 @@ from torch import fx, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from pumice.frontend import private
-from pumice.frontend.writes import hint
+from pumice.frontend.aten.writes import hint
 
 
 def example_of(node: object) -> Any:

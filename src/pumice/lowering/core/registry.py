@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 import torch
 
 from pumice.frontend import private
-from pumice.frontend.operators import Missing, Packet
-from pumice.frontend.operators import aten as aten
-from pumice.frontend.operators import prims as prims
+from pumice.frontend.aten.operators import Missing, Packet
+from pumice.frontend.aten.operators import aten as aten
+from pumice.frontend.aten.operators import prims as prims
 from pumice.lowering.core.value import Declined
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from pumice.frontend.quantizer import Quantized, QuantizedUse
+from pumice.frontend.quantization.quantizer import Quantized, QuantizedUse
 from pumice.ir import ops
 from pumice.ir.algebra import flatten
 from pumice.ir.graph import Role, Tensor

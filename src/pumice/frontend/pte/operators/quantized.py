@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pumice.frontend.prequantized import CONVERSIONS, INT8, dequantized, quantize, to_float
 from pumice.frontend.pte.operators.registry import means
+from pumice.frontend.quantization.torchao_operators import CONVERSIONS, INT8, dequantized, quantize, to_float
 
 for _name, _function in CONVERSIONS.items():
     means(_name)(_function)

@@ -11,7 +11,7 @@ from torch.export import Dim, ShapesCollection
 from torch.utils import _pytree as pytree
 
 from pumice.frontend import private
-from pumice.frontend.shapes import UNBOUNDED, Point, Shapes, evaluate, expression, extents, symbols_of
+from pumice.frontend.aten.shapes import UNBOUNDED, Point, Shapes, evaluate, expression, extents, symbols_of
 
 _ENLARGED = (3, 2)  # At 2, the slice x[1:] would be traced as a size of 1 in its turn.
 

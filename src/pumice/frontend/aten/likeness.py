@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from pumice.frontend.shapes import SYMBOLIC
+from pumice.frontend.aten.shapes import SYMBOLIC
 
 _PLAIN = (int, bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from pumice.frontend.layers import Layer, find_layers
-from pumice.frontend.origins import origin_of
+from pumice.frontend.aten.origins import origin_of
+from pumice.frontend.quantization.layers import Layer, find_layers
 from pumice.weights.blocks import GROUP, packed_levels, search
 from pumice.weights.questions import Values, question, uniform_value
 from pumice.weights.recipes import Reads, Recipe, filled

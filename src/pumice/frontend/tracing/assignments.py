@@ -19,9 +19,9 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.utils import _pytree as pytree
 
 from pumice.frontend import private
-from pumice.frontend.decisions import is_model_code, overriding
-from pumice.frontend.operators import aten
-from pumice.frontend.snapshot import Snapshot
+from pumice.frontend.aten.operators import aten
+from pumice.frontend.tracing.decisions import is_model_code, overriding
+from pumice.frontend.tracing.module_snapshot import Snapshot
 
 ADOPTED = "_state"
 """Ends the name of a buffer that stands for a loose tensor."""

@@ -14,7 +14,7 @@ from torch.fx import proxy
 from torch.fx.experimental import proxy_tensor
 
 from pumice.frontend import private
-from pumice.frontend.likeness import Unusual, layout
+from pumice.frontend.aten.likeness import Unusual, layout
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import fx
 
-from pumice.frontend.origins import operator_name
+from pumice.frontend.aten.origins import operator_name
 from pumice.weights.recipes import Recipe
 
 # The arguments that are the input and the weight, and whether the weight is summed along the axis before its last.

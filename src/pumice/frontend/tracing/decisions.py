@@ -18,7 +18,7 @@ from typing import Any
 import sympy
 import torch
 
-from pumice.frontend.shapes import SYMBOLIC, Point, evaluate, expression
+from pumice.frontend.aten.shapes import SYMBOLIC, Point, evaluate, expression
 
 _QUESTIONS: dict[str, Callable[[Any, Any], Any]] = {
     **{f"__{name}__": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},

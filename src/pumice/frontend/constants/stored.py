@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from pumice.frontend.assignments import ADOPTED
 from pumice.frontend.capture import Captured
+from pumice.frontend.tracing.assignments import ADOPTED
 from pumice.weights.boxes import without_repeats
 from pumice.weights.checkpoints import Checkpoint
 from pumice.weights.questions import Values, identical, peek, question

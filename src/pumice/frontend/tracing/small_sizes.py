@@ -18,9 +18,8 @@ from torch import fx
 from torch.utils import _pytree as pytree
 
 from pumice.frontend import private
-from pumice.frontend.decisions import Decision
-from pumice.frontend.origins import origin_of
-from pumice.frontend.shapes import (
+from pumice.frontend.aten.origins import origin_of
+from pumice.frontend.aten.shapes import (
     SYMBOLIC,
     Box,
     Exclusion,
@@ -33,6 +32,7 @@ from pumice.frontend.shapes import (
     extents,
     symbols_of,
 )
+from pumice.frontend.tracing.decisions import Decision
 
 _SEARCHED = 64  # How far to look for a point that the guards allow.
 _SMALL_AT_ONCE = 3  # Of an operator's symbols. All of them together are tried too.

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from pumice.frontend import private
-from pumice.frontend.quantized import dequantize
+from pumice.frontend.quantization.dequantize_op import dequantize
 
 F = TypeVar("F", bound=Callable[..., Any])
 

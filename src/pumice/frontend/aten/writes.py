@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 
 from pumice.errors import LoweringError
 from pumice.frontend import private
-from pumice.frontend.origins import origin_of
+from pumice.frontend.aten.origins import origin_of
 
 _RESHAPES = {"reshape", "reshape_as", "flatten", "ravel"}
 _READ_STRIDES = {"as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter", "sym_stride"}

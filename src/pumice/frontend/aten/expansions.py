@@ -22,10 +22,10 @@ from torch.fx.node import map_aggregate
 from torch.utils import _pytree as pytree
 
 from pumice.frontend import private
-from pumice.frontend.likeness import Unusual, kind_of, layout
-from pumice.frontend.operators import aten
-from pumice.frontend.shapes import SYMBOLIC
-from pumice.frontend.writes import WRAPPERS, Writes
+from pumice.frontend.aten.likeness import Unusual, kind_of, layout
+from pumice.frontend.aten.operators import aten
+from pumice.frontend.aten.shapes import SYMBOLIC
+from pumice.frontend.aten.writes import WRAPPERS, Writes
 
 _OF_THE_CALL = ("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn", "custom")
 _MUTATIONS = {InputKind.BUFFER: OutputKind.BUFFER_MUTATION, InputKind.USER_INPUT: OutputKind.USER_INPUT_MUTATION}

@@ -9,8 +9,8 @@ from torch import fx
 from torch.utils import _pytree as pytree
 
 from pumice.frontend import private
-from pumice.frontend.origins import origin_of
-from pumice.frontend.translation import reads_storage, recipe_for
+from pumice.frontend.aten.origins import origin_of
+from pumice.frontend.constants.translation import reads_storage, recipe_for
 
 _ALWAYS_AFFORDABLE = 1 << 22  # A folded result may take this many bytes, however small its sources.
 _CHEAP = {"arange", "full", "full_like", "scalar_tensor", "_to_copy", "clone", "iota", "linspace", "empty"}

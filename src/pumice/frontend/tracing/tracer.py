@@ -14,16 +14,16 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from pumice.errors import LoweringError, PumiceWarning
-from pumice.frontend.annotations import annotating_once
-from pumice.frontend.assignments import ADOPTED, Assignments
-from pumice.frontend.decisions import Decision, is_model_code, watching
-from pumice.frontend.examples import Example
-from pumice.frontend.predictions import corrected_predictions
-from pumice.frontend.recurrent import layers_kept_whole
-from pumice.frontend.shapes import Shapes, recorded_guards
-from pumice.frontend.small_sizes import SmallSizes
-from pumice.frontend.snapshot import Contents, Snapshot, surroundings
-from pumice.frontend.writes import Writes
+from pumice.frontend.aten.predictions import corrected_predictions
+from pumice.frontend.aten.recurrent import layers_kept_whole
+from pumice.frontend.aten.shapes import Shapes, recorded_guards
+from pumice.frontend.aten.writes import Writes
+from pumice.frontend.tracing.assignments import ADOPTED, Assignments
+from pumice.frontend.tracing.decisions import Decision, is_model_code, watching
+from pumice.frontend.tracing.examples import Example
+from pumice.frontend.tracing.module_snapshot import Contents, Snapshot, surroundings
+from pumice.frontend.tracing.node_metadata import annotating_once
+from pumice.frontend.tracing.small_sizes import SmallSizes
 
 
 @dataclass(frozen=True)

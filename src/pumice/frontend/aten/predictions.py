@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from pumice.frontend import private
-from pumice.frontend.operators import aten
+from pumice.frontend.aten.operators import aten
 
 
 def _unique(predict: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -1,0 +1,1 @@
+"""Reading and rewriting ATen graphs, whatever traced them."""

@@ -1,0 +1,1 @@
+"""A graph's stored tensors, and whatever depends on them alone, as recipes."""
