@@ -12,9 +12,9 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from pumice import progress, tuning
+from pumice.assembly.joining import with_strides
 from pumice.assembly.overflows import Blame
 from pumice.assembly.plans import OptimisedMethod, PlanBuilder
-from pumice.assembly.variants import with_strides
 from pumice.compilations import compiled_once
 from pumice.debug import Dump
 from pumice.errors import FileFormatError, LoweringError, PumiceWarning

@@ -9,7 +9,7 @@ import pytest
 from pumice.ir import ops
 from pumice.ir.algebra import flatten, unflatten
 from pumice.ir.index import Symbol, Var, product, variables
-from pumice.ir.ranges import evaluate, extremes, interval, known_le, maximum, minimum
+from pumice.ir.index_ranges import evaluate, extremes, interval, known_le, maximum, minimum
 from pumice.ir.rewrite import Rewriter
 from pumice.passes.fusion.epilogues import invert
 

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 
 from pumice.ir.graph import Tensor
-from pumice.ir.ranges import typical
+from pumice.ir.index_ranges import typical
 from pumice.plan.model import PADDING, Block, Image, Placement
 from pumice.plan.target import Limits
 from pumice.weights.binding import State

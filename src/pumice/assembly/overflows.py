@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from pumice.frontend.aten.origins import spelled
-from pumice.ir.bounds import HALF, bounds
 from pumice.ir.graph import Graph, Loops, MatMul, Node, Role, Tensor
 from pumice.ir.magnitudes import bounded_results
 from pumice.ir.scalar import loads
+from pumice.ir.scalar_bounds import HALF, bounds
 from pumice.kernels.launch import Site
 from pumice.plan.model import Origin, Overflow
 

@@ -4,21 +4,21 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from pumice.assembly.alternatives import Variant, by_tile_size, variants
 from pumice.assembly.blocks import Blocks, WeightImages
+from pumice.assembly.joining import either, host_pattern, host_tensors
 from pumice.assembly.kernels import compile_kernels
 from pumice.assembly.overflows import Blame
-from pumice.assembly.pieces import Variant, by_tile_size, variants
 from pumice.assembly.resuming import in_runs
 from pumice.assembly.sizes import plan_size
 from pumice.assembly.values import HostValues
-from pumice.assembly.variants import either, host_pattern, host_tensors
 from pumice.assembly.windows import Windows
 from pumice.debug import Dump
 from pumice.errors import LoweringError
 from pumice.ir.forms import OncePerForm
 from pumice.ir.graph import Check, Condition, Graph, HostCall, Node, Role, Signature, Tensor
 from pumice.ir.index import INT32_MAX, Symbol
-from pumice.ir.ranges import interval, known_le
+from pumice.ir.index_ranges import interval, known_le
 from pumice.kernels.generate import candidates, generate
 from pumice.kernels.launch import FIRST_SITE, Launch
 from pumice.kernels.loops.kernel import generate_check

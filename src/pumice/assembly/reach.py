@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from pumice.ir.algebra import ceil_div
 from pumice.ir.index import INT32_MAX, Div, Index, Max, Min, Var, product, symbols, terms, total
-from pumice.ir.ranges import CACHE_SIZE, evaluate, extremes, maximum, minimum
+from pumice.ir.index_ranges import CACHE_SIZE, evaluate, extremes, maximum, minimum
 
 
 def is_bounded(size: Index) -> bool:

@@ -3,7 +3,7 @@
 import functools
 
 from pumice.ir.index import Binary, Div, Index, Max, Min, Mod, Symbol, terms
-from pumice.ir.ranges import CACHE_SIZE
+from pumice.ir.index_ranges import CACHE_SIZE
 from pumice.plan.sizes import Size, SizeOp, SizeOperator
 
 _OPERATORS: dict[type, SizeOperator] = {Div: "floordiv", Mod: "mod", Min: "min", Max: "max"}

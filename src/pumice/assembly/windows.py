@@ -9,7 +9,7 @@ from pumice.assembly.sizes import plan_size
 from pumice.assembly.values import HostValues
 from pumice.ir.graph import Role, Tensor
 from pumice.ir.index import Index
-from pumice.ir.ranges import maximum, minimum
+from pumice.ir.index_ranges import maximum, minimum
 from pumice.kernels.launch import Binding, Launch
 from pumice.passes.buffers.memory import Memory, padded_bytes
 from pumice.plan.model import PADDING, Space, Window

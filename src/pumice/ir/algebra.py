@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from pumice.ir.index import Div, Expr, Index, Mod, Monomial, is_size, polynomial, product, terms, total
-from pumice.ir.ranges import CACHE_SIZE, interval, known_le, known_within
+from pumice.ir.index_ranges import CACHE_SIZE, interval, known_le, known_within
 
 
 def flatten(index: Sequence[Index], shape: Sequence[Index]) -> Index:

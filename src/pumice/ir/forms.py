@@ -7,10 +7,10 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from pumice.ir.bounds import may_overflow, noting_contents
 from pumice.ir.graph import STATUS, Node, Store, Tensor
 from pumice.ir.index import Expr, Var
 from pumice.ir.scalar import Fold, Placeholder, Scalar
+from pumice.ir.scalar_bounds import may_overflow, noting_contents
 
 T = TypeVar("T")
 

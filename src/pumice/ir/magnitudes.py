@@ -5,12 +5,12 @@ An estimate only chooses where halves are not even tried. Whatever does become a
 
 import math
 
-from pumice.ir.bounds import as_extremum, bounds, is_packed_level
 from pumice.ir.contents import LARGEST_HALF, size_of
 from pumice.ir.graph import RESULT, Attention, Graph, MatMul, Node, Role, Tensor
 from pumice.ir.index import is_size
-from pumice.ir.ranges import typical
+from pumice.ir.index_ranges import typical
 from pumice.ir.scalar import Apply, Const, IndexValue, Load, Reduce, Scalar
+from pumice.ir.scalar_bounds import as_extremum, bounds, is_packed_level
 from pumice.plan.dtypes import DType
 
 WIDE = 1e20

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterable
 
 from pumice.ir.index import Binary, Expr, Index, Lookup
-from pumice.ir.ranges import CACHE_SIZE
+from pumice.ir.index_ranges import CACHE_SIZE
 from pumice.ir.scalar import Scalar, walk
 
 DEEPEST = 12

@@ -23,7 +23,7 @@ import numpy as np
 
 from pumice.ir.algebra import unflatten
 from pumice.ir.index import INT32_MAX, Div, Expr, Index, Lookup, Mod, Var, product, terms
-from pumice.ir.ranges import clamp, interval, known_le, known_within
+from pumice.ir.index_ranges import clamp, interval, known_le, known_within
 from pumice.ir.scalar import Apply, Const, Fold, IndexValue, Number, Operand, Placeholder, Reduce, ReduceKind, Scalar
 from pumice.plan.dtypes import DType
 

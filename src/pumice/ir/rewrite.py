@@ -6,7 +6,7 @@ from typing import Any
 from pumice.ir import ops
 from pumice.ir.algebra import recombine
 from pumice.ir.index import Atom, Binary, Div, Index, Lookup, Max, Min, Mod, Symbol, Var
-from pumice.ir.ranges import map_atoms, maximum, minimum
+from pumice.ir.index_ranges import map_atoms, maximum, minimum
 from pumice.ir.scalar import Apply, Fold, IndexValue, Load, Reduce, Scalar
 from pumice.plan.dtypes import DType
 

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
 from pumice.ir import ops
-from pumice.ir.bindings import part_length
 from pumice.ir.graph import (
     NEXT_RESULT,
     PEAK,
@@ -29,10 +28,11 @@ from pumice.ir.graph import (
     Tensor,
 )
 from pumice.ir.index import Index, Var, free, is_size
-from pumice.ir.ranges import hint
+from pumice.ir.index_ranges import hint
 from pumice.ir.recurrence import FED_BACK, STATE, Recurrence
 from pumice.ir.rewrite import substitute
 from pumice.ir.scalar import Load, Placeholder, Scalar, loads
+from pumice.ir.shared_bindings import part_length
 from pumice.plan.dtypes import DType
 from pumice.plan.target import Limits
 

@@ -8,7 +8,7 @@ from collections import Counter
 
 from pumice.ir.graph import Loops, Node
 from pumice.ir.index import Index, Var, product, total
-from pumice.ir.ranges import hint
+from pumice.ir.index_ranges import hint
 from pumice.ir.recurrence import Recurrence
 from pumice.ir.scalar import Apply, Fold, Load, Reduce, Scalar, walk
 from pumice.kernels.launch import Launch

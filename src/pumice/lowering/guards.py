@@ -15,7 +15,7 @@ from pumice.frontend.aten.shapes import UNBOUNDED, Box, Exclusion, symbols_of
 from pumice.frontend.capture import Captured
 from pumice.ir.graph import Condition
 from pumice.ir.index import Index, is_size, product
-from pumice.ir.ranges import clamp, known_le, maximum
+from pumice.ir.index_ranges import clamp, known_le, maximum
 from pumice.lowering.core.sizes import Sizes
 
 _LARGEST_DENOMINATOR = 1 << 16

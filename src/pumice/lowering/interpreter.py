@@ -16,7 +16,7 @@ from pumice.frontend.quantization.quantizer import QuantizedUse
 from pumice.ir import ops
 from pumice.ir.graph import Check, Condition
 from pumice.ir.index import Expr
-from pumice.ir.ranges import hint, known_le
+from pumice.ir.index_ranges import hint, known_le
 from pumice.lowering.boundary import Boundary
 from pumice.lowering.core.builder import Builder, Placed, Spec, check, current, settle
 from pumice.lowering.core.registry import COMPLEX_LOWERINGS, LOWERINGS, aten

@@ -19,7 +19,7 @@ from pumice.assembly.kernels import compile_kernels
 from pumice.debug import Dump
 from pumice.errors import LoweringError, PumiceWarning
 from pumice.ir.graph import Node, Role, Tensor
-from pumice.ir.ranges import at_typical_sizes
+from pumice.ir.index_ranges import at_typical_sizes
 from pumice.kernels.generate import candidates, generate
 from pumice.kernels.launch import Launch
 from pumice.plan.model import Blob, Kernel

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pumice.ir.graph import STATUS, Node, Role, Tensor
-from pumice.ir.ranges import at_typical_sizes
+from pumice.ir.index_ranges import at_typical_sizes
 from pumice.kernels.launch import Launch
 from pumice.plan.dtypes import DType
 from pumice.plan.model import Blob, Dispatch, Kernel, Space, Window

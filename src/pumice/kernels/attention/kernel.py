@@ -6,7 +6,7 @@ from pumice.ir import ops
 from pumice.ir.algebra import ceil_div, known_multiple, round_up
 from pumice.ir.graph import ALL_KEYS, PEAK, RESULT, SCORE, WEIGHTS, Attention
 from pumice.ir.index import Var
-from pumice.ir.ranges import known_le, maximum
+from pumice.ir.index_ranges import known_le, maximum
 from pumice.ir.rewrite import substitute
 from pumice.ir.scalar import Placeholder, Scalar, loads, walk
 from pumice.kernels.attention.tiling import MatrixTiling, Problem, RegisterTiling, Tiling, matrix_shape, merges, ranked

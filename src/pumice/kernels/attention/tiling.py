@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from pumice.ir.graph import ALL_KEYS, Attention
-from pumice.ir.ranges import interval, typical
+from pumice.ir.index_ranges import interval, typical
 from pumice.ir.scalar import loads
 from pumice.kernels.codegen.teams import has_shuffles
 from pumice.plan.dtypes import DType

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from pumice.ir.algebra import ceil_div
-from pumice.ir.bounds import may_overflow
 from pumice.ir.graph import Condition, Store
 from pumice.ir.index import Atom, Index, Var
-from pumice.ir.ranges import known_le, minimum
+from pumice.ir.index_ranges import known_le, minimum
 from pumice.ir.rewrite import Rewriter
 from pumice.ir.scalar import Placeholder, Scalar, loads
+from pumice.ir.scalar_bounds import may_overflow
 from pumice.kernels.codegen.emitter import Emitter, Unit
 from pumice.kernels.codegen.packing import packed_bytes, packed_halves
 from pumice.kernels.codegen.scope import KernelScope

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from pumice.ir import ops
 from pumice.ir.algebra import ceil_div, known_multiple
-from pumice.ir.bounds import may_overflow
 from pumice.ir.graph import STATUS, Store, Tensor
 from pumice.ir.index import Index, constant_term
-from pumice.ir.ranges import known_within, maximum
+from pumice.ir.index_ranges import known_within, maximum
 from pumice.ir.scalar import Apply, Const, Fold, IndexValue, Load, Reduce, Scalar
+from pumice.ir.scalar_bounds import may_overflow
 from pumice.kernels.codegen import storage
 from pumice.kernels.codegen.body import Body
 from pumice.kernels.codegen.inner_loops import emit_fold, emit_reductions

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from pumice.errors import LoweringError
 from pumice.ir.index import INT32_MAX, Atom, Binary, Div, Index, Max, Min, terms
-from pumice.ir.ranges import known_le
+from pumice.ir.index_ranges import known_le
 
 
 def spell_size(index: Index, atom: Callable[[Atom], str]) -> str:

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from pumice.ir.bounds import is_packed_level, may_overflow
 from pumice.ir.scalar import Apply, Const, Load, Scalar, walk
+from pumice.ir.scalar_bounds import is_packed_level, may_overflow
 from pumice.kernels.codegen import storage
 from pumice.kernels.codegen.body import Body
 from pumice.plan.dtypes import DType

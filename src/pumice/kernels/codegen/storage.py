@@ -7,8 +7,8 @@ A tensor may lie in a buffer or in an image, and nothing outside this file can t
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from pumice.ir.bindings import group_tensors
 from pumice.ir.graph import Node, Tensor
+from pumice.ir.shared_bindings import group_tensors
 from pumice.kernels.launch import Binding
 from pumice.plan.dtypes import DType
 from pumice.plan.target import Feature, Target

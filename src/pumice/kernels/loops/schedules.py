@@ -12,8 +12,8 @@ from pumice.ir import ops
 from pumice.ir.algebra import ceil_div, known_multiple
 from pumice.ir.graph import Loops, Node, Role
 from pumice.ir.index import Index, Var, product
+from pumice.ir.index_ranges import longest, step, typical
 from pumice.ir.length import own_length
-from pumice.ir.ranges import longest, step, typical
 from pumice.ir.scalar import Fold, Load, Reduce, Scalar, loads, walk
 from pumice.kernels.codegen.builder import stores_at_each
 from pumice.kernels.codegen.teams import has_shuffles

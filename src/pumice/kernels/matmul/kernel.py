@@ -8,7 +8,7 @@ from pumice.ir import ops
 from pumice.ir.algebra import ceil_div
 from pumice.ir.graph import NEXT_RESULT, RESULT, UNSCALED, MatMul
 from pumice.ir.index import Index, Var, product
-from pumice.ir.ranges import interval, step, typical
+from pumice.ir.index_ranges import interval, step, typical
 from pumice.ir.scalar import Placeholder, Scalar, loads
 from pumice.kernels.codegen.builder import KernelBuilder, at_each, stores_at_each
 from pumice.kernels.launch import Launch

@@ -7,7 +7,7 @@ from functools import partial
 from pumice.ir import ops
 from pumice.ir.graph import Store
 from pumice.ir.index import INT32_MAX, Symbol
-from pumice.ir.ranges import hint
+from pumice.ir.index_ranges import hint
 from pumice.ir.recurrence import FED_BACK, STATE, Recurrence, Workgroup
 from pumice.ir.rewrite import substitute
 from pumice.kernels.codegen.builder import KernelBuilder

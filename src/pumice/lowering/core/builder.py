@@ -11,13 +11,13 @@ from typing import Any
 
 from pumice.ir import ops
 from pumice.ir.algebra import unflatten
-from pumice.ir.bindings import part_length
 from pumice.ir.graph import RESULT, UNSCALED, Check, Condition, Loops, MatMul, Node, Role, Softmax, Store, Tensor
 from pumice.ir.index import Index, Shape, Var, is_size, product, terms, variables
+from pumice.ir.index_ranges import extremes, known_le
 from pumice.ir.nesting import is_tangled
-from pumice.ir.ranges import extremes, known_le
 from pumice.ir.rewrite import substitute
 from pumice.ir.scalar import Apply, Fold, Load, Reduce, Scalar, walk
+from pumice.ir.shared_bindings import part_length
 from pumice.lowering.core.value import Complex, Position, Value, stored
 from pumice.options import Options
 from pumice.plan.dtypes import DType

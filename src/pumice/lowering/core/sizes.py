@@ -11,7 +11,7 @@ import torch
 
 from pumice.ir import ops
 from pumice.ir.index import INT32_MAX, Index, Symbol, is_size, product, total
-from pumice.ir.ranges import clamp, known_le, maximum, minimum
+from pumice.ir.index_ranges import clamp, known_le, maximum, minimum
 from pumice.ir.scalar import Scalar
 from pumice.lowering.core.value import Declined
 from pumice.plan.dtypes import DType

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pumice.ir import ops
 from pumice.ir.algebra import ceil_div, flatten, round_up, unflatten
 from pumice.ir.index import Index, Shape, product
-from pumice.ir.ranges import hint
+from pumice.ir.index_ranges import hint
 from pumice.ir.scalar import Operand, Scalar
 from pumice.lowering.core.builder import contract, result
 from pumice.lowering.core.registry import aten, lowers

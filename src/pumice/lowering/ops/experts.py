@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from pumice.ir import ops
 from pumice.ir.index import Index
-from pumice.ir.ranges import hint
+from pumice.ir.index_ranges import hint
 from pumice.ir.scalar import Scalar
 from pumice.lowering.core.along_dims import mapped
 from pumice.lowering.core.builder import contract, settle

@@ -5,7 +5,7 @@ from typing import Any
 
 from pumice.ir import ops
 from pumice.ir.index import Index
-from pumice.ir.ranges import maximum
+from pumice.ir.index_ranges import maximum
 from pumice.ir.scalar import Operand, Scalar
 from pumice.lowering.core import functions as fn
 from pumice.lowering.core.builder import current, result

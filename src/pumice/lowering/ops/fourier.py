@@ -12,7 +12,7 @@ import torch
 
 from pumice.ir import ops
 from pumice.ir.index import Index, product
-from pumice.ir.ranges import minimum
+from pumice.ir.index_ranges import minimum
 from pumice.ir.scalar import Scalar
 from pumice.lowering.core import functions as fn
 from pumice.lowering.core.builder import contract, require, result, settle

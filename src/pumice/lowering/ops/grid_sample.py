@@ -5,7 +5,7 @@ from enum import IntEnum
 
 from pumice.ir import ops
 from pumice.ir.index import Index
-from pumice.ir.ranges import maximum
+from pumice.ir.index_ranges import maximum
 from pumice.ir.scalar import Scalar
 from pumice.lowering.core.builder import result
 from pumice.lowering.core.functions import absolute, floor, round_to_even, trunc

@@ -12,7 +12,7 @@ import torch
 from pumice.ir import ops
 from pumice.ir.algebra import ceil_div
 from pumice.ir.index import Index
-from pumice.ir.ranges import hint, longest, minimum
+from pumice.ir.index_ranges import hint, longest, minimum
 from pumice.ir.scalar import Operand, ReduceKind, Scalar
 from pumice.lowering.core.along_dims import combine, mapped, reduced
 from pumice.lowering.core.builder import check, checked_index, result, settle

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from pumice.ir import ops
 from pumice.ir.index import Index, product, variables
-from pumice.ir.ranges import known_le
+from pumice.ir.index_ranges import known_le
 from pumice.ir.rewrite import substitute
 from pumice.ir.scalar import Apply, Const, Load, Scalar
 from pumice.lowering.core.builder import current

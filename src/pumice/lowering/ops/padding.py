@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from pumice.ir import ops
 from pumice.ir.index import Index
-from pumice.ir.ranges import clamp, maximum, minimum
+from pumice.ir.index_ranges import clamp, maximum, minimum
 from pumice.ir.scalar import Operand, Scalar
 from pumice.lowering.core.builder import require, result
 from pumice.lowering.core.registry import aten, lowers, lowers_complex

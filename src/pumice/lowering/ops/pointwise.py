@@ -8,7 +8,7 @@ import torch
 
 from pumice.ir import ops
 from pumice.ir.index import Index, is_size
-from pumice.ir.ranges import known_le
+from pumice.ir.index_ranges import known_le
 from pumice.ir.scalar import Operand, Scalar
 from pumice.lowering.core import functions as fn
 from pumice.lowering.core.builder import check, result

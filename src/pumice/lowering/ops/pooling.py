@@ -8,7 +8,7 @@ from typing import Any
 from pumice.ir import ops
 from pumice.ir.algebra import ceil_div, flatten, unflatten
 from pumice.ir.index import INT32_MAX, Index, product
-from pumice.ir.ranges import maximum, minimum
+from pumice.ir.index_ranges import maximum, minimum
 from pumice.ir.scalar import Scalar
 from pumice.lowering.core.builder import require, result
 from pumice.lowering.core.registry import aten, lowers

@@ -10,7 +10,7 @@ from pumice.ir import ops
 from pumice.ir.algebra import unflatten
 from pumice.ir.graph import Role, Store, Tensor
 from pumice.ir.index import Index, variables
-from pumice.ir.ranges import hint
+from pumice.ir.index_ranges import hint
 from pumice.ir.recurrence import FED_BACK, STATE, Recurrence, Workgroup
 from pumice.ir.scalar import Scalar
 from pumice.lowering.core.builder import current, settle

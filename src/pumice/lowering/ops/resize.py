@@ -12,7 +12,7 @@ import numpy as np
 from pumice.ir import ops
 from pumice.ir.algebra import ceil_div
 from pumice.ir.index import Index
-from pumice.ir.ranges import clamp, interval, maximum
+from pumice.ir.index_ranges import clamp, interval, maximum
 from pumice.ir.scalar import Scalar
 from pumice.lowering.core.builder import current, result, settle
 from pumice.lowering.core.functions import absolute, floor, sin

@@ -9,7 +9,7 @@ from typing import Literal, TypeAlias
 from pumice.ir import ops
 from pumice.ir.algebra import ceil_div
 from pumice.ir.index import Index
-from pumice.ir.ranges import hint, interval
+from pumice.ir.index_ranges import hint, interval
 from pumice.ir.scalar import ReduceKind, Scalar
 from pumice.lowering.core import functions as fn
 from pumice.lowering.core.along_dims import combine, mapped, merit, positions

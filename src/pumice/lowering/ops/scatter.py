@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pumice.ir import ops
 from pumice.ir.algebra import flatten
 from pumice.ir.index import Index, product, variables
-from pumice.ir.ranges import interval, known_le
+from pumice.ir.index_ranges import interval, known_le
 from pumice.ir.scalar import Operand, Scalar
 from pumice.lowering.core.along_dims import combine, mapped
 from pumice.lowering.core.builder import Spec, check, checked_index, result, scatter, settle

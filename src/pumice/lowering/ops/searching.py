@@ -7,7 +7,7 @@ import torch
 from pumice.ir import ops
 from pumice.ir.algebra import unflatten
 from pumice.ir.index import Index
-from pumice.ir.ranges import longest
+from pumice.ir.index_ranges import longest
 from pumice.ir.scalar import Operand, Scalar
 from pumice.lowering.core.along_dims import mapped, reduced
 from pumice.lowering.core.builder import check, checked_index, result, settle

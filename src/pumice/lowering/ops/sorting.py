@@ -12,7 +12,7 @@ from pumice.ir import ops
 from pumice.ir.algebra import ceil_div
 from pumice.ir.graph import Loops, Store
 from pumice.ir.index import INT32_MAX, Index, Var
-from pumice.ir.ranges import clamp, known_le, longest, minimum
+from pumice.ir.index_ranges import clamp, known_le, longest, minimum
 from pumice.ir.scalar import Operand, Scalar
 from pumice.lowering.core.along_dims import best_position, mapped, ordinal, positions, reduced
 from pumice.lowering.core.builder import check, current, require, result, settle

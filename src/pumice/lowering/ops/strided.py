@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 from pumice.errors import LoweringError
 from pumice.ir.index import Index, product, total
-from pumice.ir.ranges import hint
+from pumice.ir.index_ranges import hint
 from pumice.lowering.core.builder import Placed, current, require, result
 from pumice.lowering.core.registry import aten, lowers, lowers_complex
 from pumice.lowering.core.value import Complex, Value, generate

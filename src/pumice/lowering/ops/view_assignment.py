@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from pumice.ir import ops
 from pumice.ir.graph import Role, Tensor
 from pumice.ir.index import Index, variables
-from pumice.ir.ranges import hint
+from pumice.ir.index_ranges import hint
 from pumice.ir.rewrite import Rewriter
 from pumice.ir.scalar import Load, Scalar
 from pumice.lowering.core.builder import result, scatter, tensor_behind

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from pumice.ir import ops
 from pumice.ir.index import Index
-from pumice.ir.ranges import clamp, interval, known_le
+from pumice.ir.index_ranges import clamp, interval, known_le
 from pumice.ir.scalar import Scalar
 from pumice.lowering.core.builder import current, require, result, settle
 from pumice.lowering.core.registry import aten, lowers, prims

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from pumice.ir.graph import Node, Role, Tensor
-from pumice.ir.ranges import interval, typical
+from pumice.ir.index_ranges import interval, typical
 from pumice.passes.buffers.memory import padded_bytes
 from pumice.plan.model import IMAGE_WIDTH, SAMPLED_IMAGES, STORAGE_IMAGES
 from pumice.plan.target import Limits

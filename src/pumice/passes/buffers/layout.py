@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pumice.ir.algebra import flatten
 from pumice.ir.graph import STATUS, Attention, Graph, Loops, MatMul, Node, Role, Store, Tensor
 from pumice.ir.index import Div, Index, Mod, Var, terms
-from pumice.ir.ranges import evaluate, hint, step, typical
+from pumice.ir.index_ranges import evaluate, hint, step, typical
 from pumice.ir.rewrite import Rewriter
 from pumice.ir.scalar import Load, loads
 

@@ -4,13 +4,13 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 
 from pumice.ir import ops
-from pumice.ir.bindings import fits_bindings, longest_part, part_length, row_length
 from pumice.ir.graph import Graph, HostCall, Loops, MatMul, Node, Role, Store, Tensor
 from pumice.ir.index import Var, constant_term, variables
-from pumice.ir.ranges import hint
+from pumice.ir.index_ranges import hint
 from pumice.ir.recurrence import Recurrence
 from pumice.ir.rewrite import Rewriter
 from pumice.ir.scalar import Apply, IndexValue, Load, Scalar, walk
+from pumice.ir.shared_bindings import fits_bindings, longest_part, part_length, row_length
 from pumice.passes.buffers.in_place import replace_tensors
 from pumice.plan.target import Limits, Target
 

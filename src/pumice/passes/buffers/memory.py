@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from pumice.ir.algebra import round_up
-from pumice.ir.bindings import grows_large, is_small, shares_bindings
 from pumice.ir.graph import Node, Role, Tensor
 from pumice.ir.index import Index
-from pumice.ir.ranges import interval, maximum, typical
+from pumice.ir.index_ranges import interval, maximum, typical
+from pumice.ir.shared_bindings import grows_large, is_small, shares_bindings
 from pumice.plan.model import PADDING
 from pumice.plan.target import Limits
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from pumice.ir.graph import Attention, Check, Graph, Loops, Node, Role, Tensor
 from pumice.ir.index import Var, free
-from pumice.ir.ranges import at_typical_sizes
+from pumice.ir.index_ranges import at_typical_sizes
 from pumice.ir.rewrite import Rewriter
 from pumice.ir.scalar import Apply, Fold, Load, Reduce, Scalar, loads, walk
 from pumice.passes.fusion.legality import Fuser, Outline

@@ -10,12 +10,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from pumice.ir import ops
-from pumice.ir.bindings import bindings_needed
 from pumice.ir.graph import Check, Graph, Loops, Node, Role, Stage, Tensor
 from pumice.ir.index import Index
 from pumice.ir.length import LONGEST, LONGEST_IN_TEMPLATE, length, own_length
 from pumice.ir.nesting import DEEPEST, MOST_DIVISIONS, depth, divisions, indices_in
 from pumice.ir.scalar import Load, Scalar, walk
+from pumice.ir.shared_bindings import bindings_needed
 from pumice.plan.target import Target
 
 

@@ -10,7 +10,7 @@ from pumice.ir import ops
 from pumice.ir.algebra import known_multiple
 from pumice.ir.graph import NEXT_RESULT, RESULT, UNSCALED, Graph, MatMul, Node, Role, Store, Tensor, joint_origins
 from pumice.ir.index import CommonAxes, Index, Var, total
-from pumice.ir.ranges import step
+from pumice.ir.index_ranges import step
 from pumice.ir.rewrite import Rewriter
 from pumice.ir.scalar import Load, Scalar, loads
 from pumice.passes.fusion.legality import Fuser

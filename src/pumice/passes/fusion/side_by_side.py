@@ -3,7 +3,7 @@
 from pumice.ir.algebra import unflatten
 from pumice.ir.graph import Graph, Loops, joint_origins
 from pumice.ir.index import Index
-from pumice.ir.ranges import longest
+from pumice.ir.index_ranges import longest
 from pumice.ir.rewrite import Rewriter
 from pumice.passes.fusion.legality import Fuser
 from pumice.passes.graph.ordering import waves

@@ -10,11 +10,11 @@ import math
 import operator
 
 from pumice.ir.algebra import flatten, unflatten
-from pumice.ir.bindings import fits_bindings
 from pumice.ir.graph import RESULT, Graph, Loops, MatMul, Node, Store, Tensor
 from pumice.ir.index import Var
 from pumice.ir.rewrite import Rewriter
 from pumice.ir.scalar import Load, Scalar
+from pumice.ir.shared_bindings import fits_bindings
 from pumice.passes.fusion.legality import Fuser
 from pumice.plan.dtypes import DType
 from pumice.plan.target import Target

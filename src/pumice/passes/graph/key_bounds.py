@@ -5,12 +5,12 @@ of a causal mask. One small reduction serves every layer that has the same mask.
 """
 
 from pumice.ir import ops
-from pumice.ir.bindings import bindings_needed
 from pumice.ir.graph import SCORE, Attention, Graph, Loops, Node, Role, Store, Tensor
 from pumice.ir.index import CommonAxes, Div, Expr, Index, Var
-from pumice.ir.ranges import interval
+from pumice.ir.index_ranges import interval
 from pumice.ir.rewrite import substitute
 from pumice.ir.scalar import Apply, Const, Load, Scalar, walk
+from pumice.ir.shared_bindings import bindings_needed
 from pumice.plan.dtypes import DType
 from pumice.plan.target import Target
 from pumice.weights.questions import Values, question

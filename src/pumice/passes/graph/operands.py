@@ -8,10 +8,9 @@ from collections.abc import Iterator
 
 from pumice.ir import ops
 from pumice.ir.algebra import flatten, known_multiple, round_up
-from pumice.ir.bindings import fits_bindings
 from pumice.ir.graph import Graph, Loops, MatMul, Node, Role, Store, Tensor
 from pumice.ir.index import Var, product
-from pumice.ir.ranges import interval, typical
+from pumice.ir.index_ranges import interval, typical
 from pumice.ir.rewrite import Rewriter, substitute
 from pumice.ir.scalar import Load, Scalar, loads
 from pumice.plan.target import Target

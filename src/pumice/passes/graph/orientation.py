@@ -2,7 +2,7 @@
 
 from pumice.ir.graph import UNSCALED, Graph, MatMul, Node
 from pumice.ir.index import free
-from pumice.ir.ranges import step
+from pumice.ir.index_ranges import step
 
 
 def orient_products(graph: Graph) -> Graph:

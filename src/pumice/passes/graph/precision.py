@@ -11,8 +11,6 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from pumice.ir import ops
-from pumice.ir.bindings import fits_bindings
-from pumice.ir.bounds import LARGEST_LEVEL, may_overflow
 from pumice.ir.contents import (
     LARGEST_HALF,
     SMALLEST_NORMAL,
@@ -24,11 +22,13 @@ from pumice.ir.contents import (
 )
 from pumice.ir.graph import PEAK, STATUS, WEIGHTS, Attention, Graph, MatMul, Node, Role, Store, Tensor
 from pumice.ir.index import Expr
+from pumice.ir.index_ranges import typical
 from pumice.ir.magnitudes import HUGE, PACKED_LEVEL, WIDE, Magnitudes
-from pumice.ir.ranges import typical
 from pumice.ir.rewrite import Rewriter
 from pumice.ir.scalar import Apply, Const, Load, Reduce, Scalar, loads, walk
+from pumice.ir.scalar_bounds import LARGEST_LEVEL, may_overflow
 from pumice.ir.sensitivity import feeding, read_in_steps, spectra
+from pumice.ir.shared_bindings import fits_bindings
 from pumice.plan.dtypes import DType
 from pumice.plan.target import Target
 

@@ -12,7 +12,7 @@ from pumice.ir import ops
 from pumice.ir.algebra import ceil_div
 from pumice.ir.graph import ALL_KEYS, PEAK, RESULT, WEIGHTS, Attention, Graph, Loops, Node, Store, Tensor
 from pumice.ir.index import Var
-from pumice.ir.ranges import typical
+from pumice.ir.index_ranges import typical
 from pumice.ir.rewrite import Rewriter
 from pumice.ir.scalar import Scalar
 from pumice.plan.dtypes import DType

@@ -6,7 +6,7 @@ from pumice.ir import ops
 from pumice.ir.algebra import ceil_div, round_up
 from pumice.ir.graph import RESULT, Graph, Loops, MatMul, Node, Store, Tensor
 from pumice.ir.index import Var, product
-from pumice.ir.ranges import interval, typical
+from pumice.ir.index_ranges import interval, typical
 from pumice.ir.rewrite import Rewriter, substitute
 from pumice.ir.scalar import Reduce, Scalar
 from pumice.plan.dtypes import DType

@@ -10,7 +10,7 @@ from pumice.assembly.sizes import plan_size
 from pumice.assembly.windows import Windows
 from pumice.ir.graph import Condition, Node, Tensor
 from pumice.ir.index import INT32_MAX, Atom, Binary, Index
-from pumice.ir.ranges import known_le, map_atoms, maximum, minimum
+from pumice.ir.index_ranges import known_le, map_atoms, maximum, minimum
 from pumice.kernels.launch import Launch
 from pumice.plan import model
 from pumice.plan.sizes import Size, SizeOp

@@ -11,7 +11,7 @@ from typing import Self
 
 from pumice.ir.graph import STATUS, Check, Node, Role, Tensor
 from pumice.ir.index import Index, product
-from pumice.ir.ranges import interval, typical
+from pumice.ir.index_ranges import interval, typical
 from pumice.ir.scalar import Apply
 from pumice.plan.dtypes import DType
 from pumice.plan.target import Limits, Target
