@@ -20,7 +20,7 @@ from pumice.lowering.core.sizes import Sizes
 from pumice.lowering.core.value import Complex, Declined, stored
 from pumice.lowering.guards import assumptions
 from pumice.lowering.interpreter import Interpreter
-from pumice.lowering.unpacking import left_packed
+from pumice.lowering.ops.unpacking import left_packed
 from pumice.options import Options
 from pumice.plan.model import Origin
 

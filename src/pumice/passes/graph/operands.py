@@ -13,6 +13,7 @@ from pumice.ir.index import Var, product
 from pumice.ir.index_ranges import interval, typical
 from pumice.ir.rewrite import Rewriter, substitute
 from pumice.ir.scalar import Load, Scalar, loads
+from pumice.ir.shared_bindings import fits_bindings
 from pumice.plan.target import Target
 
 _VECTOR_BYTES = 16
