@@ -29,12 +29,22 @@ def compile_kernels(
             )
         if shared > target.limits.shared_bytes:
             raise LoweringError(f"a {launch.name} kernel needs more shared memory than {target.name} has.")
-        names = (_add_blob(blobs, data) for data in (module, launch.source.encode()))
-        counts = len(launch.bindings), len(launch.constants), launch.invocations, shared
-        sampled = tuple(i for i, x in enumerate(launch.bindings) if x.image and not x.writes)
-        stored = tuple(i for i, x in enumerate(launch.bindings) if x.image and x.writes)
-        needs = features, launch.subgroup_size, sampled, stored, matrix_shapes(module, target.matrix_shapes), vulkan
-        kernels.append(model.Kernel(launch.name, next(names), next(names), *counts, *needs))
+        kernel = model.Kernel(
+            name=launch.name,
+            spirv=_add_blob(blobs, module),
+            source=_add_blob(blobs, launch.source.encode()),
+            bindings=len(launch.bindings),
+            constants=len(launch.constants),
+            invocations=launch.invocations,
+            shared_bytes=shared,
+            features=features,
+            subgroup_size=launch.subgroup_size,
+            sampled_images=tuple(i for i, x in enumerate(launch.bindings) if x.image and not x.writes),
+            storage_images=tuple(i for i, x in enumerate(launch.bindings) if x.image and x.writes),
+            matrix_shapes=matrix_shapes(module, target.matrix_shapes),
+            vulkan=vulkan,
+        )
+        kernels.append(kernel)
     return tuple(kernels)
 
 

@@ -92,7 +92,7 @@ def scalar(value: Operand, dtype: DType) -> Scalar:
 def _wide(index: Expr) -> Scalar:
     """An index as an int64. The host works out a size, and sends it as two words."""
     if not index.is_size:
-        factors = ([scalar(x, DType.I64) for x in (*atoms, coefficient)] for atoms, coefficient in terms(index))
+        factors = ([*(scalar(x, DType.I64) for x in atoms), const(factor, DType.I64)] for atoms, factor in terms(index))
         return functools.reduce(operator.add, (functools.reduce(operator.mul, x) for x in factors))
     # Nothing is simplified, since it is each atom that a kernel is sent.
     low = Div(Mod(Mod(index, 2**32) + 2**31, 2**32) - 2**31, 1)

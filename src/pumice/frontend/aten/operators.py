@@ -37,8 +37,9 @@ class Packet:
         return self._packet(*args, **kwargs)
 
     def overloads(self) -> list[Any]:
-        missing = isinstance(self._packet, Missing)
-        return [self._packet] if missing else [getattr(self, name) for name in self._packet.overloads()]
+        if isinstance(self._packet, Missing):
+            return [self._packet]
+        return [getattr(self, name) for name in self._packet.overloads()]
 
 
 class _Namespace:
