@@ -9,7 +9,8 @@ from pumice.vulkan import bindings as vk
 from pumice.vulkan.ffi import array
 
 MEMORY_ADVICE = (
-    'Close programs that are no longer needed, use smaller inputs, or compile with precision="fp16" or quantize=.'
+    "Close programs that are no longer needed, or use smaller inputs. If the weights are not yet in 16 bits or fewer, "
+    'precision="fp16" or quantize= shrinks them.'
 )
 LOST_ADVICE = (
     "Most often the driver's watchdog has reset a GPU that was busy for too long. Load or compile the program again, "
