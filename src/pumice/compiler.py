@@ -246,5 +246,5 @@ def _warn_of_host_calls(plans: Sequence[Plan], options: Options) -> None:
     if unasked:
         first = unasked[0]
         others = f" So do {len(unasked) - 1} more; program.report() lists them." if len(unasked) > 1 else ""
-        message = f"{first.origin.op} at {first.origin.source} {first.reason}, so it runs on the host.{others}"
+        message = f"{first.origin} {first.reason}, so it runs on the host.{others}"
         warnings.warn(message, PumiceWarning, stacklevel=4)

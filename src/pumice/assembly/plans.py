@@ -242,8 +242,7 @@ def _refusal(node: Node, reason: str) -> LoweringError:
     origin = next((x for x in node.origins if x.source), node.origins[0])
     if not origin.source and origin.op.startswith(("output", "update of")):  # A copy, and no operator.
         return LoweringError(f"The {origin.op} {reason}. Make it smaller.")
-    where = f"{origin.op} at {origin.source}" if origin.source else origin.op
-    return LoweringError(f"{where} {reason}. Make it smaller, or name the operator in host_ops.")
+    return LoweringError(f"{origin} {reason}. Make it smaller, or name the operator in host_ops.")
 
 
 def _blame(check: Check, graph: Graph) -> str:

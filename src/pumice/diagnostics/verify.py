@@ -60,9 +60,7 @@ class Verification:
 
 
 def _where(origin: Origin) -> str:
-    return (
-        origin.op + (f" at {origin.source}" if origin.source else "") + (f" (in {origin.module})" * bool(origin.module))
-    )
+    return str(origin) + (f" (in {origin.module})" * bool(origin.module))
 
 
 def _copies(leaves: Sequence[Any]) -> list[Any]:

@@ -48,7 +48,7 @@ def verify(graph: Graph, limits: Limits) -> None:
     for rule, first, last in RULES:
         if first <= graph.stage <= last:
             for node, fault in rule(graph, limits):
-                origin = next((f" for {x.op}{x.source and f' at {x.source}'}" for x in node.origins[::-1]), "")
+                origin = next((f" for {x}" for x in node.origins[::-1]), "")
                 raise InvalidGraph(f"in the {graph.stage} stage, the {type(node).__name__} node{origin} {fault}")
 
 

@@ -84,25 +84,21 @@ class Interpreter:
             return self._leave_to_host(node, args, kwargs, str(declined))
         for number, added in enumerate(self._builder.nodes[nodes:], start=nodes):
             if isinstance(added, Check):
-                context = f", in {self._where()}".replace("{", "(").replace("}", ")")
+                context = f", in {self._builder.origin}".replace("{", "(").replace("}", ")")
                 self._builder.nodes[number] = added.replace(message=added.message + context)
         return lowered
-
-    def _where(self) -> str:
-        origin = self._builder.origin
-        return f"{origin.op} at {origin.source}" if origin.source else origin.op
 
     def _leave_to_host(self, node: fx.Node, args: Any, kwargs: Any, reason: str) -> Any:
         options = self._builder.options
         if options.fallback == "error" and not self._is_forced_to_host():
             raise LoweringError(
-                f'{self._where()} {reason}, so it cannot run on the GPU. Replace it, or pass fallback="host" to run '
-                "it in PyTorch."
+                f'{self._builder.origin} {reason}, so it cannot run on the GPU. Replace it, or pass fallback="host" '
+                "to run it in PyTorch."
             )
         try:
             return self._boundary.host_call(node, args, kwargs, reason)
         except Declined as declined:
-            raise LoweringError(f"{self._where()} {reason}. Nor can the host run it: it {declined}.") from None
+            raise LoweringError(f"{self._builder.origin} {reason}. Nor can the host run it: it {declined}.") from None
 
     def _is_forced_to_host(self) -> bool:
         return any(names_operator(choice, self._builder.origin.op) for choice in self._builder.options.host_ops)
@@ -167,7 +163,7 @@ class Interpreter:
             return Complex(self._finish(lowered.real, part), self._finish(lowered.imag, part))
         if list(map(hint, lowered.shape)) != list(map(hint, spec.shape)):
             raise LoweringError(
-                f"{self._where()} was lowered to the shape {lowered.shape}, not {spec.shape}. That is a bug in "
+                f"{self._builder.origin} was lowered to the shape {lowered.shape}, not {spec.shape}. That is a bug in "
                 "Pumice: please report it, and meanwhile name the operator in host_ops."
             )
         value = Value(spec.shape, lowered.dtype, lowered.__getitem__, lowered.data).to(spec.dtype)

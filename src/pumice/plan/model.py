@@ -122,6 +122,9 @@ class Origin:
     source: str = ""  # "file.py:line"
     module: str = ""  # The submodule's qualified name.
 
+    def __str__(self) -> str:
+        return f"{self.op} at {self.source}" if self.source else self.op
+
 
 @dataclass(frozen=True)
 class Loop:

@@ -116,7 +116,7 @@ class Writes:
                 if _overlaps(view) if _name(view) in ("unfold", "as_strided") else view is tensor and _repeats(view):
                     where, made = origin_of(write), origin_of(view)
                     raise LoweringError(
-                        f"{where.op} at {where.source} writes through {made.op} at {made.source}, whose elements "
+                        f"{where} writes through {made}, whose elements "
                         "overlap. Write to the tensor itself, by slices or with index_put_."
                     )
                 if _name(view) == "unfold":

@@ -110,7 +110,7 @@ def quantize_layers(
                 quantized = _by_group(weight, on_device)
                 remark = f"padded to a multiple of {GROUP}" if weight.shape[1] % GROUP else ""
             found.update({x.node: QuantizedUse(quantized, x.transposed, x.experts) for x in layers})
-        names.setdefault(remark, []).append(origin.module or f"{origin.op} at {origin.source}")
+        names.setdefault(remark, []).append(origin.module or str(origin))
     notes = [f"Weights {remark}: {_listed(named)}." for remark, named in names.items() if remark]
     return found, notes if uses else ["quantize found no linear or embedding layer with constant weights."]
 

@@ -106,8 +106,7 @@ class SmallSizes:
             if call.fault({symbol: self._example(symbol) for symbol in call.symbols}):
                 return  # It cannot be judged without data.
             hopeful = (x for x, fault in zip(points, faults, strict=True) if fault != _FAILS or not failure_is_final)
-            origin = origin_of(call.node)
-            where = f"{origin.op} at {origin.source}" if origin.source else origin.op
+            where = origin_of(call.node)
             self.doubts.append(Doubt.of(box, f"{where} {next(filter(None, faults))}", hopeful if known else ()))
 
     def _open_boxes(self, symbols: frozenset[Any]) -> Iterator[tuple[Box, tuple[Point, ...]]]:

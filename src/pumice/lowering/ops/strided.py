@@ -44,7 +44,7 @@ def _storage(*windows: tuple[Sequence[Index], Sequence[Index], Index]) -> tuple[
             return _by_parts(lambda part: part.permute(order).reshape((length,)), x.value), x.offset  # noqa: B023
     # The host could do no better, since it is given the elements alone.
     raise LoweringError(
-        f"{current().origin.op} at {current().origin.source} may address memory that is no element of its input. "
+        f"{current().origin} may address memory that is no element of its input. "
         "Call .contiguous() on that input first, or give the whole tensor that it is a view of."
     )
 
