@@ -17,6 +17,14 @@ class InputError(PumiceError):
     """A call's arguments do not fit the program, which stays usable."""
 
 
+class TooLargeError(InputError):
+    """The arguments are sound, but at their sizes this program would pass a limit of the device."""
+
+
+class OutOfMemoryError(DeviceError):
+    """The device has no room just now. It stays usable."""
+
+
 class FileFormatError(PumiceError):
     """A file is damaged, foreign or too new, or a program cannot be written as one."""
 

@@ -99,6 +99,18 @@ def test_running_out_of_memory_leaves_the_program_usable(route, bundle, monkeypa
     assert program(LARGE, LARGE).min() == 3
 
 
+def test_memory_stays_within_the_users_limit(bundle, monkeypatch):
+    program = Program(bundle)
+    program(X, X)
+    monkeypatch.setenv("PUMICE_MEMORY_MEGABYTES", str(program.device.allocated_bytes / 1e6 + 0.5))
+    assert 0 < program.device.free_bytes <= 600_000
+    with pytest.raises(DeviceError, match="out of memory: .* under PUMICE_MEMORY_MEGABYTES"):
+        Program(plans.with_plan(bundle, weights=(Block(1 << 26, ()),)))
+    monkeypatch.setenv("PUMICE_MEMORY_MEGABYTES", "much")
+    with pytest.raises(PumiceError, match="PUMICE_MEMORY_MEGABYTES is 'much'"):
+        program(LARGE, LARGE)
+
+
 def test_a_lost_device_is_an_error_and_can_be_opened_again(bundle, monkeypatch):
     apart = Target("so that no other test's programs are lost")
     program = Program(bundle, open_device(only=apart))

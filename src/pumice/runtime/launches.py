@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Callable, Collection, Mapping
 
-from pumice.errors import FileFormatError, InputError
+from pumice.errors import FileFormatError, TooLargeError
 from pumice.plan.model import PADDING, Kernel
 from pumice.plan.sizes import symbols_in
 from pumice.plan.steps import Span, Step
@@ -33,7 +33,7 @@ def check_limits(step: Step, device: Device, sizes: Mapping[str, int], unbounded
     origins = step.dispatch.origins
     culprit = " at ".join(filter(None, (origins[0].op, origins[0].source))) if origins else "a kernel"
     at = f" ({', '.join(f'{name} = {size}' for name, size in sizes.items())})" if sizes else ""
-    raise InputError(f"The inputs are too large{at}: {culprit} {problem}. Pass them in smaller parts{advice}.")
+    raise TooLargeError(f"The inputs are too large{at}: {culprit} {problem}. Pass them in smaller parts{advice}.")
 
 
 def launch_of(step: Step, kernel: Kernel, pipeline: Pipeline, whole: Callable[[Span], Range | Image]) -> Launch:

@@ -1,11 +1,19 @@
 """What runs where."""
 
+import itertools
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 from pumice.plan.model import Dispatch, HostCall, Plan, Segment
 from pumice.plan.sizes import evaluate
 from pumice.plan.steps import largest_sizes, loop_starts
+
+if TYPE_CHECKING:
+    from pumice.runtime.program import Program
+
+_PLACES = {"device": "the device", "split": "the device, in pieces", "cpu": "the CPU", "not called": "not called yet"}
 
 
 @dataclass(frozen=True)
@@ -16,8 +24,36 @@ class HostOp:
 
 
 @dataclass(frozen=True)
+class Compilation:
+    reason: str  # Why no earlier program served.
+    inputs: str
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Part:
+    """A module of what was optimized, or another of its entry points."""
+
+    name: str
+    kind: str  # Its class.
+    place: str  # "device", "split" (its children are on the device), "cpu" or "not called".
+    reason: str
+    precision: str = ""
+    compilations: tuple[Compilation, ...] = ()
+
+
+@dataclass(frozen=True)
+class DeviceMemory:
+    """In bytes."""
+
+    held: int  # By all of Pumice's programs in this process.
+    free: int
+    total: int
+
+
+@dataclass(frozen=True)
 class Report:
-    """Covers all of a program's methods. Printed, it is a table."""
+    """Covers all the methods of a program, or of several. Printed, it is a table."""
 
     target: str
     precision: str
@@ -28,6 +64,8 @@ class Report:
     state_bytes: int
     host_ops: list[HostOp]
     notes: list[str]
+    parts: list[Part] = field(default_factory=list)
+    memory: DeviceMemory | None = None
 
     @staticmethod
     def of(plan: Plan) -> "Report":
@@ -53,17 +91,45 @@ class Report:
             notes=list(plan.notes),
         )
 
+    @staticmethod
+    def together(programs: Sequence["Program"]) -> "Report":
+        """Weights that several of them use are counted once."""
+        reports = [program.report() for program in programs]
+        return replace(Report.sum(reports), weight_bytes=_distinct_bytes([program.plan for program in programs]))
+
+    @staticmethod
+    def sum(reports: Sequence["Report"]) -> "Report":
+        return Report(
+            target=", ".join(dict.fromkeys(x.target for x in reports)),
+            precision=", ".join(dict.fromkeys(x.precision for x in reports)),
+            segments=sum(x.segments for x in reports),
+            dispatches=sum(x.dispatches for x in reports),
+            kernels=sum(x.kernels for x in reports),
+            weight_bytes=sum(x.weight_bytes for x in reports),
+            state_bytes=sum(x.state_bytes for x in reports),
+            host_ops=list(dict.fromkeys(op for x in reports for op in x.host_ops)),
+            notes=list(dict.fromkeys(note for x in reports for note in x.notes)),
+        )
+
     def __str__(self) -> str:
         summary = [
             ("Target", self.target),
-            ("Precision", self.precision),
+            ("Precision", self.precision or "none yet"),
             ("GPU segments", str(self.segments)),
             ("Dispatches", f"{self.dispatches} (of {self.kernels} distinct kernels)"),
             ("Weights", _amount(self.weight_bytes)),
             *([("State", _amount(self.state_bytes))] if self.state_bytes else []),
             ("Host operators", str(len(self.host_ops) or "none")),
         ]
+        if self.memory:
+            held, free, total = map(_amount, (self.memory.held, self.memory.free, self.memory.total))
+            summary.append(("Device memory", f"Pumice holds {held}; {free} of {total} are free"))
         parts = [_table(summary)]
+        if self.parts:
+            rows = [(x.name, x.kind, _PLACES[x.place], x.precision, x.reason) for x in self.parts]
+            parts.append(_table([("Part", "Class", "Runs on", "Precision", "Why"), *rows]))
+        if compiled := [(x.name, f"{y.seconds:.1f}", y.inputs, y.reason) for x in self.parts for y in x.compilations]:
+            parts.append(_table([("Compiled", "Seconds", "Inputs", "Why"), *compiled]))
         if self.host_ops:
             parts.append(
                 _table([("Operator", "Source", "Reason"), *((h.op, h.source, h.reason) for h in self.host_ops)])
@@ -73,13 +139,23 @@ class Report:
         return "\n\n".join(parts)
 
 
+def _distinct_bytes(plans: Sequence[Plan]) -> int:
+    """A blob is named by its values. It reaches to the next one, or with padding less far in some plan."""
+    sizes: dict[object, int] = {x: evaluate(x.size, {}) for plan in plans for x in plan.images}
+    for block in (block for plan in plans for block in plan.weights):
+        starts = sorted((x.offset, x.blob) for x in block.contents)
+        for (start, blob), (stop, _) in itertools.pairwise([*starts, (block.size, "")]):
+            sizes[blob] = min(stop - start, sizes.get(blob, stop))
+    return sum(sizes.values())
+
+
 def _rounds(dispatch: Dispatch) -> int:
     """A loop whose length varies counts once."""
     fixed = tuple(loop for loop in dispatch.loops if isinstance(loop.end, int) and isinstance(loop.step, int))
     return math.prod(map(len, loop_starts(fixed, {})))
 
 
-def _table(rows: "list[tuple[str, str]] | list[tuple[str, str, str]]") -> str:
+def _table(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 

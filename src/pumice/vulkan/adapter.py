@@ -76,6 +76,16 @@ class Adapter(Description):
         heaps = self.memory_properties.memoryHeaps[: self.memory_properties.memoryHeapCount]
         return int(max(heap.size for heap in heaps if heap.flags & vk.MEMORY_HEAP_DEVICE_LOCAL_BIT))
 
+    def unused_memory(self) -> int | None:
+        """What the driver would still grant this process of the largest heap, if it tells."""
+        if "VK_EXT_memory_budget" not in self.extensions:
+            return None
+        head, budget = vk.PhysicalDeviceMemoryProperties2(), vk.PhysicalDeviceMemoryBudgetPropertiesEXT()
+        self.instance.api.vkGetPhysicalDeviceMemoryProperties2(self.handle, chain(head, budget))
+        heaps = enumerate(self.memory_properties.memoryHeaps)
+        largest = next(n for n, x in heaps if x.flags & vk.MEMORY_HEAP_DEVICE_LOCAL_BIT and x.size == self.memory)
+        return int(budget.heapBudget[largest] - budget.heapUsage[largest])
+
     @property
     def target(self) -> Target:
         """Everything that the device can do, less what PUMICE_DISABLE names."""

@@ -910,6 +910,17 @@ class PhysicalDeviceMaintenance4Properties(Struct):
     )
 
 
+class PhysicalDeviceMemoryBudgetPropertiesEXT(Struct):
+    __slots__ = ()
+    TYPE = 1000237000
+    _fields_ = (
+        ("sType", c_int32),
+        ("pNext", c_void_p),
+        ("heapBudget", c_uint64 * 16),
+        ("heapUsage", c_uint64 * 16),
+    )
+
+
 class MemoryType(Struct):
     __slots__ = ()
     _fields_ = (
@@ -933,6 +944,16 @@ class PhysicalDeviceMemoryProperties(Struct):
         ("memoryTypes", MemoryType * 32),
         ("memoryHeapCount", c_uint32),
         ("memoryHeaps", MemoryHeap * 16),
+    )
+
+
+class PhysicalDeviceMemoryProperties2(Struct):
+    __slots__ = ()
+    TYPE = 1000059006
+    _fields_ = (
+        ("sType", c_int32),
+        ("pNext", c_void_p),
+        ("memoryProperties", PhysicalDeviceMemoryProperties),
     )
 
 
@@ -1471,6 +1492,7 @@ class Api(Commands):
     vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR = Command(c_int32, c_void_p, c_void_p, c_void_p)
     vkGetPhysicalDeviceFeatures2 = Command(None, c_void_p, c_void_p)
     vkGetPhysicalDeviceMemoryProperties = Command(None, c_void_p, c_void_p)
+    vkGetPhysicalDeviceMemoryProperties2 = Command(None, c_void_p, c_void_p)
     vkGetPhysicalDeviceProperties = Command(None, c_void_p, c_void_p)
     vkGetPhysicalDeviceProperties2 = Command(None, c_void_p, c_void_p)
     vkGetPhysicalDeviceQueueFamilyProperties = Command(None, c_void_p, c_void_p, c_void_p)

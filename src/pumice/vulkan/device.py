@@ -1,14 +1,16 @@
 """An open device, and the lifetime of what is made on it."""
 
+import contextlib
 import ctypes
 import functools
+import os
 import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from pumice.errors import DeviceError
+from pumice.errors import DeviceError, PumiceError
 from pumice.plan.target import Feature
 from pumice.vulkan import bindings as vk
 from pumice.vulkan import quirks
@@ -18,6 +20,16 @@ from pumice.vulkan.ffi import Struct, array, chain, names
 from pumice.vulkan.results import LOST_ADVICE, check, create
 
 _PORTABILITY = "VK_KHR_portability_subset"  # A driver that offers it requires it.
+
+
+def memory_limit() -> int | None:
+    """The most bytes that the user lets Pumice hold on a device."""
+    if not (text := os.environ.get("PUMICE_MEMORY_MEGABYTES")):
+        return None
+    with contextlib.suppress(ValueError, OverflowError):
+        if float(text) > 0:
+            return int(float(text) * 1e6)
+    raise PumiceError(f"PUMICE_MEMORY_MEGABYTES is {text!r}. Set it to a number of megabytes, or unset it.")
 
 
 class Device:
@@ -51,6 +63,13 @@ class Device:
     @property
     def allocated_bytes(self) -> int:
         return sum(size for _, size in self._objects.copy().values())
+
+    @property
+    def free_bytes(self) -> int:
+        """How much more may be allocated within the driver's budget, and within PUMICE_MEMORY_MEGABYTES."""
+        held, unused, limit = self.allocated_bytes, self.adapter.unused_memory(), memory_limit()
+        free = self.adapter.memory - held if unused is None else unused
+        return max(free if limit is None else min(free, limit - held), 0)
 
     def live_objects(self) -> Counter[str]:
         """How many Vulkan objects of each kind exist, for finding leaks."""

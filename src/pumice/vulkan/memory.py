@@ -1,18 +1,20 @@
 """Buffers. Each has an allocation of its own: a program packs its tensors into a handful of them."""
 
+import contextlib
 import ctypes
 import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from enum import Enum
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pumice.errors import DeviceError
+from pumice.errors import DeviceError, OutOfMemoryError
 from pumice.vulkan import bindings as vk
-from pumice.vulkan.device import Device, Resource
+from pumice.vulkan.device import Device, Resource, memory_limit
 from pumice.vulkan.ffi import chain
 from pumice.vulkan.results import MEMORY_ADVICE
 
@@ -27,6 +29,7 @@ _USAGE = (
     | vk.BUFFER_USAGE_TRANSFER_DST_BIT
 )
 _serials = itertools.count()
+_frugal = ContextVar("frugal", default=False)
 
 
 class Memory(Enum):
@@ -137,6 +140,22 @@ class Foreign:
         }
 
 
+@contextlib.contextmanager
+def within_budget() -> Iterator[None]:
+    """For a caller who can make room. Past its budget a driver may still allocate, but then pages, and crawls."""
+    token = _frugal.set(True)
+    try:
+        yield
+    finally:
+        _frugal.reset(token)
+
+
+def _is_affordable(device: Device, size: int, memory: Memory) -> bool:
+    if _frugal.get() and (device.unified or memory is Memory.DEVICE):
+        return size <= device.free_bytes
+    return (limit := memory_limit()) is None or device.allocated_bytes + size <= limit
+
+
 def allocate(owner: Resource, needs: vk.MemoryRequirements, memory: Memory) -> tuple[int, int]:
     """Memory that lasts as long as its owner, and its property flags."""
     device = owner.device
@@ -145,6 +164,8 @@ def allocate(owner: Resource, needs: vk.MemoryRequirements, memory: Memory) -> t
     if device.unified and memory is Memory.DEVICE:
         # An integrated GPU may set only a little memory aside as its own; the rest is as near.
         preferences = (_LOCAL | _MAPPED, _LOCAL, _MAPPED)
+    if not _is_affordable(device, needs.size, memory):
+        preferences = ()
     addressable = [vk.MemoryAllocateFlagsInfo(flags=vk.MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT)] * device.addresses
     for index in dict.fromkeys(index for wanted in preferences for index in _memory_types(device, wanted)):
         memory_type = properties.memoryTypes[index]
@@ -158,7 +179,8 @@ def allocate(owner: Resource, needs: vk.MemoryRequirements, memory: Memory) -> t
             device.adopt(owner, "allocation", device.api.vkFreeMemory, handle.value, needs.size)
             return handle.value, memory_type.propertyFlags
     owner.close()
-    raise DeviceError(
+    limited = "" if memory_limit() is None else " under PUMICE_MEMORY_MEGABYTES"
+    raise OutOfMemoryError(
         f"{device.name} is out of memory: {needs.size / 2**20:,.1f} MiB more are needed, beside the "
-        f"{device.allocated_bytes / 2**20:,.1f} MiB that Pumice holds. {MEMORY_ADVICE}"
+        f"{device.allocated_bytes / 2**20:,.1f} MiB that Pumice holds{limited}. {MEMORY_ADVICE}"
     )

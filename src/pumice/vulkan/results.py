@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Callable
 from typing import Any
 
-from pumice.errors import DeviceError
+from pumice.errors import DeviceError, OutOfMemoryError
 from pumice.vulkan import bindings as vk
 from pumice.vulkan.ffi import array
 
@@ -28,7 +28,8 @@ _ADVICE = {
 def check(result: int, action: str) -> None:
     if result < 0:
         advice = _ADVICE.get(result, "Update the GPU's driver, or choose another device (see `pumice devices`).")
-        raise DeviceError(f"Vulkan could not {action} ({vk.RESULTS.get(result, result)}). {advice}")
+        kind = OutOfMemoryError if result == vk.ERROR_OUT_OF_DEVICE_MEMORY else DeviceError
+        raise kind(f"Vulkan could not {action} ({vk.RESULTS.get(result, result)}). {advice}")
 
 
 def create(function: Callable[..., int], parent: Any, info: Any, action: str) -> int:
