@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from pumice.errors import DeviceError, FileFormatError, InputError, LoweringError, PumiceError, PumiceWarning
 
 if TYPE_CHECKING:
+    from pumice.options import Options
     from pumice.runtime import DeviceTensor, Program, load, upload
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "PumiceError",
     "PumiceWarning",
     "compile",
+    "from_pretrained",
     "load",
     "upload",
 ]
@@ -69,17 +71,16 @@ def compile(
         raise LoweringError(f"compiling needs the package {error.name}: install it with pip.") from error
     from pumice import collecting, progress
     from pumice.diagnostics.verify import Verifier
-    from pumice.options import Options
     from pumice.runtime import Program
 
-    options = Options(
+    options = _options(
         dynamic_shapes=dynamic_shapes,
         precision=precision,
         quantize=quantize,
         fallback=fallback,
-        host_ops=_several(host_ops),
-        keep_fp32=_several(keep_fp32),
-        targets=("local",) if targets is None else _several(targets),
+        host_ops=host_ops,
+        keep_fp32=keep_fp32,
+        targets=targets,
         storage=storage,
         tune=tune,
         device=device,
@@ -90,6 +91,32 @@ def compile(
     if not (sources := exported_sources(methods)):  # Under torch.compile, which keeps the model itself.
         return Program(binding.bundle, device)
     return Program(binding.bundle, device, Verifier(sources, options), lazy=targets is not None, source=binding.source)
+
+
+def from_pretrained(source: str | os.PathLike[str], *, max_length: int | None = None, **options: Any) -> Any:
+    """A language model that has `generate` as in `transformers`. Its weights go straight from the disk to the device.
+
+    Args:
+        source: A name on the Hugging Face Hub, a folder, or a GGUF file.
+        max_length: The most tokens in a sequence. By default, the model's own context.
+        options: Those of `compile`. Unset, `precision` is "fp16", and becomes "bf16" if a value overflows.
+    """
+    from pumice.integrations import requiring
+
+    with requiring("pumice.from_pretrained"):
+        from pumice.integrations.transformers import loading, model
+    chosen = _options(**options)
+    return model.generative(loading.load(loading.find(source), chosen, max_length))
+
+
+def _options(*, host_ops: Any = (), keep_fp32: Any = (), targets: Any = None, **others: Any) -> "Options":
+    from pumice.options import Options
+
+    if unknown := [name for name in others if name not in Options.__dataclass_fields__]:
+        known = ", ".join(name for name in compile.__kwdefaults__ or ())
+        raise LoweringError(f"There is no option {unknown[0]!r}. The options are {known}.")
+    chosen = ("local",) if targets is None else _several(targets)
+    return Options(host_ops=_several(host_ops), keep_fp32=_several(keep_fp32), targets=chosen, **others)
 
 
 def _several(given: Any) -> tuple[object, ...]:

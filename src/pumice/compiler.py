@@ -1,6 +1,7 @@
 """The compiler from end to end: export, capture, lower, optimise, choose kernels, assemble."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -15,7 +16,8 @@ from pumice import progress, tuning
 from pumice.assembly.joining import with_strides
 from pumice.assembly.overflows import Blame
 from pumice.assembly.plans import OptimisedMethod, PlanBuilder
-from pumice.compilations import compiled_once
+from pumice.compilations import compiled_once, is_wanted
+from pumice.compilations.described import Described
 from pumice.debug import Dump
 from pumice.errors import FileFormatError, LoweringError, PumiceWarning
 from pumice.frontend.aten.origins import check_choices, names_operator
@@ -47,10 +49,13 @@ from pumice.runtime.handover import Binding
 from pumice.vulkan import open_device
 from pumice.vulkan.targets import find_target
 from pumice.weights.binding import Compiled, State
+from pumice.weights.checkpoints import Checkpoint
+from pumice.weights.codec import Unwritable
 from pumice.weights.evaluation import Evaluator
 from pumice.weights.questions import asking
 from pumice.weights.recipes import Recipe
-from pumice.weights.sources import first_binding
+from pumice.weights.references import Reference
+from pumice.weights.sources import CompileWith, first_binding
 
 
 def build(source: object, example_inputs: Any, options: Options) -> Bundle:
@@ -78,16 +83,50 @@ def exported_sources(methods: Sequence[Captured]) -> dict[str, ExportedProgram]:
 
 def build_captured(methods: Sequence[Captured], options: Options) -> Binding:
     """Compiles functional graphs that were traced with `decompositions(options)`. It changes them."""
+    return _bound(*_prepared(methods, options), options)
+
+
+def build_described(
+    describe: Callable[[], str],
+    references: Mapping[str, Reference],
+    capture: Callable[[], Sequence[Captured]],
+    options: Options,
+) -> Binding:
+    """For a model whose weights are deferred. It is captured only if the cache has nothing for its description.
+
+    That must say all that the graphs depend on, but for the values of the `references`, or raise `Unwritable`.
+    """
+    try:
+        known = Described(describe(), references, *_resolved(options)) if is_wanted(options) else None
+    except Unwritable:
+        known = None
+    if known is None:
+        return build_captured(capture(), options)
+    prepared = functools.cache(lambda: _prepared(capture(), options, cached=False))
+
+    def compile_later(evaluator: Evaluator) -> Compiled:
+        return prepared()[0](evaluator)
+
+    return _bound(*known.find(compile_later) or known.adding(*prepared()), options)
+
+
+def _prepared(methods: Sequence[Captured], options: Options, *, cached: bool = True) -> tuple[CompileWith, Checkpoint]:
     for method in methods:
         for each in (method, *method.variants):
             share_repeats(each.module.graph)
     stored = StoredTensors(methods)
     states = find_states(methods, stored.sources)
+    return partial(_compile, methods, stored, states, *_resolved(options), cached), stored.checkpoint
+
+
+def _resolved(options: Options) -> tuple[Options, bool]:
+    """With its targets, and whether there is a GPU to help. A file for any other target must not depend on that."""
     targets = _targets(options)
-    # A file for any other target must not depend on which GPU, if any, this machine has.
-    has_gpu = options.targets == ("local",) and not targets[0].software
-    compile_with = partial(_compile, methods, stored, states, replace(options, targets=targets), has_gpu)
-    binding = first_binding(compile_with, stored.checkpoint, partial(_compile_step, options.device))
+    return replace(options, targets=targets), options.targets == ("local",) and not targets[0].software
+
+
+def _bound(compile_with: CompileWith, checkpoint: Checkpoint, options: Options) -> Binding:
+    binding = first_binding(compile_with, checkpoint, partial(_compile_step, options.device))
     _warn_of_host_calls(binding.bundle.plans, options)
     return binding
 
@@ -102,6 +141,7 @@ def _compile(
     states: Mapping[fx.Node, Tensor],
     options: Options,
     has_gpu: bool,
+    cached: bool,
     evaluator: Evaluator,
 ) -> Compiled:
     """It sees the weights only through the questions that it asks."""
@@ -115,6 +155,8 @@ def _compile(
 
     with asking(evaluator) as assumptions:
         constants = stored.constants()
+        if not cached:
+            return afresh()
         return compiled_once(afresh, methods, constants, states, options, evaluator, has_gpu=has_gpu)
 
 
@@ -247,4 +289,4 @@ def _warn_of_host_calls(plans: Sequence[Plan], options: Options) -> None:
         first = unasked[0]
         others = f" So do {len(unasked) - 1} more; program.report() lists them." if len(unasked) > 1 else ""
         message = f"{first.origin} {first.reason}, so it runs on the host.{others}"
-        warnings.warn(message, PumiceWarning, stacklevel=4)
+        warnings.warn(message, PumiceWarning, stacklevel=5)

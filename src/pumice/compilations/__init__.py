@@ -35,30 +35,45 @@ def compiled_once(
 ) -> Compiled:
     """`compile_afresh` must depend on the other arguments alone. `has_gpu` says where weights are quantized."""
     try:
-        wanted = key_of(methods, constants, states, options) if _is_wanted(options) else None
+        wanted = key_of(methods, constants, states, options) if is_wanted(options) else None
     except codec.Unwritable:
         wanted = None
     if wanted is None:
         return compile_afresh()
-    names, vacant = [cache.key(wanted, f"{has_gpu} {number}") for number in range(_ENTRIES)], []
-    for name in names:
-        if (entry := cache.read(_KIND, name)) is None:
-            vacant.append(name)
-            continue
-        known = codec.from_entry(entry)
-        # Exactly, since code that is merely safe for these weights may be slower than their own.
-        if (assumptions := rechecked(known.assumptions, evaluator, exactly=True)) is not None:
-            return _with_own_trees(replace(known, assumptions=assumptions), methods)
-    compiled = compile_afresh()
-    stages = (stage for plan in compiled.plans for method in plan.all_methods for stage in method.stages)
-    if not any(isinstance(stage, HostCall) and stage.function for stage in stages):
-        with contextlib.suppress(codec.Unwritable):
-            source_files()  # An edit while compiling must not poison the cache.
-            cache.write(_KIND, vacant[0] if vacant else names[-1], codec.to_bytes(compiled))
+    entries = Entries(f"{wanted} {has_gpu}")
+    if known := entries.find(lambda _: evaluator):
+        return _with_own_trees(known, methods)
+    entries.add(compiled := compile_afresh())
     return compiled
 
 
-def _is_wanted(options: Options) -> bool:
+class Entries:
+    """The compilations of one key, each for weights that answer differently."""
+
+    def __init__(self, key: str) -> None:
+        self._names = [cache.key(key, str(number)) for number in range(_ENTRIES)]
+        self._vacant: list[str] = []
+
+    def find(self, evaluator_for: Callable[[Compiled], Evaluator]) -> Compiled | None:
+        for name in self._names:
+            if (entry := cache.read(_KIND, name)) is None:
+                self._vacant.append(name)
+                continue
+            known = codec.from_entry(entry)
+            # Exactly, since code that is merely safe for these weights may be slower than their own.
+            if (assumptions := rechecked(known.assumptions, evaluator_for(known), exactly=True)) is not None:
+                return replace(known, assumptions=assumptions)
+        return None
+
+    def add(self, compiled: Compiled) -> None:
+        stages = (stage for plan in compiled.plans for method in plan.all_methods for stage in method.stages)
+        if not any(isinstance(stage, HostCall) and stage.function for stage in stages):
+            with contextlib.suppress(codec.Unwritable):
+                source_files()  # An edit while compiling must not poison the cache.
+                cache.write(_KIND, (self._vacant or self._names[-1:])[0], codec.to_bytes(compiled))
+
+
+def is_wanted(options: Options) -> bool:
     """Tuning reads and adds to timings, and the two variables ask to watch the compiler at work."""
     watched = os.environ.get("PUMICE_DEBUG") or os.environ.get("PUMICE_CHECK_PASSES") == "1"
     return os.environ.get("PUMICE_CACHE_PROGRAMS") != "0" and cache.limit() > 0 and not (watched or options.tune)

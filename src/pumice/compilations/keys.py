@@ -40,9 +40,7 @@ def key_of(
 ) -> str:
     """`constants` has the recipe of each stored tensor. The options' targets are resolved."""
     describe = _Describer()
-    # These two are spent by now: on the graphs, and on the targets.
-    chosen = dataclasses.replace(options, dynamic_shapes=None, device=None)
-    parts = [_compiler(), describe(chosen)]
+    parts = [compiler_key(options)]
     for method in (each for general in methods for each in (general, *general.variants)):
         parts.append(describe(method.module))
         held = [
@@ -53,6 +51,13 @@ def key_of(
         rest = {f.name: getattr(method, f.name) for f in dataclasses.fields(method)}
         parts.append(describe(rest | {"module": None, "source": None, "stored": held, "variants": names}))
     return cache.key(*parts)
+
+
+def compiler_key(options: Options) -> str:
+    """Of all that is not the model."""
+    # These two are spent by now: on the graphs, and on the targets.
+    chosen = dataclasses.replace(options, dynamic_shapes=None, device=None)
+    return cache.key(_compiler(), _Describer()(chosen))
 
 
 def _compiler() -> str:

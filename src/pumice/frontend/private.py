@@ -62,6 +62,7 @@ NAMES = {
     "sympy_interp": "torch.utils._sympy.interp:sympy_interp",
     "tensor_metadata": "torch.fx.experimental.proxy_tensor:_extract_tensor_metadata",
     "tensorify": "torch._functorch._aot_autograd.graph_compile:tensorify_python_scalars",
+    "wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
 }
 
 

@@ -11,6 +11,7 @@ from torch import fx
 
 from pumice.errors import LoweringError, PumiceWarning
 from pumice.frontend.capture import Captured
+from pumice.frontend.constants.deferred import Deferred
 from pumice.ir.graph import Role, Tensor
 from pumice.lowering.core.value import as_pairs, dtype_of
 from pumice.weights.recipes import Recipe
@@ -61,7 +62,7 @@ class _Sameness:
 
     def key(self, name: str, data: torch.Tensor) -> Hashable:
         place = (data.data_ptr(), data.stride()) if _is_plain(data) else name
-        key: Hashable = place, data.shape, data.dtype
+        key: Hashable = data.place if isinstance(data, Deferred) else place, data.shape, data.dtype
         while key in self._earlier:
             key = self._earlier[key]
         return key

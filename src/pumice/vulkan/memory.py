@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import itertools
+import os
 import weakref
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -40,6 +41,17 @@ class Memory(Enum):
     HOST = (_MAPPED | _CACHED, _MAPPED)
     # For the host to read, which is many times as fast through its cache. Only this kind may not be coherent.
     READBACK = (_MAPPED | _CACHED, _VISIBLE | _CACHED, _MAPPED)
+
+
+def device_bytes(device: Device) -> int:
+    """The most that this process can hope to hold on a device, what it holds already included."""
+    if not device.unified:
+        return device.allocated_bytes + device.free_bytes
+    properties = device.adapter.memory_properties
+    size = sum(int(heap.size) for heap in properties.memoryHeaps[: properties.memoryHeapCount])
+    if device.target.software and hasattr(os, "sysconf"):  # Such a driver makes a number up, and grants more.
+        size = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min(size, memory_limit() or size)
 
 
 def shared_bytes(device: Device) -> int:

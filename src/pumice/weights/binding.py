@@ -1,7 +1,7 @@
 """A compilation, which holds no weight, and a checkpoint make a bundle."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from pumice.plan.model import Blob, Block, Bundle, Method, Plan
 from pumice.plan.streams import Streamed
@@ -28,6 +28,7 @@ class Compiled:
     recipes: Mapping[str, Recipe]
     assumptions: tuple[Assumption, ...]
     states: tuple[tuple[State, ...], ...]  # For each plan.
+    carried: Mapping[str, Recipe] = field(default_factory=dict)  # The values of sources that no checkpoint has.
 
 
 def bind(compiled: Compiled, evaluator: Evaluator) -> Bundle:

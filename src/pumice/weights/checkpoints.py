@@ -1,35 +1,26 @@
 """A program's tensors under the model's own names, and how a state dict replaces them."""
 
 import difflib
-import functools
-import json
 import os
 import warnings
-import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors
 import torch
 
-from pumice.errors import FileFormatError, InputError, PumiceWarning
-from pumice.plan.spool import Spool, mapped
+from pumice.errors import InputError, PumiceWarning
+from pumice.plan.spool import Spool
 from pumice.runtime.handover import Keys
 from pumice.runtime.tensors import DeviceTensor
-from pumice.weights.references import Reference, in_bytes, in_memory, preserved
+from pumice.weights.files import read_safetensors
+from pumice.weights.references import Reference, in_memory, preserved
 from pumice.weights.subclasses import scheme_of, unwrapped
 
 _OPTIONAL = "num_batches_tracked"  # Many checkpoints lack it, and PyTorch lets them.
 _IGNORED = "_extra_state"  # It is not a tensor of the model.
-_SAFETENSORS_TYPES = {
-    "BOOL": torch.bool, "U8": torch.uint8, "I8": torch.int8, "U16": torch.uint16, "I16": torch.int16,
-    "U32": torch.uint32, "I32": torch.int32, "U64": torch.uint64, "I64": torch.int64, "F16": torch.float16,
-    "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64, "C64": torch.complex64,
-    "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2,
-}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -135,38 +126,3 @@ def _mismatch(keys: Keys, names: Iterable[str]) -> str:
     near = difflib.get_close_matches(str(unexpected[0]), missing or list(names), 1) if unexpected else []
     guess = f"Is {unexpected[0]} meant to be {near[0]}? " if near else ""
     return f"{lacks}{extra}{guess}Pass strict=False to load only the names that match."
-
-
-class _OpenFile:
-    """It stays open, so its bytes are still there if another file takes its name."""
-
-    def __init__(self, path: Path) -> None:
-        self.file = path.open("rb")
-        weakref.finalize(self, self.file.close).atexit = False
-
-    def part(self, start: int, stop: int) -> Any:
-        return mapped(self.file, start, stop - start)
-
-
-def read_safetensors(path: Path) -> dict[str, Reference]:
-    """No tensor is read. The library checks the file, but would keep every page that was ever touched."""
-    try:
-        opened = _OpenFile(path)
-        with safetensors.safe_open(path, "numpy"):
-            length = int.from_bytes(opened.file.read(8), "little")
-            table = json.loads(opened.file.read(length))
-    except OSError as error:
-        raise FileFormatError(f"Cannot read {path}: {error.strerror or error}. Check the path.") from None
-    except safetensors.SafetensorError as error:
-        raise FileFormatError(
-            f"{path} is not a safetensors file, or is damaged ({error}). Give the dict that torch.load reads from a "
-            "checkpoint of PyTorch's."
-        ) from None
-    table.pop("__metadata__", None)
-    found = {}
-    for name, entry in table.items():
-        if entry["dtype"] not in _SAFETENSORS_TYPES:
-            raise InputError(f"{name} in {path} has the dtype {entry['dtype']}, which Pumice does not read.")
-        part = functools.partial(opened.part, *(8 + length + offset for offset in entry["data_offsets"]))
-        found[name] = in_bytes(part, entry["shape"], _SAFETENSORS_TYPES[entry["dtype"]])
-    return found

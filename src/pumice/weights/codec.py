@@ -31,6 +31,7 @@ def to_bytes(compiled: Compiled) -> bytes:
         "recipes": {key: writer.value(recipe) for key, recipe in compiled.recipes.items()},
         "assumptions": writer.value(compiled.assumptions),
         "states": writer.value(compiled.states),
+        "carried": {name: writer.value(recipe) for name, recipe in compiled.carried.items()},
         "steps": writer.recipes,
     }
     text = json.dumps(contents, separators=(",", ":")).encode()
@@ -50,6 +51,7 @@ def from_entry(entry: bytes) -> Compiled:
         {key: reader.value(recipe) for key, recipe in contents["recipes"].items()},
         reader.value(contents["assumptions"]),
         reader.value(contents["states"]),
+        {name: reader.value(recipe) for name, recipe in contents["carried"].items()},
     )
 
 

@@ -59,6 +59,10 @@ class Evaluator:
         """For a small tensor."""
         return from_bytes(gathered(self.stream(recipe)), recipe.shape, recipe.dtype)
 
+    def part(self, recipe: Recipe, box: Box) -> torch.Tensor:
+        self._prepare(recipe)
+        return self._box(recipe, box)
+
     def _prepare(self, recipe: Recipe) -> None:
         for each in ancestry([recipe], self._kept):
             if isinstance(each, Step) and not each.effort:

@@ -5,6 +5,7 @@ Views are kept in one form, so that two spellings of a weight, such as `w` and `
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import math
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
@@ -17,6 +18,7 @@ import torch
 from pumice.weights.boxes import PIECE, without_repeats
 from pumice.weights.references import Reference
 
+_CAST = "aten._to_copy.default"
 _MOST_EFFORT = 48  # Steps that may be taken again for each piece. This bounds recursion, and work that branches.
 
 
@@ -117,7 +119,21 @@ class Recipe:
             return self.compact.to(dtype).expand(self.shape)
         if source := self._through("reshape"):
             return source.to(dtype).reshape(self.shape)
-        return Step(self.shape, dtype, "aten._to_copy.default", Reads.ELEMENTS, (self,), (("dtype", dtype),))
+        if self.narrowest is not self:
+            return self.narrowest.to(dtype)
+        return Step(self.shape, dtype, _CAST, Reads.ELEMENTS, (self,), (("dtype", dtype),))
+
+    @functools.cached_property
+    def narrowest(self) -> Recipe:
+        """The same values, without the casts that only made 16-bit floats wider."""
+        if not isinstance(self, Step) or self.dtype is not torch.float32 or not self.effort:
+            return self
+        if self.op == _CAST and self.args[0].dtype in (torch.float16, torch.bfloat16):
+            return self.operands[0]
+        if self.reads is Reads.VIEW and len(dtypes := {x.narrowest.dtype for x in self.operands}) == 1:
+            dtype, args = dtypes.pop(), map_recipes(lambda x: x.narrowest, self.args)
+            return self if dtype is self.dtype else Step(self.shape, dtype, self.op, self.reads, args)
+        return self
 
     def _through(self, op: str) -> Recipe | None:
         return self.args[0] if isinstance(self, Step) and self.op == op else None

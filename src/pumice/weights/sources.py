@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
@@ -19,10 +19,10 @@ from pumice.weights.questions import rechecked
 from pumice.weights.recipes import SEED, Recipe, Source, ancestry
 from pumice.weights.references import in_memory
 
+CompileWith: TypeAlias = Callable[[Evaluator], Compiled]
 
-def first_binding(
-    compile_with: Callable[[Evaluator], Compiled], checkpoint: Checkpoint, compile_step: Compile | None = None
-) -> Binding:
+
+def first_binding(compile_with: CompileWith, checkpoint: Checkpoint, compile_step: Compile | None = None) -> Binding:
     """`compile_step` makes the programs for recipes that run on the device."""
     evaluator = _evaluator(checkpoint, compile_step)
     compiled = compile_with(evaluator)
@@ -40,7 +40,7 @@ def _evaluator(checkpoint: Checkpoint, compile_step: Compile | None, doubted: Co
 
 @dataclass(frozen=True)
 class Model:
-    compile_with: Callable[[Evaluator], Compiled]
+    compile_with: CompileWith
     compile_step: Compile | None
     checkpoint: Checkpoint
     compiled: Compiled

@@ -85,7 +85,8 @@ def _examples(program: ExportedProgram) -> dict[fx.Node, Any]:
         examples[node] = example = node.meta["val"]
         if spec.kind is not InputKind.USER_INPUT:
             data: Any = held.get(spec.target)
-            if type(data) not in (torch.Tensor, torch.nn.Parameter) or not isinstance(example, private.FakeTensor):
+            is_plain = type(data) in (torch.Tensor, torch.nn.Parameter) or hasattr(data, "recipe")  # It is deferred.
+            if not is_plain or not isinstance(example, private.FakeTensor):
                 raise Unusual(f"{spec.target} is no plain tensor")
             if layout(data) != layout(example):
                 examples[node] = example.fake_mode.from_tensor(data, static_shapes=True)

@@ -1,18 +1,20 @@
 """Names the tensors that a program's methods hold, so that recipes can refer to them."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import fx
 
+from pumice.errors import LoweringError
 from pumice.frontend.capture import Captured
+from pumice.frontend.constants.deferred import Deferred
 from pumice.frontend.tracing.assignments import ADOPTED
 from pumice.weights.boxes import without_repeats
 from pumice.weights.checkpoints import Checkpoint
 from pumice.weights.questions import Values, identical, peek, question
-from pumice.weights.recipes import Reads, Recipe, Source
+from pumice.weights.recipes import Reads, Recipe, Source, ancestry
 from pumice.weights.references import Reference, in_memory
 from pumice.weights.steps import step
 from pumice.weights.subclasses import is_wrapper, scheme_of, unwrapped
@@ -40,10 +42,16 @@ class _Held:
 
 
 class StoredTensors:
-    """`sources` has one source for each piece of memory, or for each name where the methods hold copies."""
+    """`sources` has one source for each piece of memory, or for each name where the methods hold copies.
+
+    A deferred tensor has its recipe there, whose sources keep the names that they have in their checkpoint.
+    """
 
     def __init__(self, methods: Sequence[Captured]) -> None:
-        self._held = held = list(_all_held(methods))
+        every = list(_all_held(methods))
+        self._held = held = [x for x in every if not isinstance(x.tensor, Deferred)]
+        deferred = {x.node: x.tensor for x in every if isinstance(x.tensor, Deferred)}
+        self._deferred = {node: x.recipe for node, x in deferred.items()}
         found = {place: in_memory(tensor) for place, tensor in {x.place: x.tensor for x in held}.items()}
         listed = [x for x in held if x.key]
         apart = _are_different_models(listed, found)
@@ -57,32 +65,37 @@ class StoredTensors:
             for key, place in sorted(keys, key=lambda pair: pair[0] not in names):
                 named.setdefault(place, names.get(key, key))
                 names.setdefault(key, named[place])
-        self.sources: dict[fx.Node, Source] = {}
+        self._sources: dict[fx.Node, Source] = {}
         references: dict[str, Reference] = {}
         uses: dict[str, dict[str, str]] = {each.name: {} for x in methods for each in (x, *x.variants)}
         for x in held:
             reference = found[x.place]
             name = uses[x.method.name][x.name] = named.get(x.place) or f"constant {reference.digest}"
             references.setdefault(name, reference)
-            self.sources[x.node] = Source(reference.shape, reference.dtype, name, replaceable=x.place in named)
-        self._mutable = frozenset(self.sources[x.node].name for x in held if x.node in x.method.mutated_buffers)
+            self._sources[x.node] = Source(reference.shape, reference.dtype, name, replaceable=x.place in named)
+        self._mutable = frozenset(self._sources[x.node].name for x in held if x.node in x.method.mutated_buffers)
+        for name, reference in _references(deferred.values()):
+            if references.setdefault(name, reference) is not reference:
+                raise LoweringError(f"The model reads {name} from two checkpoints. Compile each one's part alone.")
+            names[name] = name
+        self.sources: dict[fx.Node, Recipe] = {**self._sources, **self._deferred}
         self.checkpoint = Checkpoint({}, names, uses, self._mutable, schemes).holding(references)
 
     def constants(self) -> dict[fx.Node, Any]:
         """The recipe of each node. A sparse tensor, which no program can hold, is there as itself."""
         first: dict[Hashable, Source] = {}
-        found: dict[fx.Node, Any] = {}
+        found: dict[fx.Node, Any] = dict(self._deferred)
         listed: dict[int, list[_Held]] = {}
         for x in self._held:
-            if x.key and _address(x.tensor) and self.sources[x.node].name not in self._mutable:
+            if x.key and _address(x.tensor) and self._sources[x.node].name not in self._mutable:
                 listed.setdefault(x.tensor.untyped_storage().data_ptr(), []).append(x)
         for x in self._held:
-            source = self.sources[x.node]
+            source = self._sources[x.node]
             if x.tensor.layout is not torch.strided:
                 found[x.node] = x.tensor
                 continue
             bases = () if source.replaceable else listed.get(x.tensor.untyped_storage().data_ptr(), ())
-            if view := next(filter(None, (_view(x.tensor, y.tensor, self.sources[y.node]) for y in bases)), None):
+            if view := next(filter(None, (_view(x.tensor, y.tensor, self._sources[y.node]) for y in bases)), None):
                 found[x.node] = view
                 continue
             if source.numel >= _WORTH_SHARING and source.replaceable and source.name not in self._mutable:
@@ -105,8 +118,14 @@ def _all_held(methods: Sequence[Captured]) -> Iterator[_Held]:
                 yield _Held(method, owner, node, name, tensor, name if is_listed else parts.get(_address(tensor)))
 
 
+def _references(tensors: Iterable[Deferred]) -> Iterator[tuple[str, Reference]]:
+    for tensor in tensors:
+        yield from ((x.name, tensor.references[x.name]) for x in ancestry([tensor.recipe]) if isinstance(x, Source))
+
+
 def _address(x: torch.Tensor) -> Hashable | None:
-    return (x.device, x.data_ptr(), x.stride(), x.shape, x.dtype) if x.layout is torch.strided and x.numel() else None
+    has_memory = x.layout is torch.strided and x.numel() and not isinstance(x, Deferred)
+    return (x.device, x.data_ptr(), x.stride(), x.shape, x.dtype) if has_memory else None
 
 
 def _are_different_models(listed: Sequence[_Held], references: Mapping[Hashable, Reference]) -> bool:
