@@ -3,13 +3,15 @@
 import importlib
 import os
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 from pumice.errors import DeviceError, FileFormatError, InputError, LoweringError, PumiceError, PumiceWarning
 
 if TYPE_CHECKING:
     from pumice.options import Options
-    from pumice.runtime import DeviceTensor, Program, load, upload
+    from pumice.runtime import DeviceTensor, Program, Report, load, upload
+
+_Thing = TypeVar("_Thing")
 
 __all__ = [
     "DeviceError",
@@ -23,6 +25,8 @@ __all__ = [
     "compile",
     "from_pretrained",
     "load",
+    "optimize",
+    "report",
     "upload",
 ]
 
@@ -107,6 +111,34 @@ def from_pretrained(source: str | os.PathLike[str], *, max_length: int | None = 
         from pumice.integrations.transformers import loading, model
     chosen = _options(**options)
     return model.generative(loading.load(loading.find(source), chosen, max_length))
+
+
+def optimize(thing: _Thing, **options: Any) -> _Thing:
+    """Has a model or a pipeline run on the GPU from now on, and returns it. Each part is compiled when first called.
+
+    Args:
+        thing: An nn.Module, or whatever holds some, such as a pipeline of transformers or diffusers.
+        options: Those of `compile`. Unset, `precision` is a 16-bit type, and a part that overflows it is widened.
+    """
+    try:
+        from pumice.integrations.optimizing import things
+    except ModuleNotFoundError as error:
+        raise LoweringError(f"compiling needs the package {error.name}: install it with pip.") from error
+    things.optimize(thing, _options(**options))
+    return thing
+
+
+def report(thing: object) -> "Report":
+    """Where each part runs and why, what was compiled, and the device's memory. Printed, it is a table.
+
+    Args:
+        thing: A program, or what `optimize` or `from_pretrained` has returned.
+    """
+    if type(thing).__module__.startswith("pumice.") and hasattr(thing, "report"):
+        return cast("Report", thing.report())
+    from pumice.integrations.optimizing import things
+
+    return things.report(thing)
 
 
 def _options(*, host_ops: Any = (), keep_fp32: Any = (), targets: Any = None, **others: Any) -> "Options":

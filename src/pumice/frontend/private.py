@@ -32,6 +32,7 @@ NAMES = {
     "PythonReferenceAnalysis": "torch.utils._sympy.reference:PythonReferenceAnalysis",
     "RestartAnalysis": "torch._dynamo.exc:RestartAnalysis",
     "SubclassGetAttrAOTInput": "torch._functorch._aot_autograd.descriptors:SubclassGetAttrAOTInput",
+    "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "TracingContext": "torch._guards:TracingContext",
     "ValueRanges": "torch.utils._sympy.value_ranges:ValueRanges",
     "aot_module_simplified": "torch._functorch.aot_autograd:aot_module_simplified",
@@ -46,6 +47,8 @@ NAMES = {
     "fake_implementations": "torch._subclasses.fake_impls:op_implementations_dict",
     "functorch_config": "torch._functorch.config",
     "get_decompositions": "torch._decomp:get_decompositions",
+    "global_forward_hooks": "torch.nn.modules.module:_global_forward_hooks",
+    "global_forward_pre_hooks": "torch.nn.modules.module:_global_forward_pre_hooks",
     "graph_break_errors": "torch._dynamo.exc:exceptions_allowed_to_be_fallback",
     "graph_compile": "torch._functorch._aot_autograd.graph_compile",
     "has_kernel": "torch._C:_dispatch_has_kernel",
@@ -62,6 +65,7 @@ NAMES = {
     "sympy_interp": "torch.utils._sympy.interp:sympy_interp",
     "tensor_metadata": "torch.fx.experimental.proxy_tensor:_extract_tensor_metadata",
     "tensorify": "torch._functorch._aot_autograd.graph_compile:tensorify_python_scalars",
+    "transforms_are_active": "torch._C:_are_functorch_transforms_active",
     "wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
 }
 

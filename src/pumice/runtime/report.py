@@ -3,17 +3,20 @@
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
+from typing import Protocol
 
 from pumice.plan.model import Dispatch, HostCall, Plan, Segment
 from pumice.plan.sizes import evaluate
 from pumice.plan.steps import largest_sizes, loop_starts
-
-if TYPE_CHECKING:
-    from pumice.runtime.program import Program
+from pumice.vulkan import Device
 
 _PLACES = {"device": "the device", "split": "the device, in pieces", "cpu": "the CPU", "not called": "not called yet"}
+
+
+class Planned(Protocol):
+    @property
+    def plan(self) -> Plan: ...
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,10 @@ class DeviceMemory:
     free: int
     total: int
 
+    @staticmethod
+    def of(device: Device) -> "DeviceMemory":
+        return DeviceMemory(device.allocated_bytes, device.free_bytes, device.adapter.memory)
+
 
 @dataclass(frozen=True)
 class Report:
@@ -65,7 +72,7 @@ class Report:
     host_ops: list[HostOp]
     notes: list[str]
     parts: list[Part] = field(default_factory=list)
-    memory: DeviceMemory | None = None
+    memory: DeviceMemory | None = field(default=None, compare=False)
 
     @staticmethod
     def of(plan: Plan) -> "Report":
@@ -92,20 +99,17 @@ class Report:
         )
 
     @staticmethod
-    def together(programs: Sequence["Program"]) -> "Report":
+    def together(programs: Sequence[Planned]) -> "Report":
         """Weights that several of them use are counted once."""
-        reports = [program.report() for program in programs]
-        return replace(Report.sum(reports), weight_bytes=_distinct_bytes([program.plan for program in programs]))
-
-    @staticmethod
-    def sum(reports: Sequence["Report"]) -> "Report":
+        plans = [program.plan for program in programs]
+        reports = list(map(Report.of, plans))
         return Report(
             target=", ".join(dict.fromkeys(x.target for x in reports)),
             precision=", ".join(dict.fromkeys(x.precision for x in reports)),
             segments=sum(x.segments for x in reports),
             dispatches=sum(x.dispatches for x in reports),
-            kernels=sum(x.kernels for x in reports),
-            weight_bytes=sum(x.weight_bytes for x in reports),
+            kernels=len({kernel.spirv for plan in plans for kernel in plan.kernels}),
+            weight_bytes=_distinct_bytes(plans),
             state_bytes=sum(x.state_bytes for x in reports),
             host_ops=list(dict.fromkeys(op for x in reports for op in x.host_ops)),
             notes=list(dict.fromkeys(note for x in reports for note in x.notes)),

@@ -10,7 +10,7 @@ from torch import nn
 
 import pumice
 from pumice.frontend.dynamo import backend
-from pumice.frontend.dynamo.weight_watch import WeightWatch
+from pumice.frontend.weight_watch import WeightWatch
 from tests.support import assert_matches, require
 
 

@@ -19,7 +19,7 @@ from pumice.frontend.aten.supplied import Seed
 from pumice.frontend.capture import Captured
 from pumice.frontend.dynamo.partition import Parts
 from pumice.frontend.dynamo.source import copy_of, nodes_within
-from pumice.frontend.dynamo.weight_watch import WeightWatch
+from pumice.frontend.weight_watch import WeightWatch
 from pumice.plan.tree import positional_tree, tuple_tree
 from pumice.runtime import Program
 
