@@ -10,7 +10,7 @@ from pumice.ir.graph import RESULT, Attention, Graph, MatMul, Node, Role, Tensor
 from pumice.ir.index import is_size
 from pumice.ir.index_ranges import typical
 from pumice.ir.scalar import Apply, Const, IndexValue, Load, Reduce, Scalar
-from pumice.ir.scalar_bounds import as_extremum, bounds, is_packed_level
+from pumice.ir.scalar_bounds import as_extremum, bounds
 from pumice.plan.dtypes import DType
 
 WIDE = 1e20
@@ -75,7 +75,7 @@ def _of_operation(step: Apply, found: dict[Scalar, float]) -> float:
     op, arguments = as_extremum(step)
     sizes = [found[x] for x in arguments]
     match op, arguments:
-        case _ if is_packed_level(step):
+        case "level", _:
             return PACKED_LEVEL
         case ("min" | "max", [limited, Const() as limit] | [Const() as limit, limited]):
             raises = (limit.value > 0) == (op == "max")

@@ -9,6 +9,7 @@ type is done in 32 bits and converted back, so it wraps or rounds as in PyTorch.
     and or xor not shl shr        logical on bool; shifts count from 0 to the width - 1, and shr keeps the sign
     eq lt le isnan                give bool
     select cast bitcast
+    level                         a byte of a word, less a whole number, as a float
     from_words                    an int64 from its low and its high word
 
 Any other name is a function of that name in `kernels/library/math.slang`, whose result has its operands' dtype.
@@ -161,6 +162,11 @@ def narrow(value: Scalar, dtype: DType = DType.F16) -> Scalar:
 def signed_byte(value: Scalar) -> Scalar:
     """The low byte of an integer, less 128, as an int8. Kernels do this to the four bytes of a word at once."""
     return Apply("signed_byte", (value,), DType.I8)
+
+
+def level(word: Scalar, place: Operand, zero: Operand, top: Operand) -> Scalar:
+    """A quantized weight before its scale: byte number `place` of a word, less `zero`. No byte is above `top`."""
+    return Apply("level", (word, *(scalar(x, DType.U32) for x in (place, zero, top))), DType.F32)
 
 
 def bitcast(value: Scalar, dtype: DType) -> Scalar:

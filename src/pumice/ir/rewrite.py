@@ -108,6 +108,8 @@ def _reapply(op: str, arguments: tuple[Scalar, ...], dtype: DType) -> Scalar:
             return ops.narrow(arguments[0])
         case "signed_byte":
             return ops.signed_byte(arguments[0])
+        case "level":
+            return ops.level(*arguments)
     return ops.apply(op, *arguments)
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from pumice.ir import ops
 from pumice.ir.contents import LARGEST_HALF, peak_of
 from pumice.ir.graph import Role, Tensor
+from pumice.ir.packed import is_level
 from pumice.ir.scalar import Apply, Const, Load, Reduce, Scalar, walk
 from pumice.plan.dtypes import DType
 
@@ -81,14 +82,6 @@ def _of_contents(tensor: Tensor) -> Bounds:
     return Bounds(-peak_of(tensor), peak_of(tensor)) if tensor.role is Role.CONSTANT else ANY
 
 
-def is_packed_level(step: Scalar) -> bool:
-    """Whether it is a quantized weight before its scale, as `lowering.ops.packed_weights` takes one out of a word."""
-    match step:
-        case Apply("sub", (Apply("bitcast", (Apply("or", dtype=DType.U32),)), _)):
-            return True
-    return False
-
-
 def as_extremum(step: Apply) -> tuple[str, Sequence[Scalar]]:
     """The step's name and arguments, with a clamp that is spelled as a choice given as a minimum or a maximum."""
     match step:
@@ -110,7 +103,7 @@ def _of_step(step: Scalar, found: dict[Scalar, Bounds]) -> Bounds:
         return found[step.body]
     if not isinstance(step, Apply):
         return ANY
-    if is_packed_level(step):
+    if is_level(step):
         return Bounds(-LARGEST_LEVEL, LARGEST_LEVEL)
     op, arguments = as_extremum(step)
     match op, [found[x] for x in arguments]:

@@ -12,7 +12,7 @@ from pumice.frontend.aten.origins import names_operator, operator_name
 from pumice.frontend.capture import Captured
 from pumice.frontend.constants.folding import fold_constants
 from pumice.frontend.quantization import dequantize_op  # noqa: F401  It registers the operator.
-from pumice.frontend.quantization.quantizer import QuantizedUse, adopt
+from pumice.frontend.quantization.quantizer import QuantizedUse, adopt, block_layers
 from pumice.ir.graph import Graph, Signature, Tensor
 from pumice.lowering.boundary import Boundary, join_complex, split_complex
 from pumice.lowering.core.builder import Builder, whole_tensor
@@ -39,7 +39,7 @@ def find_constants(
     for node in graph.find_nodes(op="call_function", target=dequantize):
         if all(source in known for source in node.all_input_nodes):
             known[node] = QuantizedUse(adopt(*fx.map_arg(node.args, known.__getitem__)))
-    return known if options.quantize else left_packed(graph, known)
+    return (known if options.quantize else left_packed(graph, known)) | block_layers(known)
 
 
 def lower(

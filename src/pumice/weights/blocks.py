@@ -52,9 +52,15 @@ def _best_lines(groups: torch.Tensor) -> torch.Tensor:
     return torch.cat([torch.where(high > low, scale, 0), zero * scale], 1)
 
 
+def paired_nibbles(levels: torch.Tensor) -> torch.Tensor:
+    """Of each eight in a row, four go in the low halves of a word's bytes and four in the high halves."""
+    low, high = levels.unflatten(1, (-1, 2, 4)).unbind(2)
+    return (low | high << 4).flatten(1)
+
+
 def _nibbles(groups: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor) -> torch.Tensor:
     levels = (groups.float() / scales + zeros).round_().clamp_(0, 15).to(torch.uint8)
-    return levels[:, ::2] | levels[:, 1::2] << 4
+    return paired_nibbles(levels)
 
 
 def _on_host(function: OfGroups, *tensors: torch.Tensor) -> torch.Tensor:
@@ -80,7 +86,7 @@ def search(weight: torch.Tensor, on_device: bool, run: OfGroups = _on_host) -> t
 def packed_levels(
     weight: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor, on_device: bool, run: OfGroups = _on_host
 ) -> torch.Tensor:
-    """Eight to a word, the first in its lowest bits."""
+    """Eight to a word."""
     given = _in_groups(weight), scales.reshape(-1, 1), zeros.reshape(-1, 1)
     return (run if on_device else _on_host)(_nibbles, *given).reshape(len(weight), -1).view(torch.uint32)
 

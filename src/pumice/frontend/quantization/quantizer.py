@@ -10,6 +10,7 @@ from torch import fx
 from pumice.frontend.aten.origins import origin_of
 from pumice.frontend.quantization.layers import Layer, find_layers
 from pumice.weights.blocks import GROUP, packed_levels, search
+from pumice.weights.formats import Blocks, as_blocks
 from pumice.weights.questions import Values, question, uniform_value
 from pumice.weights.recipes import Reads, Recipe, filled
 from pumice.weights.steps import step
@@ -35,9 +36,15 @@ class Quantized:
 
 @dataclass(frozen=True)
 class QuantizedUse:
-    weight: Quantized
+    weight: Quantized | Blocks
     transposed: bool = False  # In its last two axes.
     experts: int | None = None  # If it is a stack of so many matrices, whose rows follow each other.
+
+
+def block_layers(known: Mapping[fx.Node, Any]) -> dict[fx.Node, QuantizedUse]:
+    """The layers' weights that come from a file's blocks, and can stay in them."""
+    found = ((layer, as_blocks(layer.rows)) for layer in find_layers(known))
+    return {x.node: QuantizedUse(blocks, x.transposed, x.experts) for x, blocks in found if blocks}
 
 
 def adopt(q: Recipe, scales: Recipe, zero_points: Recipe | None, group: int, bits: int) -> Quantized:

@@ -1,6 +1,6 @@
 """Assembles one kernel: bindings, push constants, generated functions, and a hand-written skeleton or a main."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -8,6 +8,7 @@ from pumice.ir.algebra import ceil_div
 from pumice.ir.graph import Condition, Store
 from pumice.ir.index import Atom, Index, Var
 from pumice.ir.index_ranges import known_le, minimum
+from pumice.ir.packed import line_of
 from pumice.ir.rewrite import Rewriter
 from pumice.ir.scalar import Placeholder, Scalar, loads
 from pumice.ir.scalar_bounds import may_overflow
@@ -56,31 +57,52 @@ class KernelBuilder(KernelScope):
         self._define_function(f"Fetched_{name}", f"fetch_{name}", parameters, body)
         return Fetched(f"Fetched_{name}", fields)
 
-    def function(self, name: str, parameters: Parameters, values: Sequence[Scalar], *fetched: Fetched) -> None:
+    def function(
+        self, name: str, parameters: Parameters, values: Sequence[Scalar], *fetched: Fetched, parts: int = 0
+    ) -> None:
         """Defines `name(parameters)`, which gives one to four values. Neighbouring loads become one.
 
         Each variable's argument must lie within its extent, which is all that keeps unclamped loads in bounds.
+        With `parts`, the values are so many such vectors, and a last argument, which should be a constant, picks one.
         """
-        body = self.emitter(parameters, *fetched)
-        kind = type_name(values[0].dtype) + (str(len(values)) if len(values) > 1 else "")
-        body.line(f"return {kind}({', '.join(body.values(values))});")
-        self._define_function(kind, name, parameters, body, *fetched)
+        count = len(values) // max(parts, 1)
+        kind = type_name(values[0].dtype) + (str(count) if count > 1 else "")
+        self._define_in_parts(kind, name, parameters, values, fetched, parts, Emitter.values)
 
-    def packed_function(self, name: str, parameters: Parameters, values: Sequence[Scalar], *fetched: Fetched) -> None:
+    def packed_function(
+        self, name: str, parameters: Parameters, values: Sequence[Scalar], *fetched: Fetched, parts: int = 0
+    ) -> None:
         """As `function`, for a uint4 of 8 floats in the node's 16-bit precision, or of 16 bytes.
 
         Those that come straight from memory, masked or not, are never unpacked.
         """
-        body = self.emitter(parameters, *fetched)
-        if values[0].dtype is DType.I8:
-            words = packed_bytes(body, values)
-        elif self.precision is DType.BF16:
-            words = packed_halves(body, values, DType.BF16)
-        else:
-            body.watch(None, [*filter(may_overflow, values)])
-            words = packed_halves(body, values)
-        body.line(f"return uint4({', '.join(words)});")
-        self._define_function("uint4", name, parameters, body, *fetched)
+
+        def words(body: Emitter, values: Sequence[Scalar]) -> list[str]:
+            if values[0].dtype is DType.I8:
+                return packed_bytes(body, values)
+            if self.precision is DType.BF16:
+                return packed_halves(body, values, DType.BF16)
+            body.watch(None, [line.reach if (line := line_of(x)) else x for x in values if may_overflow(x)])
+            return packed_halves(body, values)
+
+        self._define_in_parts("uint4", name, parameters, values, fetched, parts, words)
+
+    def _define_in_parts(
+        self,
+        kind: str,
+        name: str,
+        parameters: Parameters,
+        values: Sequence[Scalar],
+        fetched: Sequence[Fetched],
+        parts: int,
+        spell: Callable[[Emitter, Sequence[Scalar]], list[str]],
+    ) -> None:
+        body, count = self.emitter(parameters, *fetched), len(values) // max(parts, 1)
+        for part in range(parts - 1):
+            with body.block(f"if (p{len(parameters)} == {part})"):
+                body.line(f"return {kind}({', '.join(spell(body, values[part * count : (part + 1) * count]))});")
+        body.line(f"return {kind}({', '.join(spell(body, values[-count:]))});")
+        self._define_function(kind, name, (*parameters, Var(parts)) if parts else parameters, body, *fetched)
 
     def store_function(self, name: str, parameters: Parameters, stores: Sequence[Store], *fetched: Fetched) -> None:
         """Defines `void name(parameters)`, which does the stores. Neighbouring ones become one."""

@@ -3,12 +3,11 @@
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from pumice.ir import ops
 from pumice.ir.index import Index, Var
 from pumice.ir.rewrite import Rewriter
-from pumice.ir.scalar import Apply, Fold, Placeholder, Reduce, Scalar, loads, walk
+from pumice.ir.scalar import Apply, Fold, Placeholder, Reduce, Scalar, walk
 from pumice.kernels.codegen.body import Body
 from pumice.kernels.codegen.spelling import literal, type_name
 from pumice.kernels.codegen.teams import Team, has_shuffles
@@ -60,39 +59,15 @@ def _accumulate(
             places = [position for position, _ in run]
             rewrites = {node.var: [Rewriter({node.var: at}) for at in places] for node in group}
             running = [
-                ops.where(exists, _steps(node, total, [rewrite(node.body) for rewrite in rewrites[node.var]]), total)
+                ops.where(exists, _steps(node, total, rewrites[node.var]), total)
                 for node, total in zip(group, running, strict=True)
             ]
     for total, name in zip(totals, body.values(running), strict=True):
         body.line(f"{body.names[total]} = {name};")
 
 
-def _steps(node: Reduce, total: Scalar, terms: Sequence[Scalar]) -> Scalar:
-    """Takes in neighbouring terms. Packed weights that share a scale are summed first, and scaled once."""
-    add = functools.partial(_step, node)
-    parts = [part for term in terms if (part := _packed_product(term))] if node.kind == "add" else []
-    if len(parts) < max(len(terms), 2) or len({(part.scale, part.offset) for part in parts}) > 1:
-        return functools.reduce(add, terms, total)
-    if parts[0].offset is not None:
-        total = add(total, functools.reduce(add, (part.factor for part in parts)) * parts[0].offset)
-    return add(total, functools.reduce(add, (part.factor * part.level for part in parts)) * parts[0].scale)
-
-
-class _PackedProduct(NamedTuple):
-    """factor * (level * scale + offset)"""
-
-    factor: Scalar
-    level: Scalar
-    scale: Scalar
-    offset: Scalar | None
-
-
-def _packed_product(term: Scalar) -> _PackedProduct | None:
-    match term:
-        case Apply("mul", (factor, Apply("mad" | "mul", (level, scale, *offset)))):
-            if any(load.dtype is DType.U32 for load in loads(level)):
-                return _PackedProduct(factor, level, scale, offset[0] if offset else None)
-    return None
+def _steps(node: Reduce, total: Scalar, places: Sequence[Rewriter]) -> Scalar:
+    return functools.reduce(functools.partial(_step, node), (at(node.body) for at in places), total)
 
 
 def _step(node: Reduce, total: Scalar, term: Scalar) -> Scalar:

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from pumice.ir.scalar import Apply, Const, Load, Scalar, walk
-from pumice.ir.scalar_bounds import is_packed_level, may_overflow
+from pumice.ir.packed import is_packed
+from pumice.ir.scalar import Apply, Const, Scalar
+from pumice.ir.scalar_bounds import may_overflow
 from pumice.kernels.codegen import storage
 from pumice.kernels.codegen.body import Body
 from pumice.plan.dtypes import DType
@@ -46,8 +47,9 @@ def _field_of(body: Body, value: Scalar, dtype: DType) -> str:
     if dtype is DType.BF16:
         return f"math::round_to_bfloat16({name})"
     # These have so few bits that it does not matter how a device rounds them.
-    coarse = any(map(is_packed_level, walk(value))) or [x.dtype for x in value.operands] == [DType.BF16]
-    return body.kernel.narrowing.converted(name, may_overflow=may_overflow(value), coarse=coarse)
+    packed = is_packed(value)
+    coarse = packed or [x.dtype for x in value.operands] == [DType.BF16]
+    return body.kernel.narrowing.converted(name, may_overflow=not packed and may_overflow(value), coarse=coarse)
 
 
 def _is_half(value: Scalar, dtype: DType) -> bool:
@@ -69,9 +71,9 @@ def _loaded_word(body: Body, values: Sequence[Scalar], dtype: DType) -> str | No
 def _field(body: Body, value: Scalar) -> tuple[str | None, int]:
     """The word that a value's low bits come from, and their place in it."""
     match value:
-        case Apply("shr", (Load(dtype=DType.U32) as word, Const() as bits)):
+        case Apply("shr", (Scalar(dtype=DType.U32) as word, Const() as bits)):
             return body.names[word], bits.value
-        case Load(dtype=DType.U32):
+        case Scalar(dtype=DType.U32):
             return body.names[value], 0
     found: tuple[str | None, int] = body.names.get((value, "word"), (None, 0))
     return found

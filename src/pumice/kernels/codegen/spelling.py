@@ -21,6 +21,7 @@ _INFIX = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^",
 _INFIX["accumulate"] = "+"
 _ARITHMETIC = ("add", "sub", "mul", "mad")
 _FUSING_FAMILIES = ("nvidia", "apple", "xe", "xe2")  # Mesa splits a multiply-add on Adreno, and on AMD before RDNA 2.
+_FLUSHING_FAMILIES = ("", "phone", "adreno", "mali")  # They may take a subnormal half for zero.
 _WRAPS = {DType.U8: "({} & 255)", DType.I8: "({} << 24 >> 24)", DType.I16: "({} << 16 >> 16)"}
 _ROUNDS = {DType.F16: "math::round_to_half({})", DType.BF16: "math::round_to_bfloat16({})"}
 
@@ -72,10 +73,13 @@ def primitive(node: Apply, operands: Sequence[str], target: Target) -> str:
             return a
         case "signed_byte":
             return f"(int({a}) & 255) - 128"
+        case "level":
+            return f"math::level({', '.join(operands[:3])})"
         case "from_words":
             return f"from_words(uint({a}), uint({b}))"
         case "bitcast" if node.dtype is DType.F16:
-            return f"unpackHalf2x16ToFloat(uint({a})).x"
+            flushes = target.family in _FLUSHING_FAMILIES
+            return f"math::from_half(uint({a}))" if flushes else f"unpackHalf2x16ToFloat(uint({a})).x"
         case "bitcast":
             return f"bit_cast<{type_name(node.dtype)}>({a})"
         case "sub" if a == b and dtype.is_float:  # Compilers fold these three to zero, even where they are NaN.

@@ -40,6 +40,22 @@ float max(float a, float b) { return select(or(a > b, isnan(a)), a, b); }
 float rsqrt(float x) { return ::rsqrt(x); }
 float fast_div(float a, float b) { return a / b; }
 
+// A byte of a word, less a whole number, without the conversion instruction, which GPUs run slowly. The byte is left
+// where it lies in the mantissa, under an exponent that makes its lowest bit worth one.
+float level(uint word, uint place, uint zero)
+{
+    let shift = (place & 1) * 8;
+    let power = (127 + 23 - shift) << 23;
+    return asfloat(word >> (place & 2) * 8 & 255u << shift | power) - asfloat(power | zero << shift);
+}
+
+// The half in a word's low bits, even if it is subnormal, as the scales of blocks often are.
+float from_half(uint bits)
+{
+    let subnormal = copysign(float(bits & 0x3ff) * power_of_two(-24), asfloat(bits << 16));
+    return select((bits & 0x7c00) == 0, subnormal, unpackHalf2x16ToFloat(bits).x);
+}
+
 // x * 0, which drivers take for zero even where it is NaN.
 float times_zero(float x) { return select(is_finite(x), copysign(0.0, x), not_a_number()); }
 

@@ -17,7 +17,6 @@ from pumice.ir.length import own_length
 from pumice.ir.scalar import Fold, Load, Reduce, Scalar, loads, walk
 from pumice.kernels.codegen.builder import stores_at_each
 from pumice.kernels.codegen.teams import has_shuffles
-from pumice.plan.dtypes import DType
 from pumice.plan.target import SOFTWARE_LOOP_LIMIT, Target
 
 _SHARED_FROM = 16  # A shorter reduction is not worth sharing among threads.
@@ -166,11 +165,6 @@ def _matrix_vector(nest: Nest, width: int, target: Target) -> Schedule | None:
     share = rows * length * len(products) // target.cores
     together = math.gcd(4 if share >= 1 << 16 else 2 if share >= 1 << 14 else 1, rows)
     together = together if len(products) <= 3 and known_multiple(nest.row_count, together) else 1
-    if any(x.dtype is DType.U32 for x in weights):  # Packed, with a scale to read for each run.
-        width = 16 if together > 1 else 8
-        if together > 1 and share < 1 << 19:  # Unpacking takes registers, so a thread has few loads under way.
-            team = min(_power_of_two(length // width), 128, target.most_threads)
-            return Schedule(team, width, 2)
     vectors = -(-length // width)
     team = _power_of_two(2 * target.busy_threads * together // (rows * len(products)))
     # More than 32 threads cost a trip through shared memory, and fewer waste lines of the cache on a long row.

@@ -6,24 +6,35 @@ from dataclasses import replace
 
 from pumice.ir import ops
 from pumice.ir.algebra import ceil_div
-from pumice.ir.graph import NEXT_RESULT, RESULT, UNSCALED, MatMul
+from pumice.ir.graph import UNSCALED, MatMul
 from pumice.ir.index import Index, Var, product
 from pumice.ir.index_ranges import interval, step, typical
+from pumice.ir.packed import is_packed
 from pumice.ir.scalar import Placeholder, Scalar, loads
-from pumice.kernels.codegen.builder import KernelBuilder, at_each, stores_at_each
+from pumice.ir.vector_products import streams_weights
+from pumice.kernels.codegen.builder import KernelBuilder, at_each
 from pumice.kernels.launch import Launch
+from pumice.kernels.matmul import matvec_tiling
 from pumice.kernels.matmul.costs import ranked
+from pumice.kernels.matmul.matvec import generate_matvec, stream_of
+from pumice.kernels.matmul.matvec_tiling import loads_of_run
+from pumice.kernels.matmul.results import define_results
 from pumice.kernels.matmul.tiling import UNIT, Footprint, Problem, Tiling, as_floats
 from pumice.plan.dtypes import DType
 from pumice.plan.target import Target
 
 _GROWTH = 16
+_FEW_ROWS = 4
 _UNROLLED_STEPS = 8
 _UNROLLED_SHARE = 144 / 255  # Of a thread's registers.
 
 
 def tilings(node: MatMul, target: Target) -> Iterator[Tiling]:
     """The default, then others worth timing."""
+    rows = node.axes[1].extent
+    lone = rows == 1 and isinstance(node.k.extent, int) and node.precision is not DType.I8
+    if lone or (typical(rows) <= _FEW_ROWS and streams_weights(node)):
+        return matvec_tiling.tilings(node, stream_of(node, target), target)
     return iter(ranked(problem(node, target), _tiled_as(node, target)[0]))
 
 
@@ -43,11 +54,14 @@ def problem(node: MatMul, target: Target) -> Problem:
 
 def _words_of_loads(node: MatMul, operand: Scalar, target: Target) -> list[int]:
     """Of each that a vector of the operand takes."""
-    width = _vector(node)
-    vector = Var(ceil_div(node.k.extent, width))
-    body = KernelBuilder(node, target).emitter((*node.axes, vector))
-    body.prepare(loads(*at_each([operand], [{node.k: vector * width + i} for i in range(width)])))
-    return [-(-unit.size // 4) for unit in body.units]
+    if not _takes_spans(node, operand) or target.lean:
+        return loads_of_run(node, target, operand, _vector(node))
+    return [-(-sum(loads_of_run(node, target, operand, 4 * _vector(node))) // 4)]
+
+
+def _takes_spans(node: MatMul, operand: Scalar) -> bool:
+    """Whether a thread takes several neighbouring vectors, which then share their loads and their scale."""
+    return node.precision is not DType.I8 and is_packed(operand)
 
 
 def generate_matmul(node: MatMul, target: Target, tiling: Tiling) -> Launch:
@@ -70,6 +84,8 @@ def generate_matmul(node: MatMul, target: Target, tiling: Tiling) -> Launch:
 
 
 def _generate(node: MatMul, target: Target, tiling: Tiling) -> Launch:
+    if tiling.form == "vector":
+        return generate_matvec(node, target, tiling)
     tiled, packing, _ = _tiled_as(node, target)
     kernel, footprint = KernelBuilder(node, target), Footprint(tiling, tiled)
     batch, m, n = node.axes
@@ -105,9 +121,12 @@ def _generate(node: MatMul, target: Target, tiling: Tiling) -> Launch:
         LEAN=target.lean,
         EARLY=not target.lean and footprint.passes == 1 and results <= 16,
     )
-    _define_operand(kernel, "a", node, m, tiling.depth * packing)
-    _define_operand(kernel, "b", node, n, tiling.depth * packing)
-    _define_results(kernel, node, width)
+    vectors = tiling.depth * packing // _vector(node)
+    for name, row, rows in (("a", m, tiling.rows), ("b", n, tiling.columns)):
+        most = min(rows * vectors // footprint.invocations, vectors, 2 if target.lean else 8)
+        span = 1 << max(most, 1).bit_length() - 1 if _takes_spans(node, getattr(node, name)) else 1
+        _define_operand(kernel, name, node, row, tiling.depth * packing, span)
+    define_results(kernel, node, width, [Placeholder("unused", DType.F32) for _ in range(8 - width)])
 
     kernel.define(f"#define BYTES {node.precision is DType.I8:d}")
     _define_scales(kernel, node, tiling.depth * packing)
@@ -155,9 +174,9 @@ def _along_rows(operand: Scalar, row: Var, k: Var) -> bool:
     return step(offset, k) > 1 and step(offset, row) < step(offset, k)
 
 
-def _define_operand(kernel: KernelBuilder, name: str, node: MatMul, row: Var, depth: int) -> None:
+def _define_operand(kernel: KernelBuilder, name: str, node: MatMul, row: Var, depth: int, span: int) -> None:
     # With the step apart from the vector, a convolution finds its tap once for the whole workgroup.
-    width = _vector(node)
+    width = span * _vector(node)
     number, vector = Var(ceil_div(node.k.extent, depth), "step"), Var(depth // width, "vector")
     places = [number * depth + vector * width + i for i in range(width)]
     values = at_each([getattr(node, name)], [{node.k: k} for k in places])
@@ -165,7 +184,8 @@ def _define_operand(kernel: KernelBuilder, name: str, node: MatMul, row: Var, de
     fetched = kernel.fetch_function(name, parameters, values)
     values = [ops.where(ops.less(k, node.k.extent), x, 0) for k, x in zip(places, values, strict=True)]
     define = kernel.function if node.precision is DType.F32 else kernel.packed_function
-    define(f"decode_{name}", parameters, values, fetched)
+    define(f"decode_{name}", parameters, values, fetched, parts=span)
+    kernel.constants(**{f"{name.upper()}_SPAN": span})
 
 
 def _define_scales(kernel: KernelBuilder, node: MatMul, depth: int) -> None:
@@ -176,19 +196,3 @@ def _define_scales(kernel: KernelBuilder, node: MatMul, depth: int) -> None:
         quad = Var(ceil_div(n.extent, 4))
         scales = at_each([node.scale], [{n: 4 * quad + i, node.k: number * depth + vector * UNIT} for i in range(4)])
         kernel.function("scales", (batch, quad, number, vector), scales)
-
-
-def _define_results(kernel: KernelBuilder, node: MatMul, width: int) -> None:
-    batch, m, n = node.axes
-    run, results = Var(ceil_div(n.extent, width), "run"), [Placeholder("result", DType.F32) for _ in range(8)]
-    stores = [
-        store.guarded(ops.less(run * width + i, n.extent))
-        for i in range(width)
-        for store in stores_at_each(
-            node.stores, [{n: run * width + i, RESULT: results[i], NEXT_RESULT: results[i | 1]}]
-        )
-    ]
-    read = loads(*(x for store in stores for x in store.expressions))
-    columns = kernel.fetch_function("columns", (batch, run), [x for x in read if m not in x.free])
-    elements = kernel.fetch_function("elements", (batch, m, run), [x for x in read if m in x.free])
-    kernel.store_function("store_results", (batch, m, run, *results), stores, columns, elements)

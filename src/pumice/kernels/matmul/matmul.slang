@@ -8,8 +8,8 @@
 // start all their loads at once. It may also do without fetching AHEAD, and leave the waiting to other workgroups.
 //
 // The generator supplies, for X in a, b:
-//   fetch_X(batch, row, step, vector)             starts the loads of VECTOR neighbours along the depth
-//   decode_X(fetched, batch, row, step, vector)   waits for them, and gives 4 floats, 8 halves or 16 bytes
+//   fetch_X(batch, row, step, span)               starts the loads of X_SPAN neighbouring vectors along the depth
+//   decode_X(fetched, batch, row, step, span, n)  waits for them, and gives the n-th: 4 floats, 8 halves or 16 bytes
 // for bytes that are SCALED:
 //   scales(batch, quad, step, vector)             the factors of that vector's products with four columns
 // and for a run of WIDTH neighbouring results of a row:
@@ -36,23 +36,25 @@ static const int PITCH = (TILE_N + RESULT_PADDING) / 4;  // Of a row of results,
 #include "matmul_scalar.slang"
 #endif
 
-// How the threads share the vectors of an operand's tile. Neighbouring threads read neighbouring memory.
-struct Share<let ROWS : int, let ALONG_ROWS : bool>
+// How the threads share an operand's tile. Neighbouring threads read neighbouring memory. Packed weights are taken
+// SPAN vectors at a time, which have their words and their scale in common.
+struct Share<let ROWS : int, let SPAN : int, let ALONG_ROWS : bool>
 {
-    static const int ROUNDS = (ROWS * VECTORS + INVOCATIONS - 1) / INVOCATIONS;
-    int row, vector;
+    static const int SPANS = VECTORS / SPAN;
+    static const int ROUNDS = (ROWS * SPANS + INVOCATIONS - 1) / INVOCATIONS;
+    int row, span;
     bool exists;
 
     __init(uint thread, uint round)
     {
         uint item = round * INVOCATIONS + thread;
-        row = int(ALONG_ROWS ? item % ROWS : round * (INVOCATIONS / VECTORS) + thread / VECTORS);
-        vector = int(ALONG_ROWS ? item / ROWS : thread % VECTORS);
-        exists = or((round + 1) * INVOCATIONS <= ROWS * VECTORS, item < ROWS * VECTORS);
+        row = int(ALONG_ROWS ? item % ROWS : round * (INVOCATIONS / SPANS) + thread / SPANS);
+        span = int(ALONG_ROWS ? item / ROWS : thread % SPANS);
+        exists = or((round + 1) * INVOCATIONS <= ROWS * SPANS, item < ROWS * SPANS);
     }
 };
-typealias ShareA = Share<TILE_M, A_ALONG_ROWS>;
-typealias ShareB = Share<TILE_N, B_ALONG_ROWS>;
+typealias ShareA = Share<TILE_M, A_SPAN, A_ALONG_ROWS>;
+typealias ShareB = Share<TILE_N, B_SPAN, B_ALONG_ROWS>;
 
 struct Tile
 {
@@ -80,11 +82,11 @@ struct Stage
     {
         [unroll] for (int i = 0; i < ShareA.ROUNDS; i++) {
             let at = ShareA(thread, i);
-            if (at.exists) a[i] = fetch_a(tile.batch, tile.row(at.row), step, at.vector);
+            if (at.exists) a[i] = fetch_a(tile.batch, tile.row(at.row), step, at.span);
         }
         [unroll] for (int i = 0; i < ShareB.ROUNDS; i++) {
             let at = ShareB(thread, i);
-            if (at.exists) b[i] = fetch_b(tile.batch, tile.column(at.row), step, at.vector);
+            if (at.exists) b[i] = fetch_b(tile.batch, tile.column(at.row), step, at.span);
         }
     }
 
@@ -92,13 +94,17 @@ struct Stage
     {
         [unroll] for (int i = 0; i < ShareA.ROUNDS; i++) {
             let at = ShareA(thread, i);
-            int slot = buffer + a_slot(at.row) + at.vector;
-            if (at.exists) put(slot, decode_a(a[i], tile.batch, tile.row(at.row), step, at.vector));
+            int slot = buffer + a_slot(at.row) + at.span * A_SPAN;
+            if (at.exists)
+                [ForceUnroll] for (int n = 0; n < A_SPAN; n++)
+                    put(slot + n, decode_a(a[i], tile.batch, tile.row(at.row), step, at.span, n));
         }
         [unroll] for (int i = 0; i < ShareB.ROUNDS; i++) {
             let at = ShareB(thread, i);
-            int slot = buffer + b_slot(at.row) + at.vector;
-            if (at.exists) put(slot, decode_b(b[i], tile.batch, tile.column(at.row), step, at.vector));
+            int slot = buffer + b_slot(at.row) + at.span * B_SPAN;
+            if (at.exists)
+                [ForceUnroll] for (int n = 0; n < B_SPAN; n++)
+                    put(slot + n, decode_b(b[i], tile.batch, tile.column(at.row), step, at.span, n));
         }
     }
 };

@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 from pumice.plan.dtypes import DType
 from pumice.plan.target import MatrixShape, Target
 
-Form: TypeAlias = Literal["scalar", "matrix"]
+Form: TypeAlias = Literal["scalar", "matrix", "vector"]
 
 UNIT = 16
 """Bytes in a unit of shared memory, and in one load."""

@@ -15,6 +15,7 @@ from pumice.ir.graph import RESULT, UNSCALED, Check, Condition, Loops, MatMul, N
 from pumice.ir.index import Index, Shape, Var, is_size, product, terms, variables
 from pumice.ir.index_ranges import extremes, known_le
 from pumice.ir.nesting import is_tangled
+from pumice.ir.packed import line_of, unrounded
 from pumice.ir.rewrite import substitute
 from pumice.ir.scalar import Apply, Fold, Load, Reduce, Scalar, walk
 from pumice.ir.shared_bindings import part_length
@@ -123,6 +124,9 @@ def _is_free(body: Scalar) -> bool:
     if not read:
         return len(steps) <= _FREE_ARITHMETIC
     # A packed weight is unpacked by each kernel that reads it, and so is never stored in full.
+    if line_of(unrounded(body)):  # But rows that are looked up are activations, and only whole matrices are weights.
+        choices = [x for step in steps if isinstance(step, Load) for x in step.children]
+        return not choices or len(body.free.difference(*(x.free for x in choices))) > 1
     shifts = any(isinstance(step, Apply) and step.op == "shr" for step in steps)
     packed = any(x.dtype in (DType.U8, DType.I8) or (shifts and x.dtype is DType.I32) for x in read)
     return packed and len(steps) <= _UNPACKING and all(x.role is Role.CONSTANT for x in read)
@@ -156,7 +160,7 @@ def contract(
     precision = DType.I8 if integers else DType.F32
     given = {first.dtype, second.dtype}
     if not integers:
-        first, second = (ops.cast(x, ops.computed_in(x.dtype)) for x in (first, second))
+        first, second = (unrounded(ops.cast(x, ops.computed_in(x.dtype))) for x in (first, second))
     if first.dtype is not precision or product(shape) == 0 or (known_le(k.extent, 4) and not integers):
 
         def element(at: Position) -> Scalar:

@@ -16,13 +16,15 @@ from pumice.ir.index import Index
 from pumice.ir.scalar import Const, Scalar
 from pumice.lowering.core.registry import lowers
 from pumice.lowering.core.value import Position, Value, constant, dtype_of, generate
+from pumice.lowering.ops.block_formats import EACH_BYTE, block_weights
 from pumice.plan.dtypes import DType
+from pumice.weights.blocks import paired_nibbles
+from pumice.weights.formats import ROW_BYTES, Blocks
 from pumice.weights.questions import uniform_value
 from pumice.weights.recipes import Reads
 from pumice.weights.steps import step
 
-_ROW_BYTES = 16  # Rows start where the widest load can.
-_VALUES: weakref.WeakKeyDictionary[Quantized, Value] = weakref.WeakKeyDictionary()
+_VALUES: weakref.WeakKeyDictionary[Quantized | Blocks, Value] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -38,7 +40,7 @@ class Integral(Value):
 
 def unpacked(use: QuantizedUse) -> Value:
     if use.weight not in _VALUES:
-        _VALUES[use.weight] = _value(use.weight)
+        _VALUES[use.weight] = block_weights(use.weight) if isinstance(use.weight, Blocks) else _value(use.weight)
     value = _VALUES[use.weight]
     if use.experts:
         value = value.reshape((use.experts, use.weight.shape[0] // use.experts, value.shape[1]))
@@ -74,8 +76,13 @@ def _value(weight: Quantized) -> Value:
     def column(at: Position) -> Index:
         return flatten([at[dim] for dim in order], [shape[dim] for dim in order])
 
-    def field(at: Position) -> tuple[Scalar, Index]:
-        return words[at[0], column(at) // (32 // bits)], column(at) % (32 // bits) * bits
+    def four(at: Position) -> Scalar:
+        """A level and its neighbours, each in a byte."""
+        word = words[at[0], column(at) // (32 // bits)]
+        return word if bits == 8 else word >> ops.scalar(column(at) // 4 % 2 * 4, DType.U32) & 15 * EACH_BYTE
+
+    def level(at: Position, zero: int) -> Scalar:
+        return ops.level(four(at), column(at) % 4, zero, 2**bits - 1)
 
     def of_group(numbers: Value, at: Position) -> Scalar:
         return ops.cast(numbers[at[0], column(at) // group if grouped else 0], wide)
@@ -83,13 +90,11 @@ def _value(weight: Quantized) -> Value:
     def element(at: Position) -> Scalar:
         scale, zero = of_group(scales, at), of_group(zeros, at)
         if isinstance(zero, Const) and zero.value in range(256):
-            return ops.cast(_level(*field(at), bits, zero.value), wide) * scale
-        return ops.apply("mad", ops.cast(_level(*field(at), bits, 0), wide), scale, -zero * scale)
+            return ops.cast(level(at, int(zero.value)), wide) * scale
+        return ops.apply("mad", ops.cast(level(at, 0), wide), scale, -zero * scale)
 
     def byte(at: Position) -> Scalar:
-        word, shift = field(at)
-        low = word >> ops.scalar(shift, DType.U32)
-        return ops.signed_byte(low) if bits == 8 else ops.cast(ops.cast(low & 15, DType.I32) - middle, DType.I8)
+        return ops.signed_byte(four(at) + (128 - middle) * EACH_BYTE >> ops.scalar(column(at) % 4 * 8, DType.U32))
 
     value = generate(shape, dtype, element)
     is_symmetric = not (is_packed or weight.zeros.replaceable) and uniform_value(weight.zeros.compact) == middle
@@ -100,7 +105,7 @@ def _value(weight: Quantized) -> Value:
         dtype,
         value.at,
         levels=Value(shape, DType.I8, byte),
-        unscaled=Value(shape, dtype, lambda at: _level(*field(at), bits, middle)),
+        unscaled=Value(shape, dtype, lambda at: level(at, middle)),
         scales=Value(shape, dtype, functools.partial(of_group, scales)),
         grouped=grouped,
         sums=functools.cache(lambda: constant(_row_sums(weight.levels.reshape(rows), middle, weight.scales, group))),
@@ -118,19 +123,5 @@ def _row_sums(levels: torch.Tensor, zero: int, scales: torch.Tensor, group: int)
 
 @step(Reads.ROWS)
 def _pack(levels: torch.Tensor, bits: int) -> torch.Tensor:
-    padded = torch.nn.functional.pad(levels, (0, -levels.shape[1] % (_ROW_BYTES * 8 // bits)))
-    packed: torch.Tensor = padded[:, ::2] | padded[:, 1::2] << 4 if bits == 4 else padded
-    return packed.contiguous().view(torch.uint32)
-
-
-def _level(word: Scalar, shift: Index, bits: int, zero: float) -> Scalar:
-    """A field of a word, less a whole number, without the conversion instruction, which GPUs run slowly.
-
-    The field is left where it lies in the mantissa, under an exponent that makes its lowest bit worth one.
-    """
-    unsigned = functools.partial(ops.scalar, dtype=DType.U32)
-    half_word = ops.where(ops.less(shift, 16), word, word >> 16)
-    place = shift % 16
-    power = (127 + 23 - unsigned(place)) << 23
-    field = half_word & unsigned(2**bits - 1) << unsigned(place)
-    return ops.bitcast(field | power, DType.F32) - (ops.bitcast(power, DType.F32) + zero)
+    padded = torch.nn.functional.pad(levels, (0, -levels.shape[1] % (ROW_BYTES * 8 // bits)))
+    return (paired_nibbles(padded) if bits == 4 else padded).contiguous().view(torch.uint32)

@@ -43,7 +43,7 @@ def _paired(gate: MatMul, value: MatMul, target: Target) -> MatMul | None:
     (store,) = gate.stores
     batch, m, n = value.axes
     column, joined_column = Var(2 * n.extent, "n"), Var(2 * n.extent, "n")
-    if (weights := _joined_weights([gate, value], joined_column, target)) is None:
+    if (weights := _joined_weights([gate, value], joined_column, target, target.limits.buffer_range)) is None:
         return None
     halved, even = Rewriter({n: column // 2}), ops.less(column % 2, 1)
     joined = Rewriter({Load(store.tensor, store.index): store.value, RESULT: NEXT_RESULT})
@@ -81,7 +81,7 @@ def merge_sibling_products(graph: Graph, target: Target) -> Graph:
 def _side_by_side(family: Sequence[MatMul], target: Target) -> MatMul | None:
     first = family[0]
     column = Var(total(node.axes[2].extent for node in family), "n")
-    if (weights := _joined_weights(family, column, target)) is None:
+    if (weights := _joined_weights(family, column, target, _MOST_BYTES)) is None:
         return None
     start: Index = 0
     stores: list[Store] = []
@@ -93,14 +93,14 @@ def _side_by_side(family: Sequence[MatMul], target: Target) -> MatMul | None:
     return first.replace(axes=(*first.axes[:2], column), b=weights, stores=tuple(stores), origins=origins)
 
 
-def _joined_weights(family: Sequence[MatMul], column: Var, target: Target) -> Scalar | None:
+def _joined_weights(family: Sequence[MatMul], column: Var, target: Target, most: int) -> Scalar | None:
     """The first product's right operand, running on through the others' constants, if that is what they read."""
     first, constants = family[0], [list(dict.fromkeys(x.tensor for x in loads(node.b))) for node in family]
     if any(len(own) != len(constants[0]) for own in constants):
         return None
     places: list[dict[Tensor, tuple[Tensor, Index]]] = [{} for _ in family]
     for pieces in zip(*constants, strict=True):
-        if (whole := _end_to_end(pieces, target)) is None:
+        if (whole := _end_to_end(pieces, target, most)) is None:
             return None
         for number, piece in enumerate(pieces):
             places[number][piece] = whole, total(x.numel for x in pieces[:number])
@@ -120,12 +120,10 @@ def _joined_weights(family: Sequence[MatMul], column: Var, target: Target) -> Sc
     return operand(0, column)
 
 
-def _end_to_end(pieces: Sequence[Tensor], target: Target) -> Tensor | None:
+def _end_to_end(pieces: Sequence[Tensor], target: Target, most: int) -> Tensor | None:
     dtype, line = pieces[0].dtype, max(target.limits.offset_alignment, _LINE_BYTES)
     sizes = [x.whole.data.nbytes if x.role is Role.CONSTANT and x.whole.data is not None else 0 for x in pieces]
-    fit = all(size and size % line == 0 for size in sizes) and sum(sizes) <= min(
-        target.limits.buffer_range, _MOST_BYTES
-    )
+    fit = all(size and size % line == 0 for size in sizes) and sum(sizes) <= min(target.limits.buffer_range, most)
     wholes = tuple(dict.fromkeys(x.whole for x in pieces if x.dtype is dtype and x.numel == x.whole.numel))
     if not fit or len(wholes) < len(pieces):
         return None

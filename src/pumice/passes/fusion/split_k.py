@@ -53,7 +53,7 @@ def _parts(node: MatMul, target: Target, dispatches: float) -> int:
     batch, m, n, k = (axis.extent for axis in (*node.axes, node.k))
     if not (isinstance(batch, int) and isinstance(m, int) and isinstance(n, int) and isinstance(k, int)):
         return 1  # What helps a few rows would hurt many.
-    if node.paired:
+    if node.paired or m == 1:
         return 1
 
     def cost(parts: int) -> float:

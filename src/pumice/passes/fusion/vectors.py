@@ -11,8 +11,10 @@ from collections.abc import Iterator, Mapping
 from pumice.ir.graph import RESULT, Graph, Loops, MatMul, Tensor
 from pumice.ir.index import Var
 from pumice.ir.nesting import is_tangled
+from pumice.ir.packed import is_packed
 from pumice.ir.rewrite import Rewriter
 from pumice.ir.scalar import Apply, Fold, Reduce, Scalar, loads, walk
+from pumice.ir.vector_products import streams_weights, takes_its_norm
 from pumice.passes.fusion.legality import Fuser
 from pumice.plan.dtypes import DType
 from pumice.plan.target import Target
@@ -28,7 +30,9 @@ def fold_norms(graph: Graph, target: Target) -> Graph:
     norms = _norm_parts(graph, fuser)
     for node in rows:
         row, copied = _written_out(node.a, norms)
-        if node.precision is not DType.I8 and (folded := _folded(node, row)):
+        folded = _folded(node, row) if node.precision is not DType.I8 else None
+        # Packed weights gain more from their own kernel than from a norm that it cannot take.
+        if folded and (not is_packed(node.b) or (streams_weights(folded) and takes_its_norm(folded))):
             fuser.fuse(folded, node, copied=copied)
     return fuser.graph
 

@@ -10,8 +10,8 @@ def orient_products(graph: Graph) -> Graph:
 
 
 def _oriented(node: Node) -> Node:
-    # Pairs and scales belong to columns.
-    if not isinstance(node, MatMul) or node.paired or node.scale is not UNSCALED:
+    # Pairs and scales belong to columns, and a lone row has a kernel of its own.
+    if not isinstance(node, MatMul) or node.paired or node.scale is not UNSCALED or node.axes[1].extent == 1:
         return node
     batch, m, n = node.axes
     (offset,) = node.stores[0].index

@@ -9,6 +9,7 @@ from pumice.ir.index import Var, product
 from pumice.ir.index_ranges import interval, typical
 from pumice.ir.rewrite import Rewriter, substitute
 from pumice.ir.scalar import Reduce, Scalar
+from pumice.ir.vector_products import streams_weights, takes_its_norm
 from pumice.plan.dtypes import DType
 from pumice.plan.target import Target
 
@@ -18,11 +19,18 @@ _SOFTWARE_LONGEST = 1 << 22  # A whole team then stays within a software driver'
 
 
 def reduce_thin_products(graph: Graph, has_template: Callable[[Node], bool]) -> Graph:
-    """A product with one row or column reuses nothing, so it runs best as a reduction, where it also fuses freely."""
+    """A product with one row or column reuses nothing, so it runs best as a reduction, where it also fuses freely.
+
+    But large or packed weights have a kernel of their own, which takes them on the right.
+    """
 
     def rewritten(node: Node) -> Node:
         if not isinstance(node, MatMul) or (all(axis.extent != 1 for axis in node.axes[1:]) and has_template(node)):
             return node
+        batch, m, n = node.axes
+        row = node if m.extent == 1 else node.replace(axes=(batch, n, m), a=node.b, b=node.a)
+        if row.axes[1].extent == 1 != row.axes[2].extent and streams_weights(row) and takes_its_norm(row):
+            return row
         a, b = (ops.cast(x, DType.F32) for x in node.operands)
         rewrite = Rewriter({RESULT: Reduce("add", node.k, a * b * node.scale)})
         return Loops(axes=node.axes, stores=tuple(x.rewritten(rewrite) for x in node.stores), origins=node.origins)
