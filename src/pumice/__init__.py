@@ -108,9 +108,12 @@ def from_pretrained(source: str | os.PathLike[str], *, max_length: int | None = 
     from pumice.integrations import requiring
 
     with requiring("pumice.from_pretrained"):
-        from pumice.integrations.transformers import loading, model
+        from pumice.integrations.transformers import loading
     chosen = _options(**options)
-    return model.generative(loading.load(loading.find(source), chosen, max_length))
+    pretrained = loading.load(loading.find(source), chosen, max_length)
+    from pumice.integrations.transformers.model import generative
+
+    return generative(pretrained)
 
 
 def optimize(thing: _Thing, **options: Any) -> _Thing:

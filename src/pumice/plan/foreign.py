@@ -21,7 +21,7 @@ class FileKind(Enum):
     CHECKPOINT = f"a checkpoint from torch.save, with no graph in it. Load it in Python, and {_EXPORT}"
     TORCHSCRIPT = f"TorchScript, which Pumice does not read. Go back to its Python source, and {_EXPORT}"
     SAFETENSORS = f"plain safetensors, with tensors but no program. If they are weights, load them, and {_EXPORT}"
-    GGUF = f"a GGUF file, with weights but no graph. Load it with transformers, and {_EXPORT}"
+    GGUF = "a GGUF file. Give it to `pumice chat`, or to pumice.from_pretrained, whose result can be saved."
     ONNX = f"an ONNX model, which Pumice does not read. Go back to its PyTorch source, and {_EXPORT}"
     ARRAYS = "a file of NumPy arrays, not a model. On a command line the model comes first, and then its inputs."
     POINTER = "a Git LFS pointer: run `git lfs pull` to get the file itself."

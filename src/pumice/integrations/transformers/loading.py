@@ -15,9 +15,10 @@ import transformers
 
 from pumice import collecting, progress
 from pumice.errors import FileFormatError, InputError, LoweringError
+from pumice.integrations import requiring
 from pumice.integrations.transformers.fitting import require_room
 from pumice.integrations.transformers.pretrained import Pretrained
-from pumice.integrations.transformers.repositories import Repository
+from pumice.integrations.transformers.repositories import Repository, find_gguf
 from pumice.options import Options
 from pumice.vulkan import open_device
 from pumice.weights.references import Reference
@@ -47,8 +48,13 @@ def find(source: str | os.PathLike[str]) -> Files:
             f"from_pretrained takes a model's name, a folder or a GGUF file, not a {type(source).__name__}. "
             "Give a model that is in memory to pumice.optimize."
         )
+    name = os.path.expanduser(source)
     with quiet():
-        return Repository(os.fspath(source))
+        if not (found := find_gguf(name)):
+            return Repository(name)
+        with requiring("Reading a GGUF file"):
+            from pumice.integrations.gguf.files import GgufFiles
+        return GgufFiles(*found)
 
 
 def load(files: Files, options: Options, max_length: int | None = None) -> Pretrained:

@@ -1,8 +1,10 @@
 """A model as `save_pretrained` writes it, in a folder or on the Hugging Face Hub."""
 
+import functools
 import json
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,8 @@ from pumice.weights.files import read_pickled, read_safetensors
 from pumice.weights.references import Reference
 
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+_TOLD = (FileKind.POINTER, FileKind.EMPTY, FileKind.PUMICE, FileKind.PT2, FileKind.PTE)
+_NOT_GGUF = "not a GGUF file. Give one, or the folder that has a model's config.json and its weights."
 
 
 def fetched(source: str, name: str) -> Path | None:
@@ -38,6 +42,33 @@ def fetched(source: str, name: str) -> Path | None:
         status = getattr(getattr(error, "response", None), "status_code", None)
         reason = "the Hugging Face Hub has no such model that you may read" if status in (401, 403, 404) else str(error)
     raise FileFormatError(f"{source} is no file or folder here, and {reason}. Check the name.")
+
+
+def find_gguf(source: str) -> tuple[Path, Callable[[str], Path | None]] | None:
+    """The GGUF file that a source means, if any, and a way to find those beside it."""
+    path = Path(source)
+    if path.is_dir():
+        # Neither a vision tower nor the later parts of a split model are models.
+        files = [x for x in sorted(path.glob("*.gguf")) if not re.search(r"^mmproj|-(?!00001)\d{5}-of-", x.name)]
+        if len(files) != 1 or (path / "config.json").exists():
+            return None
+        path = files[0]
+    if path.exists():
+        if (kind := kind_of(path)) is not FileKind.GGUF:
+            raise FileFormatError(f"{path} is {kind.value if kind in _TOLD else _NOT_GGUF}")
+        return path, functools.partial(fetched, str(path.parent))
+    if path.suffix.lower() != ".gguf":
+        return None
+    if len(path.parts) < 3 or os.path.exists(path.parts[0]):
+        raise FileFormatError(f"{source} does not exist. Check the path. On the Hub, it is OWNER/MODEL/FILE.gguf.")
+    repository, folders = "/".join(path.parts[:2]), path.parts[2:-1]
+
+    def sibling(name: str) -> Path | None:
+        return fetched(repository, "/".join((*folders, name)))
+
+    if not (found := sibling(path.name)):
+        raise FileFormatError(f"{source} does not exist, and {repository} on the Hub has no such file. Check the name.")
+    return found, sibling
 
 
 def _json(path: Path) -> dict[str, Any]:
