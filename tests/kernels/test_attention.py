@@ -11,6 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 from pumice.kernels.attention import kernel as attention
 from pumice.kernels.attention.tiling import MatrixTiling, Problem, RegisterTiling, matrix_shape, ranked
 from pumice.kernels.codegen.teams import has_shuffles
+from pumice.plan.steps import steps
 from pumice.plan.target import Feature, Limits, Target
 from pumice.vulkan import open_device
 from tests.support import check, require
@@ -98,6 +99,38 @@ def test_keys_past_the_mask_are_never_read(queries, keys):
     want = program(q, k, v, mask)
     v[:, :, keys // 4 :] = math.nan  # Even with no weight, it would spoil a sum that it entered.
     assert torch.equal(program(q, k, v, mask), want)
+
+
+@pytest.mark.parametrize("precision", FORMS)
+@pytest.mark.parametrize(("queries", "keys"), [(7, 2048), (1, 32768)])
+def test_keys_before_a_window_are_never_read(queries, keys, precision):
+    q, k, v = operands(queries, keys, heads=4, key_heads=2)
+    behind = keys - 40 + torch.arange(queries)[:, None] - torch.arange(keys)
+    mask = (behind >= 0) & (behind < 300)
+    program = fused(grouped, q, k, v, mask, targets=many_cores(), precision=precision)
+    want = program(q, k, v, mask)
+    v[:, :, keys // 4 : keys // 2] = math.nan
+    assert torch.equal(program(q, k, v, mask), want)
+
+
+def grouped(*inputs):
+    return sdpa(*inputs, enable_gqa=True)
+
+
+@pytest.mark.parametrize("precision", FORMS)
+def test_the_keys_of_each_call_decide_whether_they_are_shared_out(precision):
+    def inputs(keys):
+        return (*operands(1, keys, 64, heads=6, key_heads=2), torch.arange(keys)[None] < keys - 5)
+
+    j = Dim("j", max=4000)
+    options = {"dynamic_shapes": (None, {2: j}, {2: j}, {1: j}), "precision": precision, "targets": many_cores()}
+    program = fused(grouped, *inputs(1024), more_inputs=[inputs(512), inputs(513), inputs(2500)], **options)
+
+    def groups(keys):
+        running = steps(program.plan.segments[0].dispatches, {program.plan.methods[0].symbols[0].name: keys})
+        return [x.groups[0] for x in running if program.plan.kernels[x.dispatch.kernel].name.startswith("attention")]
+
+    assert groups(512) == [12] and groups(513)[0] % (4 * 16) == 0 and len(groups(513)) == 1
 
 
 def many_cores():

@@ -31,7 +31,7 @@ SCORE = Placeholder("score", DType.F32)
 PEAK, WEIGHTS = Placeholder("peak", DType.F32), Placeholder("weights", DType.F32)
 """In an attention's stores: a finite bound on the row's scores, and the sum of exp(score - PEAK) along it."""
 
-ALL_KEYS = ops.const(INT32_MAX, DType.I32)
+NO_KEYS, ALL_KEYS = ops.const(0, DType.I32), ops.const(INT32_MAX, DType.I32)
 UNSCALED = ops.const(1, DType.F32)
 
 
@@ -134,6 +134,7 @@ class Node:
     images: tuple[tuple[Tensor, int], ...] = dataclasses.field(default=(), kw_only=True)  # With their texels' bytes.
     exact: bool = False  # Stays float32 in an fp16 program.
     reports: bool = False  # It reads the status beside kernels that report overflows there, so it binds it as they do.
+    when: Index = 1  # It runs for the sizes that make this one. For those that make it zero, others do its work.
 
     OPERANDS: ClassVar[tuple[str, ...]] = ()  # The fields that a template multiplies.
     EXPRESSIONS: ClassVar[tuple[str, ...]] = ()  # The other fields that are scalars.
@@ -262,9 +263,10 @@ class Attention(Node):
     safe: bool = False  # A row that is all -inf gives zeros, not NaN.
     precision: DType = DType.F32
     visible: Scalar = ALL_KEYS  # Of batch and i: the keys from this one on have no weight, and may be skipped.
+    hidden: Scalar = NO_KEYS  # And so may those before this one.
 
     OPERANDS = ("query", "key", "value")
-    EXPRESSIONS = ("score", "visible")
+    EXPRESSIONS = ("score", "visible", "hidden")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -87,7 +87,8 @@ def _in_scope(node: Node) -> tuple[dict[str, tuple[object, ...]], tuple[Placehol
             return {"a": (batch, m, k), "b": (batch, k, n), "scale": (batch, k, n)}, results
         case Attention(axes=(batch, i, e), j=j, d=d):
             operands = {"query": (batch, i, d), "key": (batch, j, d), "value": (batch, j, e)}
-            return {**operands, "score": (batch, i, j, SCORE), "visible": (batch, i)}, (RESULT, PEAK, WEIGHTS)
+            bounds = dict.fromkeys(("visible", "hidden"), (batch, i))
+            return {**operands, "score": (batch, i, j, SCORE), **bounds}, (RESULT, PEAK, WEIGHTS)
         case Recurrence(axes=(sequence, _, unit)):
             first, step = (sequence, unit), (*node.axes, *FED_BACK, *STATE)
             fields = {"first_hidden": first, "first_memory": first, "hidden": step, "memory": step}
@@ -117,7 +118,7 @@ def _dtypes(node: Node) -> Iterator[str]:
 def _typed(node: Node) -> Iterator[tuple[str, Scalar, DType]]:
     integers = isinstance(node, MatMul) and node.precision is DType.I8
     yield from (("an operand", x, DType.I8 if integers else DType.F32) for x in node.operands)
-    known = {"scale": DType.F32, "score": DType.F32, "visible": DType.I32, "failed": DType.BOOL}
+    known = {"scale": DType.F32, "score": DType.F32, "visible": DType.I32, "hidden": DType.I32, "failed": DType.BOOL}
     yield from ((f"its {field}", getattr(node, field), known[field]) for field in node.EXPRESSIONS if field in known)
     for store in node.stores:
         yield "a guard", store.guard, DType.BOOL
@@ -172,7 +173,7 @@ def _written_in_full(graph: Graph, _: Limits) -> Faults:
     for node in graph.nodes:
         for store in node.stores:
             if store.guard is ops.TRUE and not store.base:
-                positions[store.tensor] += hint(node.size)
+                positions[store.tensor] += hint(node.size * node.when)
             else:
                 uncounted.add(store.tensor)
     for tensor, count in positions.items():

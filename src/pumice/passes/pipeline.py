@@ -28,7 +28,7 @@ from pumice.passes.graph.partition import partition
 from pumice.passes.graph.precision import choose_half_products, store_halves, store_state_as_half
 from pumice.passes.graph.prune import prune
 from pumice.passes.graph.repeats import share_definitions
-from pumice.passes.graph.split_keys import split_long_keys
+from pumice.passes.graph.split_keys import share_out_keys
 from pumice.passes.graph.sums import reduce_thin_products, split_long_reductions
 from pumice.plan.target import Target
 
@@ -40,7 +40,6 @@ def method_passes(target: Target, options: Options, has_template: Callable[[Node
         yield share_definitions
         yield partial(recognise_attention, has_template=OncePerForm(has_template))
         yield partial(bound_keys, target=target)
-        yield partial(split_long_keys, target=target)
     yield prune
     yield expand_softmax
     if options.half:
@@ -53,7 +52,7 @@ def method_passes(target: Target, options: Options, has_template: Callable[[Node
     yield prune
 
 
-def segment_passes(target: Target, options: Options) -> Iterator[Pass | Stage]:
+def segment_passes(target: Target, options: Options, has_template: Callable[[Node], bool]) -> Iterator[Pass | Stage]:
     yield partial(stage_inputs, target=target)
     if options.fuse:
         yield partial(inline_producers, target=target)
@@ -75,6 +74,7 @@ def segment_passes(target: Target, options: Options) -> Iterator[Pass | Stage]:
         yield partial(write_out_gathered_operands, target=target)
         yield partial(split_deep_products, target=target)
         yield partial(merge_side_by_side, target=target)
+        yield partial(share_out_keys, target=target, has_template=has_template)
     yield orient_products
 
 
@@ -100,7 +100,10 @@ def optimise(
         return graph
 
     stages = partition(run(graph, method_passes(target, options, has_template), "lowering"), signature.inputs)
-    return [run(x, segment_passes(target, options), "partition") if isinstance(x, Graph) else x for x in stages]
+    return [
+        run(x, segment_passes(target, options, has_template), "partition") if isinstance(x, Graph) else x
+        for x in stages
+    ]
 
 
 def optimise_together(segments: list[Graph], options: Options, target: Target) -> list[Graph]:

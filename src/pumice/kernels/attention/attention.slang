@@ -259,18 +259,20 @@ void main(uint3 id: SV_GroupID, uint3 local: SV_GroupThreadID)
             rows.queries[r][v] = load<Queries>(place.batch, place.first_row + (row ^ r), v * LANES + lane);
 
     // The first step does not wait to learn where the keys end, unless this is one of many parts of a cache.
-    let end = end_of_keys(place, thread);
-    for (int start = 0; (start == 0 && !OFTEN_IDLE) || start < end; start += STEP)
+    let reach = reach_of(place, thread);
+    let end = reach.end;
+    for (int start = 0; (start == 0 && !OFTEN_IDLE) || start < end; start = reach.after(start))
     {
         if (STAGED)
         {
             keys.publish(place.batch, start, thread, 0, KEY_VECTORS);
             values.publish(place.batch, start, thread, VALUES_AT, VALUE_VECTORS);
             GroupMemoryBarrierWithGroupSync();
-            if (start + STEP < end)
+            let next = reach.after(start);
+            if (next < end)
             {
-                keys.fetch(place.batch, start + STEP, thread);
-                values.fetch(place.batch, start + STEP, thread);
+                keys.fetch(place.batch, next, thread);
+                values.fetch(place.batch, next, thread);
             }
         }
         for (int offset = 0; offset < STEP; offset += SPLITS * CHUNK)

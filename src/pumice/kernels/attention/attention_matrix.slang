@@ -243,7 +243,7 @@ void main(uint3 id: SV_GroupID, uint3 local: SV_GroupThreadID)
         [unroll]
         for (int t = 0; t < KEY_TILES; t++)
             biases[b][t] = layout.biases(batch, place.first_row + row + b * M, offset + t * N);
-    let end = end_of_keys(place, thread);
+    let reach = reach_of(place, thread);
 
     first_queries.publish(batch, place.first_row, thread, QUERIES_AT, KEY_STRIDE);
     GroupMemoryBarrierWithGroupSync();
@@ -264,7 +264,7 @@ void main(uint3 id: SV_GroupID, uint3 local: SV_GroupThreadID)
         sums[b] = Tile(0.0);
     }
 
-    for (int start = 0; start < end; start += STEP)
+    for (int start = 0; start < reach.end; start = reach.after(start))
     {
         GroupMemoryBarrierWithGroupSync();
         if (LEAN)
@@ -275,11 +275,12 @@ void main(uint3 id: SV_GroupID, uint3 local: SV_GroupThreadID)
         next_keys.publish(batch, start, thread, 0, KEY_STRIDE);
         next_values.publish(batch, start, thread, VALUES_AT, VALUE_STRIDE);
         GroupMemoryBarrierWithGroupSync();
-        let more = !LEAN && start + STEP < end;
+        let next = reach.after(start);
+        let more = !LEAN && next < reach.end;
         if (more)
         {
-            next_keys.fetch(batch, start + STEP, thread);
-            next_values.fetch(batch, start + STEP, thread);
+            next_keys.fetch(batch, next, thread);
+            next_values.fetch(batch, next, thread);
         }
 
         Tile scores[BANDS][KEY_TILES];
@@ -313,7 +314,7 @@ void main(uint3 id: SV_GroupID, uint3 local: SV_GroupThreadID)
             if (BIASED && more)
                 [unroll]
                 for (int t = 0; t < KEY_TILES; t++)
-                    biases[b][t] = layout.biases(batch, i, j + STEP + t * N);
+                    biases[b][t] = layout.biases(batch, i, next + offset + t * N);
             if (RAGGED && start + STEP > KEYS)
                 [unroll]
                 for (int t = 0; t < KEY_TILES; t++)

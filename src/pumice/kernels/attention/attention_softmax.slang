@@ -83,20 +83,38 @@ Place place_of(int group)
     return { int(uint(group) / blocks), int(blocks - 1 - uint(group) % blocks) * ROWS };
 }
 
-groupshared int furthest_key;
+// The keys that any of a workgroup's rows can see.
+struct Reach
+{
+    int begin, end;
 
-// Where the keys end that any of this workgroup's rows can see.
-int end_of_keys(Place place, int thread)
+    // The first step is asked for before this is known, so it is only the second that skips what is hidden.
+    int after(int start) { return BOUNDED ? max(start + STEP, int(uint(begin) / STEP * STEP)) : start + STEP; }
+};
+
+groupshared int nearest_key, furthest_key;
+
+Reach reach_of(Place place, int thread)
 {
     if (!BOUNDED || ROWS == 1)
-        return visible_keys(place.batch, place.first_row);
+    {
+        let only = visible_keys(place.batch, place.first_row);
+        return { only.x, only.y };
+    }
     if (thread == 0)
+    {
+        nearest_key = KEYS;
         furthest_key = 0;
+    }
     GroupMemoryBarrierWithGroupSync();
     for (int row = thread; row < ROWS; row += INVOCATIONS)
-        InterlockedMax(furthest_key, visible_keys(place.batch, place.first_row + row));
+    {
+        let own = visible_keys(place.batch, place.first_row + row);
+        InterlockedMin(nearest_key, own.x);
+        InterlockedMax(furthest_key, own.y);
+    }
     GroupMemoryBarrierWithGroupSync();
-    return furthest_key;
+    return { nearest_key, furthest_key };
 }
 
 // Where a part's row starts in `tile`, which holds PASS_VECTORS vectors of it at a time, then its peak and sum.

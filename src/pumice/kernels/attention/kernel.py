@@ -133,10 +133,12 @@ def _define_score(kernel: KernelBuilder, node: Attention, row: Var, key: Var) ->
         "load_bias", (batch, row, key), [substitute(ops.scalar(0.0 if bias is None else bias, DType.F32), place)]
     )
     kernel.function("score", (batch, row, key, SCORE, fetched), [substitute(score, place)])
-    visible = ops.scalar(node.j.extent, DType.I32)
+    first, end = node.hidden, ops.scalar(node.j.extent, DType.I32)
     if node.visible is not ALL_KEYS:
-        visible = ops.where(ops.less(row, i.extent), ops.minimum(substitute(node.visible, place), visible), 0)
-    kernel.function("visible_keys", (batch, row), [visible])
+        exists = ops.less(row, i.extent)
+        first = ops.where(exists, substitute(node.hidden, place), ALL_KEYS)
+        end = ops.where(exists, ops.minimum(substitute(node.visible, place), end), 0)
+    kernel.function("visible_keys", (batch, row), [first, end])
 
 
 def _define_store(kernel: KernelBuilder, node: Attention, row: Var, vector: Var) -> None:

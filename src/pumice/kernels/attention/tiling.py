@@ -15,7 +15,7 @@ from pumice.plan.dtypes import DType
 from pumice.plan.target import Core, Feature, MatrixShape, Target
 
 _VECTOR_BYTES = 16
-_SPARE_BYTES = 16  # For the word in which a workgroup agrees where its keys end.
+_SPARE_BYTES = 16  # For the words in which a workgroup agrees where its keys begin and end.
 _TYPICAL_FILL = 256
 _USABLE_SHARED_BYTES = 216 << 10  # Of an H100's core.
 _MOST_HELD = 256  # Floats of queries and results in one thread. More would only spill, and take long to compile.

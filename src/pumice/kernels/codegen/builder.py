@@ -164,7 +164,7 @@ class KernelBuilder(KernelScope):
             "\n".join(filter(None, parts)) + "\n",
             self.storage.bindings,
             tuple(self._constants),
-            grid,
+            (grid[0] * self._when, *grid[1:]),
             invocations,
             self.target.subgroup_size if subgroups else None,
             flops,

@@ -17,6 +17,7 @@ class KernelScope:
         self.storage = Storage(node, target, self.push)
         self.narrowing = Narrowing(node, target, self.storage, self.push)
         self.precision: DType = getattr(node, "precision", DType.F32)
+        self._when = node.when
         self._constants: list[Index | Tensor] = []
         self._definitions: list[str] = []
         self._rounds: Index = 0

@@ -169,7 +169,8 @@ def _worth_inlining(definition: _Definition, uses: list[_Use], target: Target) -
     if not definition.variable_loads and not looping and node.reads:  # A packed weight, which is meant to stay packed.
         return True
     size, spare = at_typical_sizes(tensor.numel), target.core.dispatch_work * target.cores
-    if all(use.in_lone_query for use in uses) and not looping and len(uses) <= _MOST_USES:
+    in_template = definition.epilogue and not definition.reduction  # It can go in the product's own kernel.
+    if all(use.in_lone_query for use in uses) and not (looping or in_template) and len(uses) <= _MOST_USES:
         return True  # A step's rotary embedding, which would otherwise need a dispatch, or its products thrice over.
     if any(use.operand for use in uses):
         plain = definition.variable_loads <= 1 and definition.steps <= 3 * _TRIVIAL

@@ -1,7 +1,7 @@
-"""Works out, on the device, where each query's mask ends, so that attention never reads the keys beyond.
+"""Works out, on the device, where each query's mask begins and ends, so that attention skips the keys outside.
 
-That is what makes a cache cost what it holds and not what it could hold, and what skips padding and the far side
-of a causal mask. One small reduction serves every layer that has the same mask.
+That is what makes a cache cost what it holds and not what it could hold, and what skips padding, the far side
+of a causal mask and what lies before a sliding window. One small reduction serves every layer that has the same mask.
 """
 
 from pumice.ir import ops
@@ -32,10 +32,11 @@ def bound_keys(graph: Graph, target: Target) -> Graph:
         mask = substitute(mask, {batch: b * heads, i: row, node.j: key})
         at = {axis: index for axis, index in ((b, batch // heads), (row, i)) if axis in mask.free}
         if (mask, key) not in known:
-            tensor = known[mask, key] = Tensor(f"visible{len(known)}", tuple(x.extent for x in at), DType.I32)
-            store = Store(tensor, tuple(at), _end_of(mask, key))
-            nodes.append(Loops(axes=tuple(at), stores=(store,), origins=node.origins, pinned=True))
-        return node.replace(visible=known[mask, key][tuple(at.values())])
+            axes = (*at, Var(2))
+            tensor = known[mask, key] = Tensor(f"visible{len(known)}", tuple(x.extent for x in axes), DType.I32)
+            store = Store(tensor, axes, ops.where(ops.less(axes[-1], 1), *_ends_of(mask, key)))
+            nodes.append(Loops(axes=axes, stores=(store,), origins=node.origins, pinned=True))
+        return node.replace(hidden=known[mask, key][*at.values(), 0], visible=known[mask, key][*at.values(), 1])
 
     for node in graph.nodes:
         if isinstance(node, Attention) and interval(node.j.extent)[1] > _FEWEST_KEYS and _has_room(node, target):
@@ -103,11 +104,12 @@ def _heads_alike(mask: Scalar, batch: Var) -> Index:
     return heads
 
 
-def _end_of(mask: Scalar, key: Var) -> Scalar:
-    """One past the last key that has weight. Where all are masked alike they all have, as in PyTorch."""
+def _ends_of(mask: Scalar, key: Var) -> tuple[Scalar, Scalar]:
+    """The first key that has weight, and one past the last. Where all are masked alike they all have, as in PyTorch."""
     highest = ops.reduce("max", (key.extent,), lambda at: substitute(mask, {key: at[0]}))
 
-    def end(at: tuple[Index, ...]) -> Scalar:
-        return ops.where(substitute(mask, {key: at[0]}) < highest - _GAP, 0, ops.scalar(at[0] + 1, DType.I32))
+    def unless_hidden(at: Index, number: Index, otherwise: Index) -> Scalar:
+        return ops.where(substitute(mask, {key: at}) < highest - _GAP, otherwise, ops.scalar(number, DType.I32))
 
-    return ops.reduce("max", (key.extent,), end)
+    first = ops.reduce("min", (key.extent,), lambda at: unless_hidden(at[0], at[0], key.extent))
+    return first, ops.reduce("max", (key.extent,), lambda at: unless_hidden(at[0], at[0] + 1, 0))

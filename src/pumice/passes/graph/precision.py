@@ -20,7 +20,7 @@ from pumice.ir.contents import (
     is_within,
     keeps_units,
 )
-from pumice.ir.graph import PEAK, STATUS, WEIGHTS, Attention, Graph, MatMul, Node, Role, Store, Tensor
+from pumice.ir.graph import STATUS, Attention, Graph, MatMul, Node, Role, Store, Tensor
 from pumice.ir.index import Expr
 from pumice.ir.index_ranges import typical
 from pumice.ir.magnitudes import HUGE, PACKED_LEVEL, WIDE, Magnitudes
@@ -202,7 +202,7 @@ def _only_feeds(reader: Node, halves: set[Tensor]) -> bool:
 
 def _is_tame(value: Scalar, half: DType) -> bool:
     """Whether it is a template's result with no more than a bias and an activation: no mask, tiny factor or power."""
-    if _has_large_literal(value) or value in (PEAK, WEIGHTS) or any(map(_may_be_mask, loads(value))):
+    if _has_large_literal(value) or any(map(_may_be_mask, loads(value))):
         return False
     if half is DType.BF16:
         return True

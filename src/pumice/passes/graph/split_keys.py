@@ -1,79 +1,109 @@
-"""Shares the keys of a lone query among workgroups, since a few heads alone would leave most of a device idle.
+"""Reshapes the attention of a lone query, as in a step of decoding, so that it fills the device and reads a cache once.
 
-Each part gives the mean of its values, with its highest score and the sum of its weights, and a plain loop joins them.
-Parts take blocks of keys in turn, so that they have equal work however much of a cache is filled.
+Heads that share their keys become the rows of one attention. Long keys are shared among workgroups: each part gives the
+mean of its values, with its highest score and the sum of its weights, and a plain loop joins them. Parts take blocks of
+keys in turn, so that they have equal work however much of a cache is filled. Where the count of keys is dynamic, the
+sizes of each call decide whether that is worth another dispatch.
 """
 
 import functools
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from pumice.ir import ops
-from pumice.ir.algebra import ceil_div
+from pumice.ir.algebra import ceil_div, known_multiple
 from pumice.ir.graph import ALL_KEYS, PEAK, RESULT, WEIGHTS, Attention, Graph, Loops, Node, Store, Tensor
-from pumice.ir.index import Var
-from pumice.ir.index_ranges import typical
+from pumice.ir.index import Index, Var
+from pumice.ir.index_ranges import clamp, hint, interval
 from pumice.ir.rewrite import Rewriter
 from pumice.ir.scalar import Scalar
+from pumice.ir.shared_bindings import fits_bindings
 from pumice.plan.dtypes import DType
 from pumice.plan.target import Target
 
-_BLOCK = 128
-_FEWEST_KEYS = 1024  # One workgroup gets through about 600 in the time that the joining dispatch takes.
-_USUAL_FILL = 8  # Where a mask ends the keys, one in this many is planned for, since a cache starts empty.
+_BLOCK = 64
+_JOINING = 1 << 16  # Elements of keys and values that one workgroup gets through in the time of the joining dispatch.
+_SHORTEST = 128  # A key and value of fewer elements take as long.
+_USUAL_FILL = 8  # Where a mask ends a fixed count of keys, one in this many is planned for: a cache starts empty.
 _MOST_PARTS = 16
+_MOST_SHARERS = 32
 
 
-def split_long_keys(graph: Graph, target: Target) -> Graph:
-    def split(node: Node) -> Iterator[Node]:
-        parts = _parts(node, target) if isinstance(node, Attention) else 1
-        yield from _split(node, parts) if isinstance(node, Attention) and parts > 1 else (node,)
+def share_out_keys(graph: Graph, target: Target, has_template: Callable[[Node], bool]) -> Graph:
+    def reshaped(node: Node) -> Iterator[Node]:
+        if not isinstance(node, Attention) or node.axes[1].extent != 1:
+            yield node
+            return
+        grouped = _grouped(node)
+        grouped = grouped if grouped is not node and has_template(grouped) else node
+        heads = grouped.axes[0].extent
+        # A few heads are done sooner with a workgroup each, and then find each other's keys in the device's cache.
+        whole = node if isinstance(heads, int) and 4 * heads < target.cores else grouped
+        parts, long = min(target.cores // max(hint(heads), 1), _MOST_PARTS), _is_long(node)
+        split = _split(grouped, parts) if parts > 2 and long != 0 and not node.overwrites else ()
+        if not split or not all(fits_bindings(x, target) for x in split):
+            yield whole
+            return
+        yield from [whole.replace(when=1 - long)] if long != 1 else []
+        yield from (x.replace(when=long) for x in split)
 
-    return graph.with_nodes(x for node in graph.nodes for x in split(node))
+    return graph.with_nodes(x for node in graph.nodes for x in reshaped(node))
 
 
-def _parts(node: Attention, target: Target) -> int:
-    heads, queries, _ = (axis.extent for axis in node.axes)
-    keys = typical(node.j.extent) // (1 if node.visible is ALL_KEYS else _USUAL_FILL)
-    parts = min(target.cores // max(typical(heads), 1), -(-typical(node.j.extent) // _BLOCK), _MOST_PARTS)
-    return parts if queries == 1 and keys >= _FEWEST_KEYS and parts > 2 else 1
+def _is_long(node: Attention) -> Index:
+    """One for the sizes at which parts pay, and zero for the others."""
+    keys, length = node.j.extent, interval(node.d.extent + node.axes[2].extent)[1]
+    most = max(_JOINING // max(length, _SHORTEST), 2 * _BLOCK)
+    if isinstance(keys, int):
+        return int(keys // (1 if node.visible is ALL_KEYS else _USUAL_FILL) >= 2 * most)
+    return clamp(keys - most, 0, 1)
+
+
+def _grouped(node: Attention) -> Attention:
+    head, query, column = node.axes
+    for count in range(_MOST_SHARERS, 1, -1):
+        if known_multiple(head.extent, count):
+            group, member = Var(head.extent // count, "b"), Var(count, "m")
+            rewrite = Rewriter({head: group * count + member, query: 0})
+            if member not in rewrite(node.key).free | rewrite(node.value).free:
+                return node.rewritten(rewrite).replace(axes=(group, member, column))
+    return node
 
 
 def _split(node: Attention, parts: int) -> tuple[Attention, Loops]:
     head, query, column = node.axes
-    both, own = Var(head.extent * parts, "b"), Var(ceil_div(node.j.extent, parts * _BLOCK) * _BLOCK, "j")
+    stride = parts * _BLOCK
+    both, own = Var(head.extent * parts, "b"), Var(ceil_div(node.j.extent, stride) * _BLOCK, "j")
     first = both % parts * _BLOCK
-    key = own // _BLOCK * parts * _BLOCK + first + own % _BLOCK
+    key = own // _BLOCK * stride + first + own % _BLOCK
     exists = ops.less(key, node.j.extent)
     moved = node.rewritten(Rewriter({head: both // parts, node.j: key}))
-    visible = moved.visible
-    if visible is not ALL_KEYS:
-        visible = (visible + (parts * _BLOCK - 1 - first)) / (parts * _BLOCK) * _BLOCK
+    if node.visible is not ALL_KEYS:
+        ends = (moved.visible + (stride - 1 - first)) / stride * _BLOCK
+        moved = moved.replace(hidden=(moved.hidden + (stride - _BLOCK - first)) / stride * _BLOCK, visible=ends)
 
-    name = node.writes[0].name
-    means = Tensor(f"{name}_means", (both.extent, column.extent), DType.F32)
-    peaks, sums = (Tensor(f"{name}_{kind}", (both.extent,), DType.F32) for kind in ("peaks", "sums"))
-    once = ops.less(column, 1)
+    name, rows = node.writes[0].name, both.extent * query.extent
+    means = Tensor(f"{name}_means", (rows * column.extent,), DType.F32)
+    peaks, sums = (Tensor(f"{name}_{kind}", (rows,), DType.F32) for kind in ("peaks", "sums"))
+    row, once = both * query.extent + query, ops.less(column, 1)
     partial = moved.replace(
         axes=(both, query, column),
         j=own,
         value=ops.where(exists, moved.value, 0.0),
         score=ops.where(exists, moved.score, -float("inf")),
         safe=True,
-        visible=visible,
         stores=(
-            Store(means, (both, column), RESULT),
-            Store(peaks, (both,), PEAK, once),
-            Store(sums, (both,), WEIGHTS, once),
+            Store(means, (row * column.extent + column,), RESULT),
+            Store(peaks, (row,), PEAK, once),
+            Store(sums, (row,), WEIGHTS, once),
         ),
     )
 
-    places = [head * parts + part for part in range(parts)]
+    places = [(head * parts + part) * query.extent + query for part in range(parts)]
     highest = functools.reduce(ops.maximum, list[Scalar](peaks[at,] for at in places))
     weights = [sums[at,] * ops.apply("fast_exp", peaks[at,] - highest) for at in places]
     total = functools.reduce(operator.add, weights)
     scale = ops.where(ops.eq(total, 0.0), 0.0, 1 / total) if node.safe else 1 / total
-    mean = functools.reduce(operator.add, (x * means[at, column] for x, at in zip(weights, places, strict=True)))
-    stores = tuple(store.rewritten(Rewriter({RESULT: mean * scale})) for store in node.stores)
-    # Joined inside the next product, the parts would take longer than this dispatch does.
-    return partial, Loops(axes=node.axes, stores=stores, origins=node.origins, pinned=True)
+    terms = (x * means[at * column.extent + column,] for x, at in zip(weights, places, strict=True))
+    joined = Rewriter({RESULT: functools.reduce(operator.add, terms) * scale})
+    return partial, Loops(axes=node.axes, stores=tuple(x.rewritten(joined) for x in node.stores), origins=node.origins)
