@@ -10,6 +10,7 @@
 // The generator supplies, for X in a, b:
 //   fetch_X(batch, row, step, span)               starts the loads of X_SPAN neighbouring vectors along the depth
 //   decode_X(fetched, batch, row, step, span, n)  waits for them, and gives the n-th: 4 floats, 8 halves or 16 bytes
+//   is_wanted(batch)                              whether any of that matrix is stored
 // for bytes that are SCALED:
 //   scales(batch, quad, step, vector)             the factors of that vector's products with four columns
 // and for a run of WIDTH neighbouring results of a row:
@@ -189,6 +190,7 @@ void main(uint3 id: SV_GroupID, uint3 local: SV_GroupThreadID)
     int thread = int(local.x);
     if (group >= GROUPS) return;
     let tile = Tile(group);
+    if (!is_wanted(tile.batch)) return;
 
     Stage stages[STAGES];
     [ForceUnroll] for (int s = 0; s < STAGES; s++)

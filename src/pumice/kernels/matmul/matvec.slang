@@ -291,6 +291,7 @@ void main(uint3 id: SV_GroupID, uint3 local: SV_GroupThreadID)
     int thread = int(local.x);
     if (group >= GROUPS) return;
     let tile = Tile(group);
+    if (!is_wanted(tile.batch)) return;
     let pair = Pair(tile, thread);
     var worker = Worker(thread);
 

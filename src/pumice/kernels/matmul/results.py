@@ -12,7 +12,10 @@ from pumice.plan.dtypes import DType
 
 
 def define_results(kernel: KernelBuilder, node: MatMul, width: int, more: Sequence[Placeholder]) -> None:
-    """For runs of `width` neighbouring columns. `store_results` takes their sums, and then `more`."""
+    """For runs of `width` neighbouring columns. `store_results` takes their sums, and then `more`.
+
+    `is_wanted(batch)` is false for a matrix of which nothing is stored.
+    """
     batch, m, n = node.axes
     run, results = Var(ceil_div(n.extent, width), "run"), [Placeholder("result", DType.F32) for _ in range(width)]
     stores = [
@@ -22,6 +25,9 @@ def define_results(kernel: KernelBuilder, node: MatMul, width: int, more: Sequen
             node.stores, [{n: run * width + i, RESULT: results[i], NEXT_RESULT: results[i | 1]}]
         )
     ]
+    guards = {store.guard for store in node.stores}
+    whole = guards.pop() if len(guards) == 1 else ops.TRUE
+    kernel.function("is_wanted", (batch,), [whole if whole.free == {batch} else ops.TRUE])
     read = loads(*(x for store in stores for x in store.expressions))
     columns = kernel.fetch_function("columns", (batch, run), [x for x in read if m not in x.free])
     elements = kernel.fetch_function("elements", (batch, m, run), [x for x in read if m in x.free])

@@ -143,13 +143,15 @@ def contract(
     exact: bool = False,
     integers: bool = False,
     scale: Callable[[Position, Position], Scalar] | None = None,
+    wanted: Callable[[Position], Scalar] | None = None,
 ) -> Value:
     """A matrix product whose four axes are each a shape: the sum over depth of left(b, row, d) * right(b, column, d).
 
     The result has the shape (*batch, *rows, *columns) and its operands' widened dtype. It is fastest when the last
     axis of `depth` is contiguous in both operands. `exact` keeps it float32 at any precision. With `integers`,
     the operands are int8 and the result is float32. `scale` gives a factor for each column, without which no sum is
-    ever stored. For integers it may also change with each 16 of the depth.
+    ever stored. For integers it may also change with each 16 of the depth. A matrix of the batch that is not `wanted`
+    is unspecified, and need not be worked out.
     """
     parts = (batch, rows, columns, depth)
     b, m, n, k = (Var(product(part), name) for part, name in zip(parts, "bmnk", strict=True))
@@ -174,7 +176,7 @@ def contract(
     tensor = builder.temporary((b.extent, m.extent, n.extent), DType.F32)
     factor = ops.scalar(factor, DType.F32)
     inside, outside = (factor, UNSCALED) if k in factor.free else (UNSCALED, factor)
-    stores = (Store(tensor, (b, m, n), RESULT * outside),)
+    stores = (Store(tensor, (b, m, n), RESULT * outside, wanted(at_b) if wanted else ops.TRUE),)
     builder.add(
         MatMul, axes=(b, m, n), k=k, a=first, b=second, scale=inside, stores=stores, precision=precision, exact=exact
     )

@@ -14,8 +14,7 @@ from pumice.lowering.ops.grouped_reductions import check_edges, from_zero, lengt
 from pumice.lowering.ops.searching import bisect, running_count
 from pumice.plan.dtypes import DType
 
-_TILE_BITS = 5
-_TILE = 1 << _TILE_BITS
+_ROWS_WORTH_A_TALL_TILE = 96  # For each expert. A tile has 64 rows from here on, and else 32.
 _ROWS_WORTH_A_TILE = 4  # For each expert. With fewer, a tile is mostly padding, and each row reads its weight itself.
 
 
@@ -43,25 +42,28 @@ def grouped_product(x: Value, weights: Value, ends: Value | None, bias: Value | 
         def right(tile: Position, j: Position, k: Position) -> Scalar:
             return weights[ops.to_index(owner[tile], experts), k[0], j[0]]
 
-        return contract((tiles,), (height,), (columns,), (depth,), left, right)
+        used = None if height == 1 else lambda tile: owner[tile] < experts
+        return contract((tiles,), (height,), (columns,), (depth,), left, right, wanted=used)
 
     if hint(rows) < _ROWS_WORTH_A_TILE * hint(experts):
         y = times(rows, 1, lambda row: ops.scalar(row[0], DType.I32), owners).reshape((rows, columns))
     else:
         # Each group is padded to whole tiles, so that a tile has one weight.
-        tile_ends = running_count(mapped(lambda n: (n + (_TILE - 1)) >> _TILE_BITS, lengths_between(edges, 0)))
-        tiles = rows // _TILE + experts
+        bits = 5 if hint(rows) < _ROWS_WORTH_A_TALL_TILE * hint(experts) else 6
+        height = 1 << bits
+        tile_ends = running_count(mapped(lambda n: (n + (height - 1)) >> bits, lengths_between(edges, 0)))
+        tiles = rows // height + experts
         tile_owners = _groups(tile_ends, tiles)
 
         def padding_before(group: Scalar) -> Scalar:
             at = (ops.to_index(group, experts),)
-            return from_zero(tile_ends, 0)[at] * _TILE - edges[at]
+            return from_zero(tile_ends, 0)[at] * height - edges[at]
 
         starts = settle(
-            Value((tiles,), DType.I32, lambda at: at[0] * _TILE - padding_before(tile_owners[at])), pinned=True
+            Value((tiles,), DType.I32, lambda at: at[0] * height - padding_before(tile_owners[at])), pinned=True
         )
-        padded = times(tiles, _TILE, starts.__getitem__, tile_owners).reshape((tiles * _TILE, columns))
+        padded = times(tiles, height, starts.__getitem__, tile_owners).reshape((tiles * height, columns))
         y = padded.reindex(
-            (rows, columns), lambda at: (ops.to_index(padding_before(owners[at[:1]]) + at[0], tiles * _TILE), at[1])
+            (rows, columns), lambda at: (ops.to_index(padding_before(owners[at[:1]]) + at[0], tiles * height), at[1])
         )
     return Value(y.shape, y.dtype, lambda at: ops.where(owners[at[:1]] < experts, y[at], 0))
