@@ -1,5 +1,6 @@
 """What is compiled: the self-test, the zoo, and shapes that strain a thread's registers."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -10,6 +11,9 @@ from torch import nn, randn
 from torch.export import Dim
 
 from pumice.diagnostics.cases import CASES, Case
+from pumice.frontend.constants.deferred import Deferred
+from pumice.weights.formats import FORMATS, decoded
+from pumice.weights.recipes import filled
 
 
 def _in_both_precisions(makers: dict[str, Callable[[], tuple[Any, ...]]], **options: Any) -> Iterator[tuple[str, Case]]:
@@ -64,6 +68,15 @@ def _block(rows: int) -> tuple[Any, ...]:
     return _Block(1024, 2816), randn(rows, 1024)
 
 
+def _in_blocks(name: str, rows: int) -> tuple[Any, ...]:
+    block, x = _Block(1024, 2816), randn(rows, 1024)
+    for layer in (block.gate, block.up, block.down):
+        shape = layer.out_features, layer.in_features // FORMATS[name].weights * FORMATS[name].bytes
+        weight = decoded(filled(shape, 0, torch.uint8), name, torch.float32)
+        layer.weight = nn.Parameter(Deferred(weight, {}), requires_grad=False)
+    return block, x
+
+
 def _long_epilogue(x: torch.Tensor, w: torch.Tensor, a: torch.Tensor, b: torch.Tensor, c: torch.Tensor) -> Any:
     y = F.gelu(x @ w.T + a[0]) * b.sigmoid() + c
     return y, (y * a).tanh()
@@ -92,6 +105,7 @@ _ATTENTIONS = (
     (9, 1, 512, 64, "masked"),
     (6, 1, 1500, 80),
 )
+_SHARED_KEYS = partial(F.scaled_dot_product_attention, enable_gqa=True)
 _SHAPES: dict[str, Callable[[], tuple[Any, ...]]] = {
     "MLP": _mlp,
     "gated block": partial(_block, 128),
@@ -110,6 +124,7 @@ _SHAPES: dict[str, Callable[[], tuple[Any, ...]]] = {
     "3-d convolution": lambda: (nn.Conv3d(16, 32, 3, padding=1), randn(1, 16, 16, 32, 32)),
     "1-d convolution": lambda: (nn.Sequential(nn.Conv1d(80, 384, 3, 1, 1), nn.Mish()), randn(1, 80, 3000)),
     "decoder 128": partial(_decoder, 8, 128),
+    "attention of heads that share keys": lambda: (_SHARED_KEYS, randn(1, 32, 1, 128), *randn(2, 1, 8, 4096, 128)),
     "wide norm": lambda: (nn.LayerNorm(4096), randn(512, 4096)),
     "group norm": lambda: (nn.GroupNorm(32, 320), randn(1, 320, 64, 64)),
     "long softmax": lambda: (nn.Softmax(-1), randn(64, 50257)),
@@ -124,6 +139,8 @@ def shapes() -> dict[str, Case]:
         for name in ("MLP", "gated block", "gated block for one token")
         for bits in ("int8", "int4")
     }
+    for name, count in itertools.product(("Q4_K", "Q6_K", "IQ4_XS"), (1, 4, 128)):
+        quantized.update(_in_both_precisions({f"{name} blocks for {count}": partial(_in_blocks, name, count)}))
     rows, side = Dim("rows", max=4096), Dim("side", min=8, max=512)
     dynamic = {
         "dynamic decoder 64": (partial(_decoder, 12, 64), ({1: rows}, {0: rows})),
