@@ -56,9 +56,10 @@ def compile(
     """Compiles a model, and gives a program that is called as the model is.
 
     Args:
-        source: An nn.Module, an ExportedProgram, a dict of them by method name, or the path of a .pt2 or .pte file.
-        example_inputs: For a module: a tuple of arguments, or a dict of keyword arguments.
-        dynamic_shapes: As in `torch.export.export`.
+        source: An nn.Module, a function, an ExportedProgram, a dict of those by method name, or the path of a .pt2 or
+            .pte file.
+        example_inputs: For a module or a function: a tuple of arguments, or a dict of keyword arguments.
+        dynamic_shapes: True lets every dimension vary that can. Or else as in `torch.export.export`.
         precision: "fp16" and "bf16" store and multiply 16-bit floats, with float32 sums. Unset, nothing is narrowed.
         quantize: How to pack the weights of linear and embedding layers.
         fallback: Whether what cannot run on the GPU runs in PyTorch, or raises a LoweringError.

@@ -43,12 +43,20 @@ def takes_a_graph():
     )
 
 
+def remembers_a_size():
+    dims = ({1: torch.export.Dim.AUTO},)
+    program = torch.export.export(torch.nn.Linear(3, 1), (torch.ones(2, 3),), dynamic_shapes=dims)
+    size = program.graph.find_nodes(op="placeholder")[-1].meta["val"].shape[1]
+    return size.node.expr == 3 and private.first_expression(size).is_Symbol
+
+
 # What shows that each of the module's functions works.
 PROBES = {
     "schema": lambda: private.schema(aten.add_.Tensor).is_mutable,
     "forget_dispatch": lambda: private.forget_dispatch(aten.lstm.input) is None,
     "version": lambda: private.version(torch.zeros(1).add_(1)) == 1,
     "base": lambda: private.base((x := torch.zeros(2))[1:]) is x,
+    "first_expression": remembers_a_size,
     "is_erased": lambda: not private.is_erased(torch.fx.Graph().placeholder("x")),
     "replace_tensors": replaces_tensors,
     "memory": lambda: private.memory(x := torch.zeros(2)) == private.memory(x[1:]) != private.memory(x + 1),

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +10,18 @@ import torch
 from torch.export import ExportedProgram
 
 from pumice.errors import FileFormatError, LoweringError, PumiceWarning
+from pumice.frontend.tracing.functions import as_module
 from pumice.frontend.tracing.tracer import Trace, Tracer
 from pumice.plan.foreign import FileKind, require_kind
 
 
 def traces(source: object, example_inputs: Any, dynamic_shapes: Any) -> dict[str, Trace]:
-    if isinstance(source, torch.nn.Module):
+    if callable(source) and not isinstance(source, ExportedProgram | type):
         return {"forward": _trace(source, example_inputs, dynamic_shapes)}
-    if dynamic_shapes is not None:
-        raise LoweringError("dynamic_shapes needs an nn.Module. This source is already exported, with its own shapes.")
+    if dynamic_shapes not in (None, False):
+        raise LoweringError(
+            "dynamic_shapes needs an nn.Module or a function. This source is already exported, with its own shapes."
+        )
     return {name: Trace(program) for name, program in _already_exported(source).items()}
 
 
@@ -36,19 +39,22 @@ def _already_exported(source: object) -> dict[str, ExportedProgram]:
                 )
         return dict(source)
     raise LoweringError(
-        f"cannot compile a {type(source).__name__}. Give an nn.Module, an ExportedProgram, a non-empty dict of them "
-        "by method name, or the path of a .pt2 or .pte file."
+        f"cannot compile a {type(source).__name__}. Give an nn.Module, a function, an ExportedProgram, a non-empty "
+        "dict of those by method name, or the path of a .pt2 or .pte file."
     )
 
 
-def _trace(module: torch.nn.Module, example_inputs: Any, dynamic_shapes: Any) -> Trace:
+def _trace(source: Callable[..., Any], example_inputs: Any, dynamic_shapes: Any) -> Trace:
+    module = source if isinstance(source, torch.nn.Module) else as_module(source)
     name = type(module).__name__
     if example_inputs is None:
-        raise LoweringError(f"compiling a module needs example inputs, as in pumice.compile({name}(), (x,)).")
+        kind, spelled = ("module", f"{name}()") if module is source else ("function", name)
+        raise LoweringError(f"compiling a {kind} needs example inputs, as in pumice.compile({spelled}, (x,)).")
     # A module that export made, as PT2E's are, has its mode traced in. It always claims training, and refuses eval().
     if module.training and not isinstance(module, torch.fx.GraphModule):
+        subject = name if module is source else f"A module that {name} uses"
         warnings.warn(
-            f"{name} is in training mode, so dropout and batch statistics are compiled in. Call .eval() first.",
+            f"{subject} is in training mode, so dropout and batch statistics are compiled in. Call .eval() first.",
             PumiceWarning,
             stacklevel=5,
         )

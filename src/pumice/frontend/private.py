@@ -107,6 +107,11 @@ def guards_code(program: torch.export.ExportedProgram) -> list[str]:
     return program._guards_code
 
 
+def first_expression(size: torch.SymInt) -> Any:
+    """What a size was when it was made, before the tracer found it equal to anything else."""
+    return size.node._expr
+
+
 def is_erased(node: torch.fx.Node) -> bool:
     return node._erased
 

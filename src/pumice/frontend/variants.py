@@ -1,4 +1,4 @@
-"""Captures a method, and traces it again for the small sizes at which that capture is wrong.
+"""Captures a method, and traces it again for the small sizes at which that capture is wrong, and for other paths.
 
 All of it happens while compiling. So later edits to the model reach no variant, and a saved file holds them all.
 """
@@ -31,11 +31,13 @@ from pumice.frontend.aten.shapes import (
 from pumice.frontend.aten.trees import with_signature
 from pumice.frontend.capture import Captured, capture, functional
 from pumice.frontend.tracing.decisions import is_decomposition, watching
-from pumice.frontend.tracing.examples import Example, example_at
+from pumice.frontend.tracing.examples import Example, example_at, example_with
+from pumice.frontend.tracing.paths import other_paths
 from pumice.frontend.tracing.small_sizes import Doubt, SmallSizes
 from pumice.frontend.tracing.tracer import Trace, Tracer
 
-_MOST_TRACES = 12  # For one method. Sizes that would need more are refused.
+_MOST_TRACES = 12  # For one method, and as many again for other paths. Sizes that would need more are refused.
+_MOST_PATHS = 4  # Beside the example's own. Each is compiled in full.
 _VIEWS_OF_ALL = (aten.alias.default, aten.contiguous.default, aten.slice.Tensor, aten.expand.default)
 
 
@@ -58,11 +60,13 @@ class _Method:
         if self._first.tracer:
             general = replace(general, arguments=with_signature(general.arguments, self._tracer.module.forward))
             waiting += self._declared_examples(sizes)
+            waiting += self._other_paths(self._first, sizes)
         variants: list[Captured] = []
-        served, taken = [sizes], set()
+        served, taken, paths = [sizes], set(), 0
         for example in waiting:  # It grows, as variants have doubts of their own.
             if (
-                any(x.allows(example.leaves) for x in served)
+                (example.is_other_path and paths == _MOST_PATHS)
+                or any(x.allows(example.leaves) for x in served)
                 or not (trace := self._trace(example))
                 or id(trace) in taken
             ):
@@ -74,8 +78,15 @@ class _Method:
                 continue
             variants.append(variant)
             served.append(sizes)
-            waiting += more
+            paths += example.is_other_path
+            waiting += [*more, *(self._other_paths(trace, sizes) if example.is_other_path else ())]
         return replace(general, variants=tuple(variants))
+
+    def _other_paths(self, trace: Trace, sizes: SmallSizes) -> Iterator[Example]:
+        tracer, nesting = self._tracer, trace.program.call_spec.in_spec
+        if tracer.explores and tracer.given:
+            for found in other_paths(sizes, trace.decisions, tracer.given.leaves):
+                yield replace(example_with(tracer.module, nesting, sizes.shapes.inputs, found), is_other_path=True)
 
     def _declared_examples(self, sizes: SmallSizes) -> Iterator[Example]:
         """At the sizes of 0 and 1 that were asked for by name. A guard may exclude them, as `if n > 8` does."""
@@ -89,7 +100,7 @@ class _Method:
 
     def _trace(self, example: Example) -> Trace | None:
         key = tuple(extents(example.leaves)), repr(example.dynamic_shapes)
-        if key not in self._traces and len(self._traces) < _MOST_TRACES:
+        if key not in self._traces and len(self._traces) < _MOST_TRACES * (1 + self._tracer.explores):
             trace = self._tracer.again(example)
             self._traces[key] = (
                 trace if trace and not any(map(_lacks_its_dimension, trace.program.graph.nodes)) else None

@@ -97,7 +97,7 @@ class Shapes:
 def extents(leaves: Sequence[Any]) -> Iterator[Any]:
     """Every size and integer among some arguments."""
     for leaf in leaves:
-        if isinstance(leaf, torch.Tensor | torch.SymInt | int):
+        if isinstance(leaf, torch.Tensor | torch.SymInt | int) and not isinstance(leaf, bool):
             yield from leaf.shape if isinstance(leaf, torch.Tensor) else (leaf,)
 
 

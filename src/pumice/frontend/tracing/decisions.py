@@ -46,6 +46,7 @@ class Decision:
     operands: tuple[Any, Any]
     answer: Any
     source: str  # "file.py:line"
+    asked: frozenset[Any] = frozenset()  # Its symbols at the time. An equality that holds leaves fewer of them.
 
     @property
     def symbols(self) -> frozenset[Any]:
@@ -108,7 +109,8 @@ def watching(counts: Callable[[FrameType], bool]) -> Iterator[list[Decision]]:
             if numbers and threading.get_ident() == owner and counts(frame) and not _predicts_a_shape(frame):
                 if (key := (question, expression(a), expression(b))) not in seen:
                     source = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
-                    decisions.append(Decision(question, (a, b), answer, source))
+                    asked = frozenset(key[1].free_symbols | key[2].free_symbols)
+                    decisions.append(Decision(question, (a, b), answer, source, asked))
                 seen.add(key)
             return answer
 

@@ -1,7 +1,7 @@
 """Example arguments as export needs them."""
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,14 +13,13 @@ from torch.utils import _pytree as pytree
 from pumice.frontend import private
 from pumice.frontend.aten.shapes import UNBOUNDED, Point, Shapes, evaluate, expression, extents, symbols_of
 
-_ENLARGED = (3, 2)  # At 2, the slice x[1:] would be traced as a size of 1 in its turn.
-
 
 @dataclass(frozen=True)
 class Example:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     dynamic_shapes: Any
+    is_other_path: bool = False  # It is there to break a guard, and not for a size of 0 or 1.
 
     @staticmethod
     def of(module: torch.nn.Module, inputs: Any, dynamic_shapes: Any) -> "Example":
@@ -32,6 +31,8 @@ class Example:
             dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, kwargs)
         # Fresh copies: export would take two arguments that share memory for one, and may mutate what it is given.
         args, kwargs = pytree.tree_map_only((torch.Tensor, np.ndarray), _fresh, (args, kwargs))
+        if isinstance(dynamic_shapes, bool):
+            dynamic_shapes = _by_leaf(_automatic, _by_name(module, args, kwargs)) if dynamic_shapes else None
         return Example(args, kwargs, dynamic_shapes)
 
     @property
@@ -42,52 +43,66 @@ class Example:
     def is_empty(self) -> bool:
         return any(0 in shape for shape in _shapes(self.leaves))
 
-    def enlarged(self, module: torch.nn.Module) -> Iterator["Example"]:
-        """Export makes a size of 0 or 1 static. These have more there, in ever fewer of the automatic dimensions."""
-        dims = self._dynamic_dims(module)
-        tried = [_shapes(self.leaves)]
-        for automatic in (lambda axis: True, lambda axis: axis == 0, lambda axis: False):
-            for least in _ENLARGED:
-                grown = {
-                    id(x): _like(x, [_grown(n, dim, least, automatic(axis)) for axis, (n, dim) in enumerate(sizes)])
-                    for x, sizes in dims
-                }
-                args, kwargs = pytree.tree_map(lambda x, grown=grown: grown.get(id(x), x), (self.args, self.kwargs))
-                example = replace(self, args=args, kwargs=kwargs)
-                if _shapes(example.leaves) not in tried:
-                    tried.append(_shapes(example.leaves))
-                    yield example
+    def resized(self, sizes: Mapping[int, int]) -> "Example":
+        """With other values for some of its extents, by their number."""
+        leaves, nesting = pytree.tree_flatten((self.args, self.kwargs))
+        values = (sizes.get(number, size) for number, size in enumerate(extents(leaves)))
+        args, kwargs = nesting.unflatten([_with_extents(leaf, values) for leaf in leaves])
+        return replace(self, args=args, kwargs=kwargs)
 
     def least(self, module: torch.nn.Module) -> list[int | None]:
         """The least size that was declared for each of the arguments' extents, if any."""
-        declared = {id(x): [getattr(dim, "min", None) for _, dim in sizes] for x, sizes in self._dynamic_dims(module)}
-        return [low for x in self.leaves for low in declared.get(id(x), [None for _ in extents([x])])]
+        return [getattr(dim, "min", None) for dim in self.declarations(module)]
 
-    def _dynamic_dims(self, module: torch.nn.Module) -> list[tuple[torch.Tensor, list[tuple[int, Any]]]]:
-        """Each tensor, with the size and the declaration of each of its dimensions."""
-        found = []
+    def declarations(self, module: torch.nn.Module) -> list[Any]:
+        """What `dynamic_shapes` says of each of the arguments' extents. For an integer argument, None."""
+        found = {}
 
         def note(_path: Any, leaf: Any, declared: Any) -> None:
             if isinstance(leaf, torch.Tensor) and declared:
                 by_axis = declared if isinstance(declared, dict) else dict(enumerate(declared))
-                found.append((leaf, [(n, by_axis.get(axis)) for axis, n in enumerate(leaf.shape)]))
+                found[id(leaf)] = [by_axis.get(axis) for axis in range(leaf.dim())]
 
         if isinstance(self.dynamic_shapes, dict | tuple | list) and self.dynamic_shapes:
             named = _by_name(module, self.args, self.kwargs)
             given = named if isinstance(self.dynamic_shapes, dict) else type(self.dynamic_shapes)(named.values())
             private.map_with_shapes(note, given, self.dynamic_shapes, tree_name="inputs")
-        return found
+        return [dim for x in self.leaves for dim in found.get(id(x), [None for _ in extents([x])])]
 
 
-def _grown(size: int, dim: Any, least: int, automatic: bool) -> int:
-    root, derive = getattr(dim, "root", dim), getattr(dim, "fn", lambda value: value)
-    kind = getattr(dim, "type", None)
-    if not hasattr(dim, "max") or kind is Dim.STATIC.type or (kind is Dim.AUTO.type and not automatic):
-        return size
-    if size not in (derive(0), derive(1)):
-        return size
-    grown: int = derive(least if root.max is None else int(min(least, root.max)))
-    return grown
+def _automatic(leaf: Any) -> dict[int, Any] | None:
+    if not isinstance(leaf, torch.Tensor):
+        return None
+    return {axis: Dim.AUTO if size else Dim.AUTO(min=0) for axis, size in enumerate(leaf.shape)} or None
+
+
+def _by_leaf(declare: Callable[[Any], Any], named: dict[str, Any]) -> Any:
+    return private.map_with_shapes(lambda _, leaf: declare(leaf), named)
+
+
+def _with_extents(leaf: Any, values: Iterator[int]) -> Any:
+    own = [next(values) for _ in extents([leaf])]
+    if isinstance(leaf, torch.Tensor):
+        return leaf if not private.is_fake(leaf) and own == list(leaf.shape) else _like(leaf, own)
+    return own[0] if own else leaf
+
+
+def axes_of(leaves: Sequence[Any]) -> list[tuple[int, int] | None]:
+    """For each extent, its axis counted from the first and from the last. None for an integer argument."""
+    return [
+        (axis, axis - leaf.dim()) if isinstance(leaf, torch.Tensor) else None
+        for leaf in leaves
+        for axis, _ in enumerate(extents([leaf]))
+    ]
+
+
+def example_with(
+    module: torch.nn.Module, nesting: pytree.TreeSpec, traced: Sequence[Any], sizes: Sequence[int]
+) -> Example:
+    """Arguments like the traced ones, with these extents. Every dimension may vary."""
+    values = iter(sizes)
+    args, kwargs = nesting.unflatten([_with_extents(leaf, values) for leaf in traced])
+    return Example(args, kwargs, _by_leaf(_automatic, _by_name(module, args, kwargs)))
 
 
 def example_at(
@@ -111,7 +126,7 @@ def example_at(
     declarations = [_Leaf(declared(x)) for x in shapes.inputs]
     named = _by_name(module, *nesting.unflatten(declarations))
     args, kwargs = nesting.unflatten(leaves)
-    return Example(args, kwargs, private.map_with_shapes(lambda _, leaf: leaf.value, named))
+    return Example(args, kwargs, _by_leaf(lambda leaf: leaf.value, named))
 
 
 @dataclass(frozen=True)

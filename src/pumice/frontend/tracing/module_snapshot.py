@@ -92,7 +92,7 @@ class Snapshot:
                 self._visit(f"{path}[{number}]", item)
         elif isinstance(value, dict | list | set | collections.deque):
             self._hold(path, value, is_attributes=False)
-        elif isinstance(value, nn.Module) or _is_plain_object(value):
+        elif isinstance(value, nn.Module) or is_plain_object(value):
             self._hold(path, vars(value), is_attributes=True, is_module=isinstance(value, nn.Module))
 
     def _hold(
@@ -116,7 +116,7 @@ def _items(contents: Any) -> Iterator[tuple[Any, Any]]:
     )
 
 
-def _is_plain_object(value: Any) -> bool:
+def is_plain_object(value: Any) -> bool:
     """An instance of a class of the model's, such as a cache. Loggers, locks and graphs are no part of its state."""
     package = str(type(value).__module__).partition(".")[0]
     foreign = package in sys.stdlib_module_names or package in ("torch", "sympy")

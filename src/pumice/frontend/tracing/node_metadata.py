@@ -1,6 +1,7 @@
 """What export notes about each node, its stack and its tensor's metadata, worked out once for all that are alike."""
 
 import functools
+import inspect
 import sys
 import traceback
 from collections.abc import Callable, Hashable, Iterator
@@ -18,10 +19,10 @@ from pumice.frontend.aten.likeness import Unusual, layout
 
 
 @contextmanager
-def annotating_once() -> Iterator[None]:
+def annotating_once(forward: Callable[..., Any]) -> Iterator[None]:
     """Other threads that trace meanwhile get the notes that they always do."""
     with (
-        mock.patch.object(proxy, private.CapturedTraceback.__name__, _Stacks()),
+        mock.patch.object(proxy, private.CapturedTraceback.__name__, _Stacks(forward)),
         mock.patch.object(proxy_tensor, private.tensor_metadata.__name__, _by_layout(private.tensor_metadata)),
     ):
         yield
@@ -30,7 +31,11 @@ def annotating_once() -> Iterator[None]:
 class _Stacks:
     """Stands for PyTorch's `CapturedTraceback`, which looks up the text of a hundred frames for every node."""
 
-    def __init__(self) -> None:
+    def __init__(self, forward: Callable[..., Any]) -> None:
+        """Export keeps only the frames that are named "forward", so this function's get that name."""
+        while isinstance(forward := inspect.unwrap(forward), functools.partial):
+            forward = forward.func
+        self._forward = getattr(forward, "__code__", None)
         self._lines: dict[tuple[int, int], tuple[CodeType, traceback.FrameSummary]] = {}  # The code keeps its id.
 
     def extract(self) -> "_Stacks":
@@ -42,7 +47,8 @@ class _Stacks:
         while frame:
             code = frame.f_code
             if (key := (id(code), frame.f_lasti)) not in self._lines:
-                self._lines[key] = code, traceback.FrameSummary(code.co_filename, frame.f_lineno, code.co_name)
+                name = "forward" if code is self._forward else code.co_name
+                self._lines[key] = code, traceback.FrameSummary(code.co_filename, frame.f_lineno, name)
             lines.append(self._lines[key][1])
             frame = frame.f_back
         return traceback.StackSummary(reversed(lines))

@@ -21,6 +21,7 @@ from pumice.frontend.aten.writes import Writes
 from pumice.frontend.tracing.assignments import ADOPTED, Assignments
 from pumice.frontend.tracing.decisions import Decision, is_model_code, watching
 from pumice.frontend.tracing.examples import Example
+from pumice.frontend.tracing.growth import Growth
 from pumice.frontend.tracing.module_snapshot import Contents, Snapshot, surroundings
 from pumice.frontend.tracing.node_metadata import annotating_once
 from pumice.frontend.tracing.small_sizes import SmallSizes
@@ -32,7 +33,7 @@ class Trace:
     tracer: "Tracer | None" = None  # What made it, unless it came exported.
     decisions: tuple[Decision, ...] = ()
 
-    def sizes(self, least: Iterable[int] = ()) -> SmallSizes:
+    def sizes(self, least: Iterable[int | None] = ()) -> SmallSizes:
         return SmallSizes(Shapes.of(self.program, recorded_guards(self.program), least), self.decisions)
 
 
@@ -52,6 +53,8 @@ class Tracer:
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self.least: list[int | None] = []  # As declared for the first trace.
+        self.given: Example | None = None  # The first trace's arguments, before any was made larger.
+        self.explores = False  # Whether sizes that take other paths through the model are wanted too.
         self._strict = False
         self._adopted: dict[str, torch.Tensor] = {}  # Loose tensors that are traced as buffers, by the buffer's name.
         self._told: set[str] = set()
@@ -61,21 +64,29 @@ class Tracer:
         try:
             given = Example.of(self.module, example_inputs, dynamic_shapes)
             self.least = given.least(self.module)
-            examples = [*given.enlarged(self.module), given]
+            growth = Growth(given, self.module)
         except Exception as error:
             raise _refusal(name, error) from error
+        self.given, self.explores = given, dynamic_shapes is True
         errors: list[Exception] = []
         assigned: list[str] = []
+
+        def attempted(example: Example) -> tuple[_Attempt, ExportedProgram] | None:
+            with nullcontext() if example is given and not growth.has_choices and not self._strict else _quiet():
+                attempt = self._attempt(example)
+            if attempt.trace and (example is given or attempt.trace.sizes(self.least).allows(given.leaves)):
+                return attempt, attempt.trace.program
+            assigned.extend(attempt.missed + attempt.followed)
+            errors.extend([attempt.error] if attempt.error else [])
+            return None
+
         for strict in (False, True):
             self._strict = strict
-            for example in examples[:: max(len(examples) - 1, 1) if strict else 1]:
-                with nullcontext() if len(examples) == 1 and not strict else _quiet():
-                    attempt = self._attempt(example)
-                if attempt.trace and (example is given or attempt.trace.sizes().allows(given.leaves)):
-                    attempt.missed += assigned if strict else []  # Dynamo drops them, and names only their module.
-                    return self._accept(attempt)
-                assigned += attempt.missed + attempt.followed
-                errors += [attempt.error] if attempt.error else []
+            if attempt := growth.widest(attempted, thorough=not strict):
+                attempt.missed += assigned if strict else []  # Dynamo drops them, and names only their module.
+                return self._accept(attempt)
+            # What is wrong at the user's own sizes says most, unless that is only that they are too small.
+            errors[:] = errors[:1] if growth.is_required or strict else errors[-1:]
         raise _refusal(name, errors[0]) from errors[0]
 
     def again(self, example: Example) -> Trace | None:
@@ -130,7 +141,7 @@ class Tracer:
             warnings.catch_warnings(record=True, action="always") as attempt.warned,
             layers_kept_whole(),
             corrected_predictions(),
-            nullcontext() if self._strict else annotating_once(),
+            nullcontext() if self._strict else annotating_once(self.module.forward),
             watching(is_model_code) as decisions,
             nullcontext() if self._strict else assignments.installed(),  # Dynamo would trace these hooks too.
         ):
