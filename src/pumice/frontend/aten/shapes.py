@@ -86,12 +86,15 @@ class Shapes:
         """As `of` takes it."""
         return [self.bounds(expression(size))[0] for size in extents(self.inputs)]
 
-    def point_of(self, leaves: Sequence[Any]) -> Point | None:
-        """The symbols' values for these arguments, if they have the traced shapes and are within the ranges."""
+    def solve(self, leaves: Sequence[Any]) -> Point | None:
+        """The symbols' values for these arguments, if they have the traced shapes."""
         traced, given = list(extents(self.inputs)), list(extents(leaves))
         point = _solve(traced, given)
         fits = all(evaluate(expression(size), point) == found for size, found in zip(traced, given, strict=True))
-        return point if fits and contains({symbol: self.bounds(symbol) for symbol in point}, point) else None
+        return point if fits else None
+
+    def in_range(self, point: Point) -> bool:
+        return contains({symbol: self.bounds(symbol) for symbol in point}, point)
 
 
 def extents(leaves: Sequence[Any]) -> Iterator[Any]:

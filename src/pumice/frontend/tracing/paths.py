@@ -24,6 +24,7 @@ def other_paths(sizes: SmallSizes, decisions: Sequence[Decision], given: Sequenc
     """Each is a value for every extent of the arguments. `given` are the user's own."""
     inputs = sizes.shapes.inputs
     traced = [x.node.hint if isinstance(x, torch.SymInt) else x for x in extents(inputs)]
+    yield list(extents(given))
     for changes in (*_coincidences(inputs, decisions), *_broadcasts(inputs, given)):
         yield [changes.get(number, size) for number, size in enumerate(traced)]
     for point in _beyond_guards(sizes):
@@ -76,7 +77,8 @@ def _beyond_guards(sizes: SmallSizes) -> Iterator[dict[Any, int]]:
         near = range(max(value - _FARTHEST, 2), min(max(2 * value, _NEAR), value + _FARTHEST) + 1) if guards else ()
         for other in sorted(near, key=lambda x: (x < value, abs(x - value))):
             point = {**example, symbol: other}
-            failing = (x for x in guards if contains(x.within or {}, point) and evaluate(x.relation, point) is not True)
+            checked = (x for x in guards if contains(x.within or {}, point) or not sizes.shapes.in_range(point))
+            failing = (x for x in checked if evaluate(x.relation, point) is not True)
             if (guard := next(failing, None)) and guard.relation not in broken:
                 broken.add(guard.relation)
                 yield point

@@ -72,8 +72,8 @@ class SmallSizes:
         leaves: Sequence[Any],
     ) -> bool:
         """Whether the graph takes arguments of these shapes."""
-        point = self.shapes.point_of(leaves)
-        if point is None or any(contains(doubt.box, point) for doubt in self.doubts):
+        point = self.shapes.solve(leaves)
+        if point is None or not self.shapes.in_range(point) or any(contains(doubt.box, point) for doubt in self.doubts):
             return False
         return all(evaluate(x.relation, point) is True for x in self.guards if contains(x.within or {}, point))
 

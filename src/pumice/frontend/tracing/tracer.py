@@ -74,7 +74,7 @@ class Tracer:
         def attempted(example: Example) -> tuple[_Attempt, ExportedProgram] | None:
             with nullcontext() if example is given and not growth.has_choices and not self._strict else _quiet():
                 attempt = self._attempt(example)
-            if attempt.trace and (example is given or attempt.trace.sizes(self.least).allows(given.leaves)):
+            if attempt.trace and (example is given or self._stands_for(attempt.trace, given)):
                 return attempt, attempt.trace.program
             assigned.extend(attempt.missed + attempt.followed)
             errors.extend([attempt.error] if attempt.error else [])
@@ -88,6 +88,11 @@ class Tracer:
             # What is wrong at the user's own sizes says most, unless that is only that they are too small.
             errors[:] = errors[:1] if growth.is_required or strict else errors[-1:]
         raise _refusal(name, errors[0]) from errors[0]
+
+    def _stands_for(self, trace: Trace, given: Example) -> bool:
+        """Where other paths are traced anyway, the given example may be one of them."""
+        sizes = trace.sizes(self.least)
+        return sizes.shapes.solve(given.leaves) is not None if self.explores else sizes.allows(given.leaves)
 
     def again(self, example: Example) -> Trace | None:
         """None if the module fails on such arguments."""
