@@ -219,16 +219,19 @@ static bool state_is_at_risk(const call *c)
     return at_risk && c->p->state.count;
 }
 
+/* What grows is too large to keep a copy of. */
 static bool copy_state(pumice_program *p, bool back, pumice_error *error)
 {
     gpu *g = &p->gpu;
     for (size_t i = 0; i < p->state.count; i++)
-        TRY(p->undo.at[i].size || pm_create_buffer(g, p->state.at[i].size, DEVICE_MEMORY, &p->undo.at[i], error));
+        if (!p->plan->state.at[i].grows && !p->undo.at[i].size)
+            TRY(pm_create_buffer(g, p->state.at[i].size, DEVICE_MEMORY, &p->undo.at[i], error));
     TRY(pm_begin_transfers(g, error));
     for (size_t i = 0; i < p->state.count; i++) {
         VkBuffer state = p->state.at[i].handle, undo = p->undo.at[i].handle;
-        g->CmdCopyBuffer(g->transfers, back ? undo : state, back ? state : undo, 1,
-                         &(VkBufferCopy){0, 0, p->state.at[i].size});
+        if (undo)
+            g->CmdCopyBuffer(g->transfers, back ? undo : state, back ? state : undo, 1,
+                             &(VkBufferCopy){0, 0, p->state.at[i].size});
     }
     return pm_run_transfers(g, error);
 }

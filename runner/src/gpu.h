@@ -25,7 +25,7 @@
     F(CreateCommandPool) F(DestroyCommandPool) F(ResetCommandPool) F(AllocateCommandBuffers)                         \
     F(BeginCommandBuffer) F(EndCommandBuffer) F(CmdPipelineBarrier) F(CmdCopyBuffer) F(CmdCopyBufferToImage)         \
     F(CmdBindPipeline) F(CmdBindDescriptorSets) F(CmdPushConstants) F(CmdDispatch) F(CmdDispatchIndirect)     \
-    F(CmdDispatchBase) F(InvalidateMappedMemoryRanges)
+    F(CmdDispatchBase) F(CmdFillBuffer) F(InvalidateMappedMemoryRanges)
 /* clang-format on */
 
 /* The matrix extensions are newer than many systems' headers, so their structures are spelt out. */

@@ -79,6 +79,7 @@ typedef struct {
 typedef struct {
     uint64_t size;
     LIST(placement) contents;
+    bool grows;
 } block;
 
 typedef struct {

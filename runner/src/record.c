@@ -181,6 +181,36 @@ static bool grow(const recorder *r, buffer *slot, uint64_t size, memory_kind kin
            pm_create_buffer(&r->p->gpu, size, kind, slot, r->error);
 }
 
+/* State that grows keeps what it holds, and gets zeros after that. */
+static bool extend_state(const recorder *r, const window *view)
+{
+    gpu *g = &r->p->gpu;
+    buffer *old = &r->p->state.at[view->buffer], larger = {0};
+    uint64_t offset, size;
+    TRY(bytes_of(r, &view->offset, &offset) && bytes_of(r, &view->size, &size));
+    if (offset + size <= old->size)
+        return true;
+    pm_forget_recordings(r->p);
+    TRY(pm_create_buffer(g, offset + size, DEVICE_MEMORY, &larger, r->error));
+    bool moved = pm_begin_transfers(g, r->error);
+    if (moved) {
+        g->CmdCopyBuffer(g->transfers, old->handle, larger.handle, 1, &(VkBufferCopy){0, 0, old->size});
+        g->CmdFillBuffer(g->transfers, larger.handle, old->size, larger.size - old->size, 0);
+        moved = pm_run_transfers(g, r->error);
+    }
+    pm_destroy_buffer(g, moved ? old : &larger);
+    if (moved)
+        *old = larger;
+    return moved;
+}
+
+static bool reserve_state(recorder *r, const dispatch *step)
+{
+    FOR (const window, each, step->windows)
+        TRY(each->space != STATE || !r->p->plan->state.at[each->buffer].grows || extend_state(r, each));
+    return true;
+}
+
 static bool grow_edge(const recorder *r, edge *slot, size_t index, memory_kind kind)
 {
     TRY(grow(r, &slot->host, edge_bytes(r, index), kind));
@@ -434,7 +464,7 @@ static bool prepare(recorder *r, const int64_t *symbols)
     size_t count = r->owner->symbols.count;
     TRY(TAKE(r->symbols, &r->out->memory, count + 2 * MAX_LOOPS, r->error));
     r->out->symbols = memcpy(r->symbols, symbols, count * sizeof *symbols);
-    TRY(each_step(r, survey) && reserve(r) && record(r));
+    TRY(each_step(r, survey) && each_step(r, reserve_state) && reserve(r) && record(r));
     r->out->segment = r->stage;
     return true;
 }

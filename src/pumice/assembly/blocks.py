@@ -55,12 +55,14 @@ class Blocks:
         """With `shared`, tensors of one recipe take one place."""
         self._limits, self._recipes, self._shared = limits, recipes, shared
         self._blocks: list[Block] = []
-        self._places: dict[Tensor | Recipe, tuple[int, int]] = {}
+        self._places: dict[Tensor | Recipe | str, tuple[int, int]] = {}
 
     def place(self, tensor: Tensor) -> tuple[int, int]:
         """The tensor's block and offset."""
         if tensor.pieces:
             return self._place_in_a_row(tensor.pieces)
+        if tensor.grows:
+            return self._place_apart(tensor.name)
         if tensor not in self._places:
             key = recipe_of(tensor) if self._shared else tensor
             if key not in self._places:
@@ -79,6 +81,12 @@ class Blocks:
             self._make_room(sum(sizes))
             self._lay_down([piece for tensor in tensors for piece in tensor.pieces or (tensor,)])
         return [self.place(tensor) for tensor in tensors]
+
+    def _place_apart(self, name: str) -> tuple[int, int]:
+        if name not in self._places:
+            self._places[name] = len(self._blocks), 0
+            self._blocks.append(Block(0, (), grows=True))
+        return self._places[name]
 
     def _place_in_a_row(self, pieces: Sequence[Tensor]) -> tuple[int, int]:
         """Each piece fills whole lines. Those that are new fall into a row by themselves."""
@@ -99,8 +107,10 @@ class Blocks:
         return -(-max(size, 1) // alignment) * alignment
 
     def _make_room(self, size: int) -> None:
-        if not self._blocks or self._blocks[-1].size + size > min(self._limits.allocation, _BLOCK_BYTES):
-            self._blocks += [] if self._blocks and not self._blocks[-1].size else [Block(0, ())]
+        if not self._blocks or self._blocks[-1].grows:
+            self._blocks.append(Block(0, ()))
+        if self._blocks[-1].size + size > min(self._limits.allocation, _BLOCK_BYTES):
+            self._blocks += [] if not self._blocks[-1].size else [Block(0, ())]
 
     def _append(self, recipe: Recipe) -> tuple[int, int]:
         size = self._aligned(recipe.nbytes)

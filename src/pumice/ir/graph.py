@@ -78,6 +78,7 @@ class Tensor:
     start: Index = 0  # Where that run begins, in elements.
     pieces: tuple[Tensor, ...] = ()  # A constant may have no data of its own, and be these laid end to end.
     origin: Origin | None = None  # The operator that a temporary is the result of.
+    grows: bool = False  # State that each method knows by name and gives a shape. Its memory is as large as any asks.
 
     @property
     def whole(self) -> Tensor:

@@ -37,7 +37,7 @@ def shares_bindings(limits: Limits) -> bool:
 def is_small(tensor: Tensor, limits: Limits) -> bool:
     """Small tensors of one kind are kept close together, so that a window can span any of them."""
     small = typical(tensor.whole.numel) * tensor.dtype.itemsize <= _small(limits)
-    return small and not isinstance(tensor, Apart)
+    return small and not isinstance(tensor, Apart) and not tensor.whole.grows
 
 
 def grows_large(tensor: Tensor, limits: Limits) -> bool:

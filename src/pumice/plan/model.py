@@ -80,6 +80,7 @@ class Block:
 
     size: int
     contents: tuple[Placement, ...]
+    grows: bool = False  # State that gets more zeros at its end whenever a window reaches past that.
 
 
 @dataclass(frozen=True)

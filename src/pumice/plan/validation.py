@@ -39,6 +39,7 @@ def validate(plan: Plan, blobs: Mapping[str, Blob | Streamed], *, trusted: bool 
     _require(plan.target.limits.offset_alignment > 0, "its target's alignment is not positive")
     for kernel in plan.kernels:
         _check_kernel(kernel, blobs)
+    _require(not any(block.grows for block in plan.weights), "a buffer of weights grows")
     for block in plan.weights + plan.state:
         _require(block.size >= 0, "a buffer's size is negative")
         for placement in block.contents:
@@ -215,7 +216,7 @@ class _MethodChecker:
         self._sizes(extent for index in segment.outputs for extent in self._value(index).shape)
         extents: dict[Space, list[int | None]] = {
             Space.WEIGHTS: _block_sizes(self._plan.weights),
-            Space.STATE: _block_sizes(self._plan.state),
+            Space.STATE: [None if block.grows else block.size for block in self._plan.state],
             Space.ARENA: [size if isinstance(size, int) else None for size in segment.arenas],
             Space.INPUT: [_static_bytes(self._value(index)) for index in segment.inputs],
             Space.OUTPUT: [_static_bytes(self._value(index)) for index in segment.outputs],

@@ -4,36 +4,46 @@ import collections
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from typing import Protocol, TypeVar, cast
 
 import numpy as np
 
 from pumice.errors import DeviceError, PumiceError
 from pumice.plan.model import STATUS_BYTES, Blob, Block, Kernel, Plan, Space
 from pumice.plan.spool import Spooled
-from pumice.plan.steps import padded
+from pumice.plan.steps import Span, padded
 from pumice.plan.streams import Streamed, gathered
 from pumice.runtime.courier import courier_of
 from pumice.runtime.pool import Pool
 from pumice.runtime.residents import PIECE_BYTES, Weights
 from pumice.runtime.snapshot import Snapshot
 from pumice.runtime.workspace import Layout, Policy, Workspace
+from pumice.vulkan.commands import CommandBuffer
 from pumice.vulkan.device import Device
 from pumice.vulkan.memory import Buffer, Memory, Range
 from pumice.vulkan.pipelines import Pipeline, build_pipelines
 from pumice.vulkan.stream import Stream
-
-if TYPE_CHECKING:
-    from pumice.runtime.recording import Recording
 
 CLOSED = "This program is closed. Load or compile it again."
 RECORDINGS = 128
 """How many sets of sizes keep their command buffers."""
 
 
+class Commands(Protocol):
+    def close(self) -> None: ...
+
+
+Closing = TypeVar("Closing", bound=Commands)
+
+
 def _lasting(blob: Blob | Streamed) -> Blob | Streamed:
     return blob if isinstance(blob, Spooled) else gathered(blob)
+
+
+def _extend(old: Range, new: Range, commands: CommandBuffer) -> None:
+    commands.copy(old, new)
+    commands.fill(new.part(old.size, new.size - old.size), 0)
 
 
 class Engine:
@@ -48,7 +58,7 @@ class Engine:
         self.stream = Stream(device)
         self.workspace = Workspace(self.stream)
         self.pools = {memory: Pool(device, memory) for memory in (Memory.READBACK, Memory.DEVICE)}
-        self.recordings: collections.OrderedDict[Hashable, Recording] = collections.OrderedDict()
+        self.recordings: collections.OrderedDict[Hashable, Commands] = collections.OrderedDict()
         # For each segment, by its identity: the sizes that have no upper bound.
         self.unbounded = {
             id(stage): [symbol.name for symbol in method.symbols if symbol.high is None]
@@ -74,6 +84,7 @@ class Engine:
             Space.STATE: [self._allocate(block) for block in plan.state],
             Space.STATUS: [status],
         }
+        self.growing = frozenset(number for number, block in enumerate(plan.state) if block.grows)
         self.weights = Weights(device, plan, blobs, self)
         # Copies, because the file that these blobs come from may be overwritten before the next reset.
         self._initial = [[(each.offset, _lasting(blobs[each.blob])) for each in block.contents] for block in plan.state]
@@ -110,11 +121,29 @@ class Engine:
             for place, pieces in zip(self.lasting[Space.STATE], self._initial, strict=True):
                 courier_of(self.device).write(place, pieces)
 
-    def record(self, key: Hashable, make: Callable[[], "Recording"]) -> "Recording":
-        if len(self.recordings) >= RECORDINGS:
-            self.recordings.popitem(last=False)[1].close()
-        recording = self.recordings[key] = make()
-        return recording
+    def recorded(self, key: Hashable, make: Callable[[], Closing]) -> Closing:
+        """Commands are kept until memory moves, or too many others have been used since."""
+        if key in self.recordings:
+            self.recordings.move_to_end(key)
+        else:
+            if len(self.recordings) >= RECORDINGS:
+                self.recordings.popitem(last=False)[1].close()
+            self.recordings[key] = make()
+        return cast(Closing, self.recordings[key])
+
+    def grow(self, spans: Iterable[Span]) -> None:
+        """Makes room for these in the state that grows, and keeps what it holds."""
+        state, ends = self.lasting[Space.STATE], collections.defaultdict[int, int](int)
+        for span in spans:
+            if span.space is Space.STATE and span.buffer in self.growing:
+                ends[span.buffer] = max(ends[span.buffer], span.offset + span.size)
+        for number, end in ends.items():
+            if end > (old := state[number]).size:
+                self.forget_recordings()
+                new = self._allocate(Block(end, ()))
+                self.stream.once(functools.partial(_extend, old, new))
+                state[number] = new
+                old.buffer.close()
 
     def reserve(self, layout: Layout) -> None:
         try:

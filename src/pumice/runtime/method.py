@@ -71,14 +71,14 @@ class Runner:
         self._at_risk = self._state_at_risk()
 
     def _state_at_risk(self) -> frozenset[int]:
-        """The state that is written while the call can still fail."""
+        """The state that is written while the call can still fail. What grows is too large to keep a copy of."""
         blocks: set[int] = set()
         for stage in self._stages:
             if isinstance(stage.plan, Segment) and (
                 stage is not self._stages[-1] or stage.plan.late_checks or stage.binder
             ):
                 blocks |= written_state(stage.plan)
-        return frozenset(blocks)
+        return frozenset(blocks) - self.engine.growing
 
     def run(self, leaves: Sequence[Any], observer: Observer | None = None) -> list[Any]:
         method, engine = self.method, self.engine
@@ -133,8 +133,13 @@ class Runner:
 
     def chosen(self, leaves: Sequence[Any]) -> "Runner":
         """The variant that runs on these arguments, or else this method itself."""
+        return self.sized(leaves)[0]
+
+    def sized(self, leaves: Sequence[Any]) -> tuple["Runner", dict[str, int]]:
+        """What `chosen` gives, and its sizes."""
         accepted = (argument.accept(leaf) for argument, leaf in zip(self._arguments, leaves, strict=True))
-        return self._bind(dict(zip(self.method.inputs, accepted, strict=True)))[0] or self
+        variant, sizes = self._bind(dict(zip(self.method.inputs, accepted, strict=True)))
+        return variant or self, sizes
 
     def _bind(self, values: Any) -> tuple["Runner | None", dict[str, int]]:
         """The sizes of the arguments, or the variant that takes them."""
@@ -155,7 +160,6 @@ class Runner:
         observer: Observer | None,
         overflows: list[Overflow],
     ) -> dict[str, int]:
-        recordings = self.engine.recordings
         for number, (plan, host, derived, binder) in enumerate(self._stages):
             for index in derived:
                 values[index] = _derive(self.method.values[index], sizes)
@@ -164,10 +168,7 @@ class Runner:
             else:
                 there = self._resident_values(plan, values) if resident else ()
                 key = (self.method.name, number, there, *sizes.values())
-                if recording := recordings.get(key):
-                    recordings.move_to_end(key)
-                else:
-                    recording = self._record(key, plan, sizes, there)
+                recording = self._recording(key, plan, sizes, there)
                 if observer:
                     observer(recording, values)
                 elif overflow := recording.replay(values):
@@ -176,9 +177,9 @@ class Runner:
                 sizes = binder.bind(values, sizes)
         return sizes
 
-    def _record(self, key: Any, plan: Segment | HostCall, sizes: dict[str, int], there: Sequence[int]) -> Recording:
+    def _recording(self, key: Any, plan: Segment | HostCall, sizes: dict[str, int], there: Sequence[int]) -> Recording:
         assert isinstance(plan, Segment)
-        return self.engine.record(key, lambda: Recording(self.engine, self.method.values, plan, sizes, there))
+        return self.engine.recorded(key, lambda: Recording(self.engine, self.method.values, plan, sizes, there))
 
     def _resident_values(self, plan: Segment | HostCall, values: list[Any]) -> tuple[int, ...]:
         inputs = (index for index in plan.inputs if type(values[index]) is DeviceTensor)

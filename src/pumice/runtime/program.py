@@ -4,12 +4,13 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable, Container, Mapping
+from dataclasses import replace
 from typing import Any, Self, TypeAlias
 
 from pumice.errors import DeviceError, InputError, PumiceError
 from pumice.plan.container import read_bundle, write_bundle
 from pumice.plan.mapping import MappedBlobs
-from pumice.plan.model import Blob, Bundle, Plan
+from pumice.plan.model import Blob, Bundle, Plan, Space
 from pumice.plan.needs import best_plan
 from pumice.plan.spool import Spool, Spooled
 from pumice.plan.streams import Streamed
@@ -165,7 +166,11 @@ class Program:
             self.source = self._verifier = None
 
     def report(self) -> Report:
-        return Report.of(self.plan)
+        report, engine = Report.of(self.plan), self._loaded and self._loaded.engine
+        if not engine or engine.closed:
+            return report
+        grown = sum(engine.lasting[Space.STATE][number].size for number in engine.growing)
+        return replace(report, state_bytes=report.state_bytes + grown)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.pumice` file, with the state as it was when compiled. The same program gives the same bytes."""

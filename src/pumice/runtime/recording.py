@@ -7,26 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from pumice.errors import InputError
-from pumice.plan.hazards import find_hazards
-from pumice.plan.model import FIRST_OVERFLOW, STATUS_BYTES, HostValue, Overflow, Segment, Space
-from pumice.plan.sizes import evaluate
-from pumice.plan.steps import Span, bytes_of, shape_of, steps, written_state
+from pumice.plan.model import HostValue, Overflow, Segment
+from pumice.plan.steps import bytes_of, shape_of, written_state
 from pumice.runtime.arrays import STORAGE, Array
 from pumice.runtime.engine import Engine
-from pumice.runtime.launches import check_limits, launch_of
 from pumice.runtime.pieces import cut
 from pumice.runtime.pool import Lease
+from pumice.runtime.segments import ALL_CLEAR, Scratch, launches_of, prepared_steps, take_status
 from pumice.runtime.sending import LargeInput, Sender
 from pumice.runtime.tensors import DeviceTensor
 from pumice.runtime.workspace import Layout, Place, Policy, Use
-from pumice.vulkan import validation
 from pumice.vulkan.commands import HOST, TRANSFER, CommandBuffer, CommandPool, either, kernel_access
-from pumice.vulkan.images import Image
 from pumice.vulkan.memory import Memory, Range
 
 _IN_FLIGHT = 4  # Pieces between waits. Each wait leaves the device idle for a moment, and lets Ctrl-C in.
-_ALL_CLEAR = bytes(STATUS_BYTES)
 _BUILT_IN = frozenset([np.ndarray, int, float, bool])  # What NumPy can assign from. The rest are torch tensors.
 
 
@@ -52,12 +46,7 @@ class Recording:
         resident: Collection[int],
     ) -> None:
         """`resident` are those of the segment's inputs and outputs that are DeviceTensors."""
-        self.steps = list(steps(segment.dispatches, sizes))
-        for step in self.steps:
-            check_limits(step, engine.device, sizes, engine.unbounded[id(segment)])
-        if engine.device.adapter.instance.validate:
-            for hazard in find_hazards(segment, sizes):
-                validation.report(f"Hazard in the plan: {hazard}")
+        self.steps = prepared_steps(engine, segment, sizes)
         self._segment, self.sizes = segment, sizes
         self._stream, self._workspace, self._status = engine.stream, engine.workspace, engine.status_words
         self._pools = engine.pools
@@ -67,24 +56,10 @@ class Recording:
         layout = Layout(engine.device.target.limits.allocation)
         inputs = [_route_input(engine, layout, i, specs[i], sizes, i in resident) for i in segment.inputs]
         outputs = [_route_output(engine, layout, i, specs[i], sizes, i in resident) for i in segment.outputs]
-        arenas = [layout.arena(number, evaluate(size, sizes)) for number, size in enumerate(segment.arenas)]
-        images = [layout.image(evaluate(image.size, sizes), image.texel) for image in segment.images]
+        scratch = Scratch.of(segment, sizes, layout)
         engine.reserve(layout)
-        ranges: dict[Space, Sequence[Range | Image]] = {
-            Space.WEIGHT_IMAGE: engine.weights.images,
-            Space.IMAGE: [self._workspace.images[slot] for slot in images],
-            **engine.lasting,
-            Space.ARENA: [self._workspace[place] for place in arenas],
-            Space.INPUT: [self._workspace[route.bound] for route in inputs],
-            Space.OUTPUT: [self._workspace[route.bound] for route in outputs],
-        }
-
-        def whole(span: Span) -> Range | Image:
-            if span.space is Space.WEIGHTS:
-                return engine.weights.around(span.buffer, span.offset if span.size else 0)
-            return ranges[span.space][span.buffer]
-
-        self.launches = [launch_of(step, *engine.kernel(step.dispatch.kernel), whole) for step in self.steps]
+        edges = ([self._workspace[route.bound] for route in routes] for routes in (inputs, outputs))
+        self.launches = launches_of(engine, self.steps, scratch, *edges)
         self._pool = CommandPool(engine.device)
         self._prepare_inputs(inputs, engine.policy)
         self._reads = [(route.index, self._view(route), route.spec.number) for route in outputs if route.mapped]
@@ -115,8 +90,8 @@ class Recording:
             else:
                 self._run_in_parts(values)
             # One read, since each may cross the bus.
-            if self._has_status and self._status.tobytes() != _ALL_CLEAR:
-                overflow = self._take_status()
+            if self._has_status and self._status.tobytes() != ALL_CLEAR:
+                overflow = take_status(self._status, self._segment, self.sizes)
         except BaseException:
             self._stream.drain()
             if not self._stream.device.failure:
@@ -158,19 +133,6 @@ class Recording:
         array = lease.buffer.view(0, route.size, lease).view(STORAGE[route.spec.dtype]).reshape(route.shape)
         # Every later use of uncached memory would be slow.
         return array if lease.buffer.cached and not self._pools[memory].overdrawn else array.copy()
-
-    def _take_status(self) -> Overflow | None:
-        if self._status[0] and self._segment.checks:
-            raise self._failed_check()
-        sites, number = self._segment.overflows, FIRST_OVERFLOW - int(self._status[3])
-        self._status[:] = 0
-        return sites[number] if number < len(sites) else None
-
-    def _failed_check(self) -> InputError:
-        number, value = int(self._status[0]) - 1, int(self._status[1:3].copy().view(np.int64)[0])
-        check = self._segment.checks[min(number, len(self._segment.checks) - 1)]
-        bound = evaluate(check.bound, self.sizes)
-        return InputError(check.message.replace("{value}", str(value)).replace("{bound}", str(bound)))
 
     def _bound(self, route: _Route) -> Range:
         return self._workspace[route.bound].part(0, route.size)

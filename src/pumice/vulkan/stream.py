@@ -42,6 +42,32 @@ def _settle(device: Device) -> None:
         device.wait_idle()
 
 
+class Ticket(Resource):
+    """Work that is started at one time and waited for at another, while later work stands in the queue."""
+
+    def __init__(self, device: Device) -> None:
+        super().__init__(device)
+        api, info = device.api, chain(vk.FenceCreateInfo())
+        self._fence = ctypes.c_uint64(device.create(self, "fence", api.vkCreateFence, api.vkDestroyFence, info))
+        self._fences = ctypes.byref(self._fence)
+
+    def start(self, batches: Sequence[CommandBuffer]) -> None:
+        """What it last started must have ended."""
+        device, api = self.device, self.device.api
+        submissions, fences = [batch.submission for batch in batches], [0] * (len(batches) - 1) + [self._fence]
+        with device.queue_lock:
+            device.ensure_usable()
+            results = [api.vkResetFences(device.handle, 1, self._fences)]
+            results += map(api.vkQueueSubmit, itertools.repeat(device.queue), itertools.repeat(1), submissions, fences)
+        device.check(min(results), "submit work")
+
+    def wait(self) -> None:
+        device, result = self.device, vk.TIMEOUT
+        while result == vk.TIMEOUT:
+            result = device.api.vkWaitForFences(device.handle, 1, self._fences, True, 10**8)
+        device.check(result, "run the program")
+
+
 class Stream(Resource):
     """One caller's line to the device's queue. Its owner keeps threads from waiting on it at the same time."""
 

@@ -108,6 +108,8 @@ class Sizes:
         if not symbol.is_integer:
             raise Declined("depends on a number that only the host has")
         low, high = self._ranges.get(symbol) or bounds_of(environment.var_to_range[symbol])
+        if low is not None and low == high:
+            return low
         examples = (
             environment.backed_var_to_val if hasattr(environment, "backed_var_to_val") else environment.var_to_val
         )

@@ -151,7 +151,7 @@ def store_state_as_half(segments: Sequence[Graph], half: DType) -> list[Graph]:
         elsewhere = {load.tensor for load in loads(*node.expressions[len(operands) :])}
         rounded.update(x.whole for x in plain)
         exact.update(x.whole for x in elsewhere | ({load.tensor for load in node.loads} - plain))
-    states = (x for x in rounded - exact if x.role is Role.STATE and x.dtype is DType.F32)
+    states = (x for x in rounded - exact if x.role is Role.STATE and x.dtype is DType.F32 and not x.grows)
     wholes = {x: _halved(x, half) for x in states if fits_half(x, half)}
     parts = {x for node in nodes for x in node.reads + node.writes if x.whole in wholes}
     halves = {x: dataclasses.replace(x, dtype=half, data=None, part_of=wholes[x.whole]) for x in parts}
