@@ -1,0 +1,33 @@
+"""A decoder's program as a file that generates by itself. `runner/tools/generate.c` is its other half."""
+
+import os
+from dataclasses import replace
+
+import numpy as np
+
+from pumice.generation.decoder import CHUNK_TOKENS, Decoder
+from pumice.generation.settings import Settings
+from pumice.plan.container import write_bundle
+from pumice.plan.dtypes import DType
+from pumice.plan.model import Bundle, HostValue, Method, Plan, blob_name
+from pumice.plan.tree import positional_tree, tuple_tree
+
+
+def save(decoder: Decoder, settings: Settings, pad: int, path: str | os.PathLike[str]) -> None:
+    """The method that suits the settings becomes `choose`, and `defaults` gives what `load` and a host need."""
+    chunk = CHUNK_TOKENS if "prompt" in decoder.program.methods else 1
+    limits = np.array([min(decoder.context, decoder.turning or decoder.context), chunk, pad], np.int32)
+    arrays = {"settings": settings.words().view(np.uint8), "limits": limits.view(np.uint8)}
+    values = tuple(HostValue(name, DType.I32, (x.size // 4,), blob=blob_name(x)) for name, x in arrays.items())
+    defaults = Method("defaults", values, positional_tree(0), (), tuple_tree(2), (0, 1), ())
+
+    def for_hosts(plan: Plan) -> Plan:
+        kept = [method for method in plan.methods if method.name in ("load", "prompt", "step", "logits")]
+        (choose,) = (replace(method, name="choose") for method in plan.methods if method.name == settings.method)
+        return replace(plan, methods=(defaults, *kept, choose))
+
+    bundle = decoder.program.bundle
+    write_bundle(
+        Bundle(tuple(map(for_hosts, bundle.plans)), {**bundle.blobs, **{blob_name(x): x for x in arrays.values()}}),
+        path,
+    )
