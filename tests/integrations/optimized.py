@@ -25,8 +25,8 @@ def warm(thing):
     before = compilations(thing)
     with warned(0), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         yield
-    assert [x for x in compilations(thing) if x not in before] == []
-    assert {event.name for event in profile.events() if _PRODUCT.fullmatch(event.name)} == set()
+    assert not (fresh := [x for x in compilations(thing) if x not in before]), fresh
+    assert not (products := {x.name for x in profile.events() if _PRODUCT.fullmatch(x.name)}), products
 
 
 @contextlib.contextmanager

@@ -16,12 +16,17 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-IGNORED = frozenset({"peft_config", "_hf_peft_config_loaded"})
-"""What loading an adapter notes on a model, for its own books."""
+_NOTES = frozenset({"peft_config", "_hf_peft_config_loaded", "_weight_conversions"})
+_FUSING_NOTES = _NOTES | {"lora_scale", "_safe_fusing"}
 
 _RANK_STEP = 16  # The matrix units multiply no less.
 _MOST_SPARE = 32  # Room for a second adapter beside the first, where that is cheap.
 _WINDOW = ("kernel_size", "stride", "padding", "dilation", "groups", "padding_mode")
+
+
+def notes_on(module: nn.Module) -> frozenset[str]:
+    """The attributes that loading or fusing an adapter sets for its own books."""
+    return _FUSING_NOTES if type(module).__module__.startswith("diffusers.") else _NOTES
 
 
 def is_wrapper(module: nn.Module) -> bool:

@@ -22,10 +22,9 @@ from pumice.integrations.transformers import recording
 from pumice.weights.references import in_memory
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks")
-IGNORED = lora.IGNORED | recording.IGNORED
 
 _TABLES = ("_parameters", "_buffers", "_modules")
-_SKIPPED = frozenset(vars(nn.Module())) - {"training"} | IGNORED
+_SKIPPED = frozenset(vars(nn.Module())) - {"training"} | recording.IGNORED
 _VALUES = (int, float, *CONSTANTS)
 _SETTINGS = (int, float, str, types.NoneType, torch.Tensor, np.ndarray, nn.Module, types.SimpleNamespace)
 
@@ -186,7 +185,7 @@ class Survey:
             self._hold(value)
             self._items(path, value, value.items() if isinstance(value, dict) else enumerate(value))
         if hasattr(value, "__dict__"):
-            self._attributes(path, value, IGNORED)
+            self._attributes(path, value, ())
         elif dataclasses.is_dataclass(value):
             for field in dataclasses.fields(value):
                 self._setting(f"{path}.{field.name}", functools.partial(getattr, value, field.name), always=True)
@@ -241,7 +240,7 @@ class Survey:
                     self.has_recorders = True
                 else:
                     self.hooked = self.hooked or path or type(module).__name__
-        self._attributes(path, module, _SKIPPED | computed if computed else _SKIPPED)
+        self._attributes(path, module, _SKIPPED | computed | lora.notes_on(module))
 
     def _adapted(self, path: str, table: dict[str, Any], name: str, layer: lora.Layer) -> None:
         self._wrapped.append((table, name, table[name], layer.base))

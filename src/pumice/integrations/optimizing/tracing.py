@@ -22,14 +22,16 @@ from pumice.frontend.tracing.module_snapshot import Snapshot
 from pumice.integrations import lora
 from pumice.integrations.optimizing.calls import Call, left_to_pytorch
 from pumice.integrations.optimizing.forms import Joiner, Opaque, Outcome, Splitter
-from pumice.integrations.optimizing.survey import HOOKS, IGNORED, Survey, computed_by_hook
+from pumice.integrations.optimizing.survey import HOOKS, Survey, computed_by_hook
+from pumice.integrations.transformers import recording
 from pumice.options import Options
 
 PREFIX = "model."
 """Of the module's names in a program."""
 
 _LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, Path(__file__).parents[2]))
-_RECURRENT = ("_flat_weights", "_flat_weight_refs")  # A recurrent layer lists the tracer's weights afresh.
+# A recurrent layer lists its weights afresh when it finds the tracer's in their place.
+_UNIMPORTANT = recording.IGNORED | {"_flat_weights", "_flat_weight_refs"}
 
 
 @dataclass(frozen=True)
@@ -154,7 +156,7 @@ class Tracing:
             yield
             for slot in snapshot.changes():
                 is_same = isinstance(slot.value, int | float | str) and repr(slot.value) == repr(slot.current)
-                is_ours = slot.key in IGNORED or slot.key in _RECURRENT or (id(slot.container), slot.key) in computed
+                is_ours = slot.key in _UNIMPORTANT or (id(slot.container), slot.key) in computed
                 if not (is_same or is_ours):
                     raise LoweringError(f"it changes {slot.path} as it runs")
         finally:

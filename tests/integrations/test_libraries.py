@@ -1,0 +1,138 @@
+"""`pumice.optimize` on models of `transformers`, `peft` and `sentence-transformers`."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import pumice
+from tests.integrations.optimized import compilations, places, warm, warned
+from tests.support import assert_matches
+
+IDS = torch.arange(3, 15).reshape(2, 6)
+SIZES = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+def pair(model, **options):
+    return pumice.optimize(copy.deepcopy(model.eval()), **{"precision": "fp32", **options}), model
+
+
+@torch.no_grad()
+def test_a_model_gives_its_own_outputs_and_can_be_saved(tmp_path):
+    fast, model = pair(transformers.BertModel(transformers.BertConfig(**SIZES)))
+    with warned(0):
+        for _ in range(2):
+            got, wanted = (each(IDS, output_hidden_states=True) for each in (fast, model))
+            assert type(got) is type(wanted)
+            assert_matches((got.to_tuple(), got.pooler_output), (wanted.to_tuple(), wanted.pooler_output))
+    fast.save_pretrained(tmp_path)
+    assert_matches(transformers.BertModel.from_pretrained(tmp_path)(IDS)[0], wanted[0])
+    assert places(fast) == {"BertModel": "device"} and len(compilations(fast)) == 1
+
+
+@torch.no_grad()
+def test_adapters_of_peft_compile_once():
+    peft = pytest.importorskip("peft")
+
+    def config(rank):
+        return peft.LoraConfig(r=rank, target_modules=["query", "value"], init_lora_weights=False)
+
+    def add(model, name, rank):
+        torch.manual_seed(rank)
+        model.add_adapter(name, config(rank))
+        model.set_adapter(name)
+
+    model = transformers.BertModel(transformers.BertConfig(**SIZES, initializer_range=0.3))
+    fast, model = pair(peft.get_peft_model(model, config(4)))
+    assert_matches(fast(IDS)[0], last := model(IDS)[0])
+    changes = (
+        lambda each: add(each, "other", 8),
+        lambda each: [x.set_scale("other", 0.3) for x in each.modules() if hasattr(x, "set_scale")],
+        lambda each: each.base_model.disable_adapter_layers(),
+        lambda each: (each.base_model.enable_adapter_layers(), each.merge_adapter()),
+    )
+    for change in changes:
+        change(fast), change(model)
+        wanted = model.eval()(IDS)[0]
+        assert not torch.allclose(wanted, last, atol=1e-3)
+        with warm(fast):
+            assert_matches(fast.eval()(IDS)[0], last := wanted)
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_a_loop_of_the_users_keeps_its_cache():
+    fast, model = pair(transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES)))
+
+    def logits(each):
+        cache = (first := each(IDS[:, :2])).past_key_values
+        return [first.logits, *(each(IDS[:, n : n + 1], past_key_values=cache).logits for n in range(2, 6))]
+
+    wanted = logits(model)
+    assert_matches(logits(fast), wanted)
+    with warm(fast):
+        assert_matches(logits(fast), wanted)
+
+
+def published(test):
+    return pytest.mark.slow(pytest.mark.network(test))
+
+
+@published
+def test_sentences_of_any_length_and_number_compile_twice():
+    library = pytest.importorskip("sentence_transformers")
+    model = library.SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
+    batches = [["A rock."], ["Pumice floats on water."], ["One.", "Two words.", "Three more words here."], ["So"] * 5]
+    wanted = [model.encode(batch) for batch in batches]
+    pumice.optimize(model)
+    with warned(0):
+        for batch, vectors in zip(batches, wanted, strict=True):
+            np.testing.assert_allclose(model.encode(batch), vectors, atol=2e-3)
+    with warm(model):
+        model.encode(["Something else entirely, and rather longer than the rest.", "No."])
+    assert len(compilations(model)) == 2
+
+
+@published
+@torch.no_grad()
+@pytest.mark.parametrize(
+    ("kind", "name", "fields"),
+    [
+        ("ImageClassification", "google/vit-base-patch16-224", ["logits"]),
+        ("ObjectDetection", "facebook/detr-resnet-50", ["logits", "pred_boxes"]),
+    ],
+)
+def test_published_vision_models_agree(kind, name, fields):
+    model = getattr(transformers, f"AutoModelFor{kind}").from_pretrained(name)
+    pixels = torch.nn.functional.interpolate(torch.randn(1, 3, 7, 7), size=224, mode="bilinear")
+    wanted = model(pixel_values=pixels)
+    with warned(0):
+        got = pumice.optimize(model)(pixel_values=pixels)
+    for field in fields:
+        assert (got[field] - wanted[field]).norm() < 0.01 * wanted[field].norm()
+    assert list(places(model).values()) == ["device"] and not pumice.report(model).host_ops
+
+
+@published
+@torch.no_grad()
+def test_a_published_model_answers_questions():
+    name = "distilbert/distilbert-base-cased-distilled-squad"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = pumice.optimize(transformers.AutoModelForQuestionAnswering.from_pretrained(name))
+    inputs = tokenizer("What does pumice float on?", "Pumice is so light that it floats on water.", return_tensors="pt")
+    found = model(**inputs)
+    assert tokenizer.decode(inputs.input_ids[0, found.start_logits.argmax() : found.end_logits.argmax() + 1]) == "water"
+    with warm(model):
+        model(**inputs)
+
+
+@published
+def test_a_published_pipeline_agrees():
+    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    pipe = transformers.pipeline("text-classification", name, device="cpu")
+    (wanted,) = pipe("It is a rock, I suppose.")
+    (got,) = pumice.optimize(pipe)("It is a rock, I suppose.")
+    assert got == {"label": wanted["label"], "score": pytest.approx(wanted["score"], abs=5e-3)}
+    assert places(pipe) == {"model": "device"}
