@@ -181,3 +181,11 @@ def test_smollm2_gives_the_greedy_tokens_of_transformers():
         logits = feed(program, tokens, start, tokens.shape[1])
         start, tokens = tokens.shape[1], torch.cat([tokens, logits[:, -1:].argmax(-1)], 1)
     assert tokens.tolist() == want.tolist()
+
+
+def test_a_step_and_a_prompt_share_packed_weights_and_rotate_in_their_projections(llama):
+    (plan,) = pumice.compile(llama[1], quantize="int8", targets=["android15"]).bundle.plans
+    blobs = [x.blob for block in plan.weights for x in block.contents]
+    step = [x for x in plan.segments[0].dispatches if evaluate(x.guard, {plan.methods[0].symbols[0].name: 1})]
+    rotating = [plan.kernels[x.kernel].name for x in step if any("neg" in origin.op for origin in x.origins)]
+    assert set(rotating) == {"matvec"} and len(set(blobs)) == len(blobs)

@@ -68,6 +68,7 @@ class _Definition:
     variable_loads: int
     continues: bool  # It is the only reader of a tensor of its size, which could be computed inside it.
     rows: frozenset[int]  # The axes of the row statistics that it is normalised by, which would come along with it.
+    near_template: bool  # It reads the epilogue of a template, as a rotary embedding does, and so may join that.
 
 
 def inline_producers(graph: Graph, target: Target) -> Graph:
@@ -146,7 +147,8 @@ def _definitions(graph: Graph, fuser: Fuser) -> dict[Tensor, _Definition]:
         arithmetic = sum(isinstance(step, Apply | Load) for step in node.steps)
         variable_loads = sum(load.tensor.role is not Role.CONSTANT for load in node.loads)
         work, rows = arithmetic * max(rounds, default=1), frozenset(_statistic_axes(node, found))
-        found[tensor] = _Definition(node, arithmetic, work, reduction, epilogue, variable_loads, continues, rows)
+        near = any(found[x].epilogue and not found[x].reduction for x in made if x in found)
+        found[tensor] = _Definition(node, arithmetic, work, reduction, epilogue, variable_loads, continues, rows, near)
     return found
 
 
@@ -169,8 +171,7 @@ def _worth_inlining(definition: _Definition, uses: list[_Use], target: Target) -
     if not definition.variable_loads and not looping and node.reads:  # A packed weight, which is meant to stay packed.
         return True
     size, spare = at_typical_sizes(tensor.numel), target.core.dispatch_work * target.cores
-    in_template = definition.epilogue and not definition.reduction  # It can go in the product's own kernel.
-    if all(use.in_lone_query for use in uses) and not (looping or in_template) and len(uses) <= _MOST_USES:
+    if all(use.in_lone_query for use in uses) and not (looping or definition.near_template) and len(uses) <= _MOST_USES:
         return True  # A step's rotary embedding, which would otherwise need a dispatch, or its products thrice over.
     if any(use.operand for use in uses):
         plain = definition.variable_loads <= 1 and definition.steps <= 3 * _TRIVIAL
