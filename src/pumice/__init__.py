@@ -1,9 +1,10 @@
 """Pumice compiles PyTorch models for any Vulkan GPU, and runs them."""
 
+import contextlib
 import importlib
 import os
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from pumice.errors import DeviceError, FileFormatError, InputError, LoweringError, PumiceError, PumiceWarning
 
@@ -138,8 +139,13 @@ def report(thing: object) -> "Report":
     Args:
         thing: A program, or what `optimize` or `from_pretrained` has returned.
     """
-    if type(thing).__module__.startswith("pumice.") and hasattr(thing, "report"):
-        return cast("Report", thing.report())
+    from pumice.runtime import Program
+    from pumice.runtime.report import with_memory
+
+    if isinstance(thing, Program):  # It may have come from a file, with no PyTorch in the process.
+        with contextlib.suppress(PumiceError):  # It is closed, or meant for another device.
+            return with_memory(thing.report(), thing.device)
+        return thing.report()
     from pumice.integrations.optimizing import things
 
     return things.report(thing)

@@ -76,6 +76,42 @@ def test_a_loop_of_the_users_keeps_its_cache():
         assert_matches(logits(fast), wanted)
 
 
+@pytest.mark.slow
+def test_generation_follows_adapters_and_weights():
+    peft = pytest.importorskip("peft")
+    config = transformers.LlamaConfig(**SIZES, initializer_range=0.5, eos_token_id=None, pad_token_id=0)
+    fast, model = pair(transformers.LlamaForCausalLM(config))
+    arguments = {"attention_mask": torch.ones_like(IDS), "max_new_tokens": 5}
+    with warned(0):
+        assert_matches(fast.generate(IDS, **arguments), last := model.generate(IDS, **arguments))
+
+    def adapt(each):
+        torch.manual_seed(1)
+        each.add_adapter(peft.LoraConfig(target_modules=["v_proj"], lora_alpha=64, init_lora_weights=False))
+
+    changes = (
+        lambda each: each.lm_head.weight.data[last[0, -1]].neg_(),
+        adapt,
+        lambda each: each.disable_adapters(),
+        lambda each: setattr(each.generation_config, "repetition_penalty", 5.0),
+    )
+    for change in changes:
+        change(fast), change(model)
+        wanted = model.generate(IDS, **arguments)
+        assert not torch.equal(wanted, last)
+        assert_matches(fast.generate(IDS, **arguments), last := wanted)
+        with warm(fast):
+            cache = fast.generate(IDS, **arguments, return_dict_in_generate=True).past_key_values
+    with torch.no_grad():
+        assert_matches(fast(last[:, -1:], past_key_values=cache).logits, model(last).logits[:, -1:], atol=1e-4)
+    assert places(fast) == {"LlamaForCausalLM.generate": "device"} and len(compilations(fast)) == 1
+
+    arguments = {"inputs_embeds": torch.randn(1, 3, 16), "max_new_tokens": 2}
+    with warned(0):
+        assert torch.equal(fast.generate(**arguments), model.generate(**arguments))
+    assert places(fast) == {"LlamaForCausalLM": "device", "LlamaForCausalLM.generate": "split"}
+
+
 def published(test):
     return pytest.mark.slow(pytest.mark.network(test))
 

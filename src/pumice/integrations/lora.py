@@ -64,6 +64,18 @@ class Layer:
     def rank(self) -> int:
         return sum(len(down) for down, _, _ in self.terms)
 
+    def merged(self) -> torch.Tensor:
+        """The weight with which the base layer would do all that alone."""
+        weight: torch.Tensor = self.base.weight.detach()
+        if not self.terms:
+            return weight
+        change = sum(
+            up.detach().flatten(1).float() @ down.detach().flatten(1).float() * x for down, up, x in self.terms
+        )
+        assert isinstance(change, torch.Tensor)
+        is_transposed = not isinstance(self.base, nn.Linear | nn.Conv2d)  # As GPT-2's layers are.
+        return (weight + (change.T if is_transposed else change.view(weight.shape))).to(weight.dtype)
+
 
 def _are_plain(base: Any, down: Any, up: Any) -> bool:
     if type(down) is not type(up) or down.bias is not None or up.bias is not None:

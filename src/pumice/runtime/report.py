@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from pumice.plan.model import Dispatch, HostCall, Plan, Segment
@@ -52,10 +52,6 @@ class DeviceMemory:
     held: int  # By all of Pumice's programs in this process.
     free: int
     total: int
-
-    @staticmethod
-    def of(device: Device) -> "DeviceMemory":
-        return DeviceMemory(device.allocated_bytes, device.free_bytes, device.adapter.memory)
 
 
 @dataclass(frozen=True)
@@ -141,6 +137,10 @@ class Report:
         if self.notes:
             parts.append("\n".join(f"Note: {note}" for note in self.notes))
         return "\n\n".join(parts)
+
+
+def with_memory(report: Report, device: Device) -> Report:
+    return replace(report, memory=DeviceMemory(device.allocated_bytes, device.free_bytes, device.adapter.memory))
 
 
 def _distinct_bytes(plans: Sequence[Plan]) -> int:

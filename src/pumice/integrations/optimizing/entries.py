@@ -36,20 +36,26 @@ class Entry(Interposed):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or in_pytorch.get():
             return self.hidden(*args, **kwargs)
-        if self.part is None:
-            with turns.lock:
-                self.part = self.part or self._new_part()
-        return self.part(args, kwargs)
+        return self.own_part(args, kwargs)
 
     def hidden(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.replaced is not None:
             return self.replaced(*args, **kwargs)
         return getattr(type(self.module), self.method)(self.module, *args, **kwargs)
 
-    def _new_part(self) -> Part:
-        options = precision.within(self.options, self.path)
-        adopt = functools.partial(_adopt_children, self.module, self.path, self.options)
-        return Part(self.module, self.method, self.hidden, self.path, options, adopt)
+    @property
+    def own_part(self) -> Part:
+        if self.part is None:
+            kind = Part
+            if _generates(self.module) and self.method in ("forward", "generate"):
+                from pumice.integrations.transformers import generating
+
+                kind = generating.Generate if self.method == "generate" else generating.Forward
+            options = precision.within(self.options, self.path)
+            adopt = functools.partial(_adopt_children, self.module, self.path, self.options)
+            with turns.lock:
+                self.part = self.part or kind(self.module, self.method, self.hidden, self.path, options, adopt)
+        return self.part
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -89,9 +95,14 @@ def install(top: nn.Module, path: str, options: Options) -> None:
 
 
 def _add_entries(module: nn.Module, path: str, options: Options) -> None:
-    for method in _METHODS:
+    for method in (*_METHODS, *("generate",) * _generates(module)):
         if not isinstance(old := vars(module).get(method), Entry) and _has_method(module, method):
             vars(module)[method] = Entry(module, method, old, path, options)
+
+
+def _generates(module: nn.Module) -> bool:
+    bases = {(x.__module__.partition(".")[0], x.__name__) for x in type(module).__mro__}
+    return bases >= {("transformers", "PreTrainedModel"), ("transformers", "GenerationMixin")}
 
 
 def _has_method(module: nn.Module, name: str) -> bool:

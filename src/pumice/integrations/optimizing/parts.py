@@ -1,7 +1,7 @@
 """One entry point of one module: a call of it runs whole on the device, or else in Python, which calls its children."""
 
 import contextlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -68,7 +68,11 @@ class Part:
         self._obstacles.clear()
 
     @property
-    def in_use(self) -> list[Version]:
+    def has_run(self) -> bool:
+        return self.last is not None
+
+    @property
+    def in_use(self) -> list[report.Planned]:
         """The programs that are on the device, or wait for their turn."""
         return [x for x in self.programs.versions if x.program or x is self.last]
 
@@ -124,8 +128,8 @@ class Part:
         return None if self.programs.versions else self._obstacles.get((call.kind, self._module.training))
 
     def _on_device(self, call: Call) -> Ran | Obstacle:
-        earlier, survey = self._survey, self._current_survey(call)
-        if obstacle := self._obstacle_of(survey, call):
+        earlier, survey = self._survey, self._current_survey(call.indices)
+        if obstacle := self._obstacle_of(survey):
             return obstacle
         sources, key = gradients.sources_of(call, survey), (call.kind, self._module.training)
         if sources and self._module.training:
@@ -155,8 +159,8 @@ class Part:
         results = gradients.with_history(ran.results, ran.version.constant, call, survey, self._on_backward)
         return replace(ran, results=results)
 
-    def _current_survey(self, call: Call) -> Survey:
-        if self._survey is None or not self._survey.holds(call.indices):
+    def _current_survey(self, indices: Sequence[torch.Tensor]) -> Survey:
+        if self._survey is None or not self._survey.holds(indices):
             with undisturbed():
                 survey = Survey(self._module, own_hooks=self._method != "forward")
                 if self._survey:
@@ -165,7 +169,7 @@ class Part:
             survey.facts, self._survey = next(known, survey.facts), survey
         return self._survey
 
-    def _obstacle_of(self, survey: Survey, call: Call) -> Obstacle | None:
+    def _obstacle_of(self, survey: Survey) -> Obstacle | None:
         if survey.stray is not None:
             return _elsewhere(survey.stray)
         if survey.hooked:

@@ -84,14 +84,14 @@ class Survey:
         self._got: list[object] = []
         self.tensors: list[torch.Tensor] = []
         self._tables: set[int] = set()
-        self._shared: set[str] = set()
+        self.shared: set[str] = set()  # The paths of what has another path too.
         self._fitting: dict[int, tuple[lora.Slots, bool]] = {}
         self._visit("", module, registered=True)
 
         self.stray = next((x for x in self.tensors if not x.is_cpu), None)
         numbers = {id(x): number for number, x in enumerate(self.tensors)}
         tables = {numbers[key] for key in self._tables if key in numbers}
-        looked_up = tables - {numbers[id(self.weights[name])] for name in self._shared if name in self.weights}
+        looked_up = tables - {numbers[id(self.weights[name])] for name in self.shared if name in self.weights}
         self._watch = WeightWatch(self.tensors, tables=tables, looked_up=looked_up)
         self.marks = {name: object() for name in self.weights}  # Each is kept while its weight stays the same.
 
@@ -141,7 +141,7 @@ class Survey:
         """Which things are one and the same is a fact too."""
         if key in self._seen:
             self._note(path, ("the same as", self._seen[key]))
-            self._shared.add(self._seen[key])
+            self.shared.add(self._seen[key])
             return False
         self._seen[key] = path
         self._kept.append(value)
@@ -247,9 +247,9 @@ class Survey:
         if id(layer.base) not in self._seen:
             self.adapters[path] = layer
         self._visit(path, layer.base, registered=True)
-        shared, self._noting = set(self._shared), False  # The adapter is only watched.
+        shared, self._noting = set(self.shared), False  # The adapter is only watched.
         self._visit(path, table[name])
-        self._shared, self._noting = shared, True
+        self.shared, self._noting = shared, True
 
     def _code(self, kind: type) -> None:
         if not self._noting or kind in self._seen:

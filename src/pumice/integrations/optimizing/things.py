@@ -14,7 +14,7 @@ from pumice.integrations.optimizing.forms import is_plain_object
 from pumice.integrations.optimizing.parts import title
 from pumice.options import Options
 from pumice.runtime import Report
-from pumice.runtime.report import DeviceMemory, Part
+from pumice.runtime.report import Part, with_memory
 from pumice.vulkan import open_device
 
 _DEPTH = 3  # A pipeline may hold pipelines, which hold lists of models.
@@ -35,7 +35,13 @@ def optimize(thing: object, options: Options) -> None:
     open_device(options.device)
     with turns.lock:
         for name, module in tops.items():
-            entries.install(module, name, options)
+            if not is_compiled(module):
+                entries.install(module, name, options)
+
+
+def is_compiled(thing: object) -> bool:
+    """A program, or what `from_pretrained` gives. That has the library's class, with one of ours among its bases."""
+    return any(x.__module__.startswith("pumice.") and "report" in vars(x) for x in type(thing).__mro__)
 
 
 def _modules_in(thing: object) -> dict[str, nn.Module]:
@@ -68,27 +74,31 @@ def _members(value: Any) -> list[tuple[object, object]]:
 
 def report(thing: object) -> Report:
     tops = _modules_in(thing)
-    found = [x for top in tops.values() for module in top.modules() for x in entries.entries_of(module)]
-    if not found:
+    compiled: dict[str, Any] = {name: x for name, x in tops.items() if is_compiled(x)}
+    found = [x for name in tops.keys() - compiled for y in tops[name].modules() for x in entries.entries_of(y)]
+    if not (found or compiled):
         raise PumiceError(
             f"This {type(thing).__name__} has not been optimized. report takes a program, or what pumice.optimize or "
             "pumice.from_pretrained returns."
         )
+    device = open_device((found[0] if found else next(iter(compiled.values())).pretrained).options.device)
     with turns.lock:
-        versions = [version for x in found if x.part for version in x.part.in_use]
-        device = open_device(found[0].options.device)
-        memory = DeviceMemory.of(device)
+        programs = [program for x in found if x.part for program in x.part.in_use]
+        programs += [x.decoder.program for x in compiled.values()]
+        whole = compiled[""].report() if "" in compiled else Report.together(programs)
         rows = [row for name, top in tops.items() for row in _rows(name, top)]
-    return replace(Report.together(versions), target=device.target.name, parts=rows, memory=memory)
+    return with_memory(replace(whole, target=device.target.name, parts=rows), device)
 
 
 def _rows(name: str, top: nn.Module) -> Iterator[Part]:
     """Each entry point that has been called, and the module at the top in any case."""
     named = list(top.named_modules(prefix=name))
     found = [(path, module, x.part) for path, module in named for x in entries.entries_of(module)]
-    called = [(path, module, part) for path, module, part in found if part and part.last]
+    called = [(path, module, part) for path, module, part in found if part and part.has_run]
     kind = type(top).__name__
-    if not found:
+    if is_compiled(top):
+        yield Part(title(name, top), kind, "device", "it came from from_pretrained", top.report().precision)  # type: ignore[operator]
+    elif not found:
         yield Part(title(name, top), kind, "cpu", "it was added after optimize: call that again")
     elif not any(module is top for _, module, _ in called):
         yield Part(title(name, top), kind, *(("split", "its children are called") if called else ("not called", "")))
