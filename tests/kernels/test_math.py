@@ -105,9 +105,13 @@ def test_only_what_could_be_merged_is_marked_exact(model, shape, most):
     assert sum(op in FLOAT_ARITHMETIC for op, _ in code) > most
 
 
-def test_division_is_exact_without_a_fused_multiply_add():
-    """A software driver has none, and takes a GPU's way through a reciprocal if it is not known for what it is."""
-    target = dataclasses.replace(open_device(None).target, software=False, family="gcn")
+@pytest.mark.parametrize("target", [None, "android"])
+def test_division_is_exact_without_a_fused_multiply_add(target):
+    """A software driver has none, and takes a GPU's way through a reciprocal if it is not known for what it is.
+
+    A phone's kernels have no float controls, which leaves a driver free to reorder their sums.
+    """
+    target = target or dataclasses.replace(open_device(None).target, software=False, family="gcn")
     whole = torch.arange(1.0, 400.0)
     a, b = ((whole[:, None] * whole).flatten(), whole.repeat(len(whole)))
     a, b = torch.cat([a, spread(-15, 15, 2000).float()]), torch.cat([b, spread(-15, 15, 2000).float()])

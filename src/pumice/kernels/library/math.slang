@@ -85,7 +85,9 @@ float residual_of(float a, float b, float c)
     let a_low = exact_sub(a, a_high);
     let b_high = leading_bits(b);
     let b_low = exact_sub(b, b_high);
-    let residual = mad(-a_low, b_low, mad(-a_low, b_high, mad(-a_high, b_low, mad(-a_high, b_high, c))));
+    // Each product is exact, so only the order of the sums matters.
+    let leading = exact_sub(exact_sub(c, a_high * b_high), a_high * b_low);
+    let residual = exact_sub(exact_sub(leading, a_low * b_high), a_low * b_low);
     return select(abs(c) > 1e-30, residual, 0.0);  // Or some of its terms may have been flushed to zero.
 }
 
@@ -100,7 +102,8 @@ float div(float a, float b)
     let reciprocal = 1.0 / divisor;
     let quotient = numerator * reciprocal;
     let residual = residual_of(quotient, divisor, numerator);
-    let corrected = mad(residual, reciprocal, quotient);
+    // A driver that splits a multiply-add may take the reciprocal out of both terms, and the residual is lost.
+    let corrected = FUSES_MAD ? mad(residual, reciprocal, quotient) : exact_add(residual * reciprocal, quotient);
     return select(and(residual != 0.0, is_finite(corrected)), corrected, quotient);
 }
 
