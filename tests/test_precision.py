@@ -11,6 +11,8 @@ from torch.nn import functional as F
 
 import pumice
 from pumice.kernels.toolchain.slang import FOLDERS
+from pumice.plan.dtypes import DType
+from pumice.vulkan import open_device
 from tests.targets import bare
 
 pytestmark = pytest.mark.filterwarnings("error:.*too large for float16")
@@ -111,6 +113,8 @@ def test_overflows(name):
 @pytest.mark.matrix
 @pytest.mark.parametrize("large", ["query", "key", "value"])
 def test_attention_on_matrix_units_tests_its_operands(large):
+    if not open_device().target.fragment(DType.F16):
+        pytest.skip("without matrix units, attention does not narrow its inputs")
     model = Net(lambda m, *operands: F.scaled_dot_product_attention(*operands))
     operands = {name: torch.randn(1, 2, 37, 16) for name in ("query", "key", "value")}
     program = pumice.compile(model, tuple(operands.values()), precision="fp16")
