@@ -12,7 +12,7 @@ import torch
 from pumice.ir.graph import Tensor
 from pumice.plan.dtypes import DType
 from pumice.weights.questions import Values, peek, question
-from pumice.weights.recipes import Recipe, squeezed
+from pumice.weights.recipes import Recipe, Step, squeezed
 
 LARGEST_HALF = 65504.0
 
@@ -47,7 +47,7 @@ def peak_of(constant: Tensor) -> float:
     """A bound with room to grow. Also for a part of a constant, or several laid end to end."""
 
     def bound(tensor: Tensor) -> float:
-        peak = peek(_recipe(tensor)).summary(_contents).peak
+        peak = _contents(peek(_recipe(tensor))).peak
         roomy = next((x for x in _BOUNDS if 4 * peak <= x), LARGEST_HALF)
         return roomy if is_within(tensor, roomy) else math.inf
 
@@ -81,7 +81,7 @@ def _recipe(tensor: Tensor) -> Recipe:
 
 @question(safe=(False,))
 def _fits_half(values: Values, name: str, factor: float) -> bool:
-    found, dtype = values.summary(_contents), getattr(torch, name)
+    found, dtype = _contents(values), getattr(torch, name)
     if found.peak > torch.finfo(dtype).max or found.upper * factor < _FAINT_NORMALS * torch.finfo(dtype).tiny:
         return False
     counts = found.whole and _whole_up_to(dtype) < found.peak <= _COUNTABLE
@@ -95,7 +95,7 @@ def _whole_up_to(dtype: torch.dtype) -> float:
 
 @question(safe=(False,))
 def _is_within(values: Values, limit: float) -> bool:
-    peak = values.summary(_contents).peak
+    peak = _contents(values).peak
     return peak <= limit and peak < math.inf
 
 
@@ -106,12 +106,12 @@ def _is_near(old: float, new: float, least: float) -> bool:
 
 @question(close=lambda old, new: _is_near(old, new, old / 4))  # A chain of products compounds any shrinking.
 def _size_of_matrix(values: Values) -> float:
-    return values.summary(_contents).size
+    return _contents(values).size
 
 
 @question(close=lambda old, new: _is_near(old, new, min(old / 16, 2.0**-10)))  # Biases and scales vary widely.
 def _size_of_vector(values: Values) -> float:
-    return values.summary(_contents).size
+    return _contents(values).size
 
 
 @question(safe=(True,))
@@ -142,12 +142,21 @@ class _Contents(NamedTuple):
 
 
 def _contents(values: Values) -> _Contents:
+    """Order and width make no difference, so a weight is read once, as it lies in its checkpoint."""
+    recipe = values.recipe.narrowest
+    while isinstance(recipe, Step) and recipe.op in ("reshape", "permute"):
+        (recipe,) = recipe.operands
+    return Values(recipe, values.evaluator).summary(_summarised)
+
+
+def _summarised(values: Values) -> _Contents:
     if not (count := math.prod(values.shape)):
         return _Contents(0.0, 0.0, math.inf, whole=False)
     step = -(-count // _SAMPLE) | 1  # Odd, so that it does not keep to a few columns.
     peak, samples, seen = 0.0, [], 0
     for piece in values.pieces():
-        largest = float(torch.maximum(piece.amax(), -piece.amin()))
+        low, high = piece.aminmax()
+        largest = float(torch.maximum(high, -low))
         peak = math.inf if math.isnan(largest) else max(peak, largest)
         samples.append(piece.reshape(-1)[-seen % step :: step].double().abs())
         seen += piece.numel()
