@@ -13,6 +13,7 @@ from pumice.ir.scalar import Fold, Placeholder, Scalar
 from pumice.ir.scalar_bounds import may_overflow, noting_contents
 
 T = TypeVar("T")
+N = TypeVar("N", bound=Node)
 
 _NOT_OF_THE_FORM = {"name", "data", "pieces", "host", "origin", "origins"}
 
@@ -72,6 +73,19 @@ def _form(node: Node) -> Form:
     by_age = sorted((x for x in places if isinstance(x, Var)), key=lambda x: x.rank)  # As sums are written.
     key = whole, tuple(parts), tuple(map(places.get, by_age))
     return Form(key, tuple(x for x in places if isinstance(x, Tensor)))
+
+
+def by_form(test: Callable[[N], bool]) -> Callable[[N], bool]:
+    """For a costly test that looks at no tensor's values. The last few forms' answers are kept."""
+    answers: Callable[[Hashable], list[bool]] = functools.lru_cache(256)(lambda _: [])
+
+    @functools.wraps(test)
+    def remembered(node: N) -> bool:
+        if not (known := answers(form_of(node).key)):
+            known.append(test(node))
+        return known[0]
+
+    return remembered
 
 
 class OncePerForm(Generic[T]):

@@ -11,10 +11,9 @@ import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING, TypeAlias
 
-from pumice.ir.interning import Interned
+from pumice.ir.interning import Interned, cached_property
 
 if TYPE_CHECKING:
     from pumice.ir.scalar import Placeholder, Scalar

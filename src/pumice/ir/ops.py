@@ -53,6 +53,7 @@ def computed_in(dtype: DType) -> DType:
     return _WIDE.get(dtype, dtype)
 
 
+@functools.cache
 def integer_range(dtype: DType) -> tuple[int, int]:
     if dtype is DType.BOOL:
         return 0, 1

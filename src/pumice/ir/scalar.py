@@ -9,11 +9,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from pumice.ir.index import Expr, Free, Index, Var, free
-from pumice.ir.interning import Interned
+from pumice.ir.interning import Interned, cached_property
 from pumice.plan.dtypes import DType
 
 if TYPE_CHECKING:

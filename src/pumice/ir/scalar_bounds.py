@@ -62,7 +62,8 @@ def may_overflow(value: Scalar, instead: Mapping[Tensor, Tensor] | None = None) 
         return False
     found = bounds(value, lambda tensor: _of_contents((instead or {}).get(tensor, tensor)))
     noted = _noted.get()
-    if noted is not None and any(isinstance(x, Load) and x.tensor.role is Role.CONSTANT for x in found):
+    floats = (x.tensor for x in found if isinstance(x, Load) and x.dtype.is_float)
+    if noted is not None and any(x.role is Role.CONSTANT for x in floats):
         noted[value] = not found[value].fits_half
     return not found[value].fits_half
 

@@ -1,6 +1,7 @@
 """Products that take as long as their weights take to read, and so run as a kernel that is made for that."""
 
 from pumice.ir.algebra import ceil_div
+from pumice.ir.forms import by_form
 from pumice.ir.graph import MatMul, Role
 from pumice.ir.index import Var
 from pumice.ir.index_ranges import step, typical
@@ -27,6 +28,7 @@ def streams_weights(node: MatMul) -> bool:
     return step(weight.index[-1], node.k) == 1 and typical(node.axes[2].extent) * node.k.extent >= _MANY_WEIGHTS
 
 
+@by_form
 def has_lines(node: MatMul) -> bool:
     """Whether its right operand is packed, with one scale for each unit of the depth."""
     unit = Var(ceil_div(node.k.extent, UNIT))

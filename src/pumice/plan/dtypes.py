@@ -39,6 +39,7 @@ class DType(Enum):
         return self.value
 
     __str__ = __repr__
+    __hash__ = object.__hash__  # Enum's own is Python code, and every scalar expression is looked up by its type.
 
 
 _FLOATS = (DType.F32, DType.F16, DType.BF16, DType.F64)
