@@ -11,7 +11,6 @@ import transformers
 from transformers.models.llama import modeling_llama
 
 import pumice
-from pumice.compilations.modules import key_of_objects
 from pumice.frontend.constants.deferred import Deferred, zeros
 from pumice.integrations.transformers import loading
 from tests.integrations.checkpoints import TOKENS, load, program_of, tiny
@@ -110,18 +109,20 @@ CHANGES = {
     "a hook": lambda model, patch: model.model.norm.register_forward_hook(lambda *args: None),
     "a method": lambda model, patch: patch.setattr(modeling_llama.LlamaMLP, "forward", lambda self, x: x),
     "a function": lambda model, patch: patch.setattr(modeling_llama, "rotate_half", lambda x: x),
+    "a helper": lambda model, patch: patch.setattr(
+        transformers.DynamicCache, "update", lambda *args: None, raising=False
+    ),
     "PyTorch's own": lambda model, patch: patch.setattr(torch.nn.Linear, "forward", lambda self, x: x),
 }
 
 
 def test_whatever_changes_a_trace_changes_the_key(folder):
-    model = load(folder).model
+    before = load(folder)._key(1)
+    assert load(folder)._key(1) == before != load(folder)._key(2)
     for what, change in CHANGES.items():
-        before = key_of_objects(model.model)
-        assert key_of_objects(model.model) == before
         with pytest.MonkeyPatch.context() as patch:
-            change(model, patch)
-            assert key_of_objects(model.model) != before, what
+            change((pretrained := load(folder)).model, patch)
+            assert pretrained._key(1) != before, what
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+import itertools
 import os
 import re
 import sys
@@ -40,12 +41,13 @@ _PLAIN = (
     types.NoneType,
 )
 _CODE = (type, types.FunctionType)
+_METHODS = (types.FunctionType, property, staticmethod, classmethod)
 _VERSIONED = frozenset({*sys.stdlib_module_names, "torch", "numpy", "sympy"})
 
 
-def key_of_objects(*objects: object, ignored: Collection[str] = ()) -> str:
-    """Attributes of the `ignored` names make no difference to a trace."""
-    walk = _Walk(ignored)
+def key_of_objects(*objects: object, ignored: Collection[str] = (), versioned: Collection[str] = ()) -> str:
+    """Attributes of the `ignored` names make no difference to a trace. `versioned` names more packages to stop at."""
+    walk = _Walk(ignored, {*_VERSIONED, *versioned})
     walk.visit(objects)
     while walk.waiting:
         walk.follow(walk.waiting.pop())
@@ -63,20 +65,21 @@ def _stamp(path: str) -> str:
     return f"{path} {status.st_size} {status.st_mtime_ns}"
 
 
-def _is_versioned(module: object) -> bool:
-    return str(module).partition(".")[0] in _VERSIONED
-
-
 class _Walk:
-    def __init__(self, ignored: Collection[str]) -> None:
+    def __init__(self, ignored: Collection[str], versioned: set[str]) -> None:
         self.digest = hashlib.sha256()
         self.files: set[str] = set()
         self.waiting: list[Any] = []  # Classes and functions, whose chains are too long for recursion.
-        self._ignored = ignored
+        self._ignored, self._versioned = ignored, versioned
+        self._named = {"forward"}  # By some code that was reached.
+        self._unnamed: dict[str, list[Any]] = {}  # Methods that no such code can call, so far.
         self._seen: dict[int, tuple[int, object]] = {}  # The object keeps its id.
 
     def _note(self, *words: object) -> None:
         self.digest.update(repr(words).encode())
+
+    def _is_versioned(self, module: object) -> bool:
+        return not self._versioned.isdisjoint(itertools.accumulate(str(module).split("."), "{}.{}".format))
 
     def visit(self, x: Any) -> None:
         if isinstance(x, _PLAIN):
@@ -112,18 +115,24 @@ class _Walk:
         elif dataclasses.is_dataclass(x) and not hasattr(x, "__dict__"):
             self.visit((type(x), [getattr(x, field.name) for field in dataclasses.fields(x)]))
         elif isinstance(getattr(x, "__dict__", None), dict):
-            self.visit((type(x), {name: value for name, value in vars(x).items() if name not in self._ignored}))
+            attributes = {name: value for name, value in vars(x).items() if name not in self._ignored}
+            self._note(*attributes)  # Most of a module's are empty tables of hooks.
+            self.visit((type(x), {name: y for name, y in attributes.items() if not isinstance(y, dict | set) or y}))
         else:
             raise Unwritable(type(x).__name__)
 
     def follow(self, x: Any) -> None:
         if isinstance(x, types.FunctionType):
             self._function(x)
-        elif _is_versioned(x.__module__):
+        elif self._is_versioned(x.__module__):
             self.visit(vars(x).get("forward"))
         else:
             self.visit(x.__bases__)
-            self._members(vars(x))
+            for name, member in vars(x).items():
+                if isinstance(member, _METHODS) and name not in self._named and not name.startswith("__"):
+                    self._unnamed.setdefault(name, []).append(member)
+                else:
+                    self._members({name: member})
 
     def _function(self, x: types.FunctionType) -> None:
         codes = list(_nested(x.__code__))
@@ -131,19 +140,23 @@ class _Walk:
             constants = [each for each in code.co_consts if not isinstance(each, types.CodeType | frozenset)]
             self._note(code.co_code, code.co_names, code.co_firstlineno, constants)
             self.visit([each for each in code.co_consts if isinstance(each, frozenset)])
+            for name in (*code.co_names, *(each for each in constants if isinstance(each, str))):
+                self._named.add(name)
+                for method in self._unnamed.pop(name, ()):
+                    self._members({name: method})
         closed = {}
         for name, cell in zip(x.__code__.co_freevars, x.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # It is not bound yet.
                 closed[name] = cell.cell_contents
         self._members(closed)  # A decorator's function holds the one that it wraps.
-        if not _is_versioned(x.__globals__.get("__name__")):
+        if not self._is_versioned(x.__globals__.get("__name__")):
             self.files.add(x.__code__.co_filename)
             names = [name for code in codes for name in code.co_names]
             named = {name: x.__globals__[name] for name in names if name in x.__globals__}
             self._members(named | {str(n): value for n, value in enumerate(x.__defaults__ or ())})
             self._members(x.__kwdefaults__ or {})
             for module in (each for each in named.values() if isinstance(each, types.ModuleType)):
-                if not _is_versioned(module.__name__) or module is torch.nn.functional:
+                if not self._is_versioned(module.__name__) or module is torch.nn.functional:
                     self._members({name: vars(module)[name] for name in names if name in vars(module)})
 
     def _members(self, members: Mapping[str, Any]) -> None:

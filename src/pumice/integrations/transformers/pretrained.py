@@ -20,6 +20,7 @@ from pumice.weights.references import Reference
 
 # Where a model came from, how it was loaded and how it samples are no part of its graphs.
 _IGNORED = {"name_or_path", "_name_or_path", "_commit_hash", "_weight_conversions", "generation_config", "__doc__"}
+_PLUMBING = ("transformers.utils", "huggingface_hub")  # Their globals differ from process to process.
 
 
 class Traced(NamedTuple):
@@ -79,7 +80,8 @@ class Pretrained:
         # A model finds these by name as it runs.
         tables = transformers.AttentionInterface(), transformers.AttentionMaskInterface()
         attention = [table.get(self.config._attn_implementation) for table in tables]
-        return key_of_objects(transformers.__version__, description, self.model, attention, ignored=_IGNORED)
+        objects = transformers.__version__, description, self.model, attention
+        return key_of_objects(*objects, ignored=_IGNORED, versioned=_PLUMBING)
 
 
 def _captured(name: str, method: Method, table: Mapping[Any, Callable[..., Any]]) -> Captured:
