@@ -5,9 +5,10 @@ import sys
 import pytest
 import torch
 
-from benchmarks import report
+from benchmarks import report, seeded_gguf
 from benchmarks.measure import is_right
 from benchmarks.suite import FULL, Row, Variant
+from tests.integrations.checkpoints import load
 
 MACHINE = {"vulkan": "a device", "driver": "a driver", "torch": "2.13"}
 
@@ -48,3 +49,10 @@ def test_a_model_that_fails_does_not_lose_the_others(tmp_path, request):
     absent, timed = json.loads(results.read_text())["rows"]
     assert "KeyError" in absent["error"] and timed["right"] and timed["ms"] > 0
     assert "grid_sampler" in profile.read_text()
+
+
+@pytest.mark.parametrize("kind", seeded_gguf.KINDS)
+def test_seeded_gguf_files_hold_ordinary_weights(tmp_path, kind):
+    seeded_gguf.write(tmp_path / "model.gguf", "tiny", kind)
+    weight = load(tmp_path / "model.gguf").model.lm_head.weight.read()
+    assert abs(weight.mean()) < 0.003 and 0.01 < weight.std() < 0.04

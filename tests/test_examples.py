@@ -87,32 +87,13 @@ def test_whisper_gives_the_transcript_of_transformers(tmp_path):
         assert transcriber(audio) == want
 
 
-@pytest.fixture(scope="module")
-def small_chat_model(tmp_path_factory):
-    """SmolLM2's tokenizer and chat template, on a model of random weights that compiles in seconds."""
-    folder = tmp_path_factory.mktemp("model")
-    tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
-    torch.manual_seed(0)
-    config = transformers.LlamaConfig(vocab_size=len(tokenizer), initializer_range=0.5, **sizes)
-    transformers.LlamaForCausalLM(config).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return str(folder)
-
-
+@pytest.mark.slow
 @pytest.mark.network
-@pytest.mark.parametrize("published", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_a_chat_of_two_turns_streams_the_replies_of_transformers(small_chat_model, published, capsys):
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct" if published else small_chat_model
-    turns = ["What is the capital of France?", "And of Italy?"]
+def test_generate_streams_the_reply_of_transformers(capsys):
+    name, question = "HuggingFaceTB/SmolLM2-135M-Instruct", "What is the capital of France?"
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    tokenizer, messages = transformers.AutoTokenizer.from_pretrained(name), []
-    for turn in turns:
-        messages.append({"role": "user", "content": turn})
-        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
-        reply = model.generate(**prompt, max_new_tokens=10, do_sample=False)[0, prompt["input_ids"].shape[1] :]
-        messages.append({"role": "assistant", "content": tokenizer.decode(reply, skip_special_tokens=True)})
-
-    with pytest.raises(SystemExit, match="larger --capacity"):
-        generate.main([*turns, "Too long. " * 50, "--model", name, "--max-tokens", "10", "--capacity", "128"])
-    assert capsys.readouterr().out == "".join(message["content"] + "\n" for message in messages[1::2])
+    tokenizer, messages = transformers.AutoTokenizer.from_pretrained(name), [{"role": "user", "content": question}]
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    reply = model.generate(**prompt, max_new_tokens=10)[0, prompt["input_ids"].shape[1] :]
+    generate.main([question, "--max-tokens", "10", "--precision", "fp32"])
+    assert capsys.readouterr().out == tokenizer.decode(reply, skip_special_tokens=True) + "\n"

@@ -11,12 +11,13 @@ from typing import Annotated
 
 import typer
 
-from pumice.cli import inspecting, machine, running
+from pumice.cli import chat, inspecting, machine, running
 from pumice.cli.text import notice
 from pumice.errors import PumiceError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(machine.demo)
+app.command()(chat.chat)
 app.command()(machine.devices)
 app.command("compile")(running.compile_model)
 app.command()(running.run)
