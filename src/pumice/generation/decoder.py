@@ -185,6 +185,10 @@ class Decoder:
             if end > first_scored:
                 yield method("logits")(sizes)
 
+    def _kin(self, row: int) -> NDArray[np.bool_] | bool:
+        """The rows in which the same tokens leave the same in the cache as in this one."""
+        return True
+
     def _reuse(self, prompt: Sequences, at_most: int, continues: bool) -> int:
         """Makes the cache hold a prefix of the prompt, and says how long that is."""
         held, self._held = self._held, _NOTHING
@@ -193,7 +197,7 @@ class Decoder:
             return 0
         sources, shared = np.arange(prompt.rows, dtype=np.int32), prompt.shared_with(held)
         for row in np.flatnonzero(shared < min(at_most, held.length)) if prompt.rows > 1 else ():
-            others = prompt[row : row + 1].shared_with(held)  # A beam continues another row.
+            others = prompt[row : row + 1].shared_with(held) * self._kin(row)  # A beam continues another row.
             if others.max() > shared[row]:
                 sources[row], shared[row] = others.argmax(), others.max()
         start, (last, last_start) = min(int(shared.min()), at_most), self._last

@@ -47,16 +47,16 @@ class Sizes(NamedTuple, Generic[Extent]):
         return Sizes(*sizes.shape[1:])
 
 
-def _operator(schema: str, predict: Callable[..., Any] = lambda *_: None) -> Callable[[Callable[..., Any]], Any]:
+def operator(schema: str, predict: Callable[..., Any] = lambda *_: None) -> Callable[[Callable[..., Any]], Any]:
     """Defines an operator by its lowering. `predict` gives empty tensors like its results."""
 
     def define(lowering: Callable[..., Any]) -> Any:
         name = lowering.__name__
         _LIBRARY.define(name + schema)
         torch.library.register_fake(f"{_LIBRARY.ns}::{name}", predict, lib=_LIBRARY)
-        operator = getattr(getattr(torch.ops, _LIBRARY.ns), name).default
-        lowers(operator)(lowering)
-        return torch.fx.node.has_side_effect(operator)
+        defined = getattr(getattr(torch.ops, _LIBRARY.ns), name).default
+        lowers(defined)(lowering)
+        return torch.fx.node.has_side_effect(defined)
 
     return define
 
@@ -118,7 +118,7 @@ def _is_stop(token: Scalar, settings: Value) -> Scalar:
     return functools.reduce(lambda a, b: a | b, stops)
 
 
-@_operator("(Tensor sizes, Tensor tokens, Tensor places, Tensor seen, Tensor cursor, Tensor settings) -> ()")
+@operator("(Tensor sizes, Tensor tokens, Tensor places, Tensor seen, Tensor cursor, Tensor settings) -> ()")
 def load(sizes: Value, tokens: Value, places: Value, seen: Value, cursor: Value, settings: Value) -> None:
     """Takes the sequences. `seen` has the tokens that the penalty counts, and otherwise negative numbers."""
     kept = _Sequences(sizes)
@@ -152,7 +152,7 @@ def _fetched(sizes: torch.Tensor) -> tuple[torch.Tensor, ...]:
     return *(sizes.new_empty(shape, dtype=torch.int64) for shape in shapes), *masks
 
 
-@_operator("(Tensor sizes) -> (Tensor, Tensor, Tensor, Tensor, Tensor)", _fetched)
+@operator("(Tensor sizes) -> (Tensor, Tensor, Tensor, Tensor, Tensor)", _fetched)
 def fetch(sizes: Value) -> tuple[Value, ...]:
     """The next tokens and their positions; the cursor; and which of all tokens, and of these, are no padding."""
     kept = _Sequences(sizes)
@@ -176,7 +176,7 @@ def _appended(sizes: torch.Tensor, _name: str, new: torch.Tensor, _start: torch.
     return new.new_empty(*new.shape[:-2], Sizes.of(sizes).capacity, new.shape[-1])
 
 
-@_operator("(Tensor sizes, str name, Tensor new, Tensor start) -> Tensor", _appended)
+@operator("(Tensor sizes, str name, Tensor new, Tensor start) -> Tensor", _appended)
 def append(sizes: Value, name: str, new: Value, start: Value) -> Value:
     """Positions are along the axis before the last. Gives all of them, with the new ones from `start` on."""
     *outer, length, width = new.shape
@@ -193,7 +193,7 @@ def append(sizes: Value, name: str, new: Value, start: Value) -> Value:
     return past.value.reindex(result().shape, lambda at: (at[-2], *at[:-2], at[-1]))
 
 
-@_operator(
+@operator(
     "(Tensor sizes, str name, SymInt[] shape, ScalarType kind) -> Tensor",
     lambda sizes, _name, shape, kind: sizes.new_empty(shape, dtype=kind),
 )
@@ -202,12 +202,12 @@ def recall(_sizes: Value, name: str, shape: Sequence[Index], kind: torch.dtype) 
     return Kept(CARRIED + name, shape, dtype_of(kind)).value
 
 
-@_operator("(Tensor sizes, str name, Tensor value) -> ()")
+@operator("(Tensor sizes, str name, Tensor value) -> ()")
 def retain(_sizes: Value, name: str, value: Value) -> None:
     Kept(CARRIED + name, value.shape, value.dtype).assign(value)
 
 
-@_operator("(Tensor sizes, Tensor logits) -> ()")
+@operator("(Tensor sizes, Tensor logits) -> ()")
 def finish(sizes: Value, logits: Value) -> None:
     """Keeps the logits, and moves the cursor past the tokens that were fetched."""
     kept = _Sequences(sizes)
@@ -216,7 +216,7 @@ def finish(sizes: Value, logits: Value) -> None:
     kept.cursor.assign(generate((2,), DType.I32, lambda at: cursor[at] + (1 - at[0]) * kept.sizes.length))
 
 
-@_operator(
+@operator(
     "(Tensor sizes, int vocabulary) -> Tensor",
     lambda sizes, count: sizes.new_empty(Sizes.of(sizes).rows, Sizes.of(sizes).scored, count, dtype=torch.float32),
 )
@@ -224,7 +224,7 @@ def logits(sizes: Value, _vocabulary: int) -> Value:
     return _Sequences(sizes).logits.value
 
 
-@_operator("(Tensor sizes, str how) -> Tensor", lambda sizes, _: sizes.new_empty(Sizes.of(sizes).rows))
+@operator("(Tensor sizes, str how) -> Tensor", lambda sizes, _: sizes.new_empty(Sizes.of(sizes).rows))
 def choose(sizes: Value, how: str) -> Value:
     """Puts a token at the cursor of each sequence, and gives it, complemented if it is a stop."""
     kept = _Sequences(sizes)
@@ -258,7 +258,7 @@ def choose(sizes: Value, how: str) -> Value:
     return generate((rows,), DType.I32, lambda at: ops.where(stops[at], ~chosen[at], chosen[at]))
 
 
-@_operator("(Tensor sizes, Tensor sources) -> ()")
+@operator("(Tensor sizes, Tensor sources) -> ()")
 def reorder(sizes: Value, sources: Value) -> None:
     """Each sequence takes over what the network has kept of another."""
     own: Sizes[Index] = Sizes.of(sizes)

@@ -84,7 +84,7 @@ def report(thing: object) -> Report:
     device = open_device((found[0] if found else next(iter(compiled.values())).pretrained).options.device)
     with turns.lock:
         programs = [program for x in found if x.part for program in x.part.in_use]
-        programs += [x.decoder.program for x in compiled.values()]
+        programs += [program for x in compiled.values() for program in x.programs]
         whole = compiled[""].report() if "" in compiled else Report.together(programs)
         rows = [row for name, top in tops.items() for row in _rows(name, top)]
     return with_memory(replace(whole, target=device.target.name, parts=rows), device)

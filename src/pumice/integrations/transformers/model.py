@@ -29,6 +29,7 @@ from pumice.integrations.transformers.pretrained import Pretrained
 from pumice.integrations.transformers.processors import on_device
 from pumice.integrations.transformers.transcript import Transcript
 from pumice.plan.model import Overflow
+from pumice.runtime import Program
 from pumice.runtime.overflow import overflows_noted
 from pumice.runtime.report import Report
 
@@ -50,7 +51,7 @@ class Generative(transformers.GenerationMixin):  # type: ignore[misc]
     """Comes before the model's own class."""
 
     pretrained: Pretrained
-    decoder: Decoder
+    _decoder: Decoder
 
     @classmethod
     def of(cls, pretrained: Pretrained) -> Any:
@@ -63,25 +64,34 @@ class Generative(transformers.GenerationMixin):  # type: ignore[misc]
         return model
 
     def _compile(self, pretrained: Pretrained) -> None:
-        self.pretrained, self.decoder = pretrained, decoder_of(pretrained)
+        self.pretrained, self._decoder = pretrained, decoder_of(pretrained)
 
     # What Pumice adds
 
     @property
+    def decoder(self) -> Any:
+        return self._decoder
+
+    @property
+    def programs(self) -> list[Program]:
+        return [self._decoder.program]
+
+    @property
     def max_length(self) -> int:
         """The most tokens that a sequence can have."""
-        return self.decoder.context
+        return self._decoder.context
 
     def report(self) -> Report:
-        return self.decoder.program.report()
+        return self._decoder.program.report()
 
     def reset(self) -> None:
         """Forgets what the cache holds, so that the next call reuses none of it."""
-        self.decoder.forget()
+        self._decoder.forget()
 
     def close(self) -> None:
         """Frees the device's memory now, as collection would later."""
-        self.decoder.program.close()
+        for program in self.programs:
+            program.close()
 
     def save(self, path: str | os.PathLike[str], **settings: Any) -> None:
         """Writes a file from which `pumice-run` generates, by `generation_config` and these arguments of `generate`."""
@@ -97,7 +107,7 @@ class Generative(transformers.GenerationMixin):  # type: ignore[misc]
                 )
             found = replace(found, least_length=0) if generation_config.min_new_tokens else found
             pad = generation_config._pad_token_tensor
-            save(self.decoder, found, 0 if pad is None else int(pad), path)
+            save(self._decoder, found, 0 if pad is None else int(pad), path)
             return ids
 
         prompt = torch.zeros(1, 1, dtype=torch.int64)
@@ -116,7 +126,10 @@ class Generative(transformers.GenerationMixin):  # type: ignore[misc]
         with self._lock:
             self._is_cut = False
             result = super().generate(*args, **kwargs)
-            if self._is_cut and getattr(result, "sequences", result).shape[-1] >= self.max_length:
+            if (
+                self._is_cut
+                and (result["sequences"] if isinstance(result, dict) else result).shape[-1] >= self.max_length
+            ):
                 message = f"Generation stopped at {self.max_length:,} tokens, which is all the model's context."
                 warnings.warn(message, PumiceWarning, stacklevel=2)
             return result
@@ -125,7 +138,7 @@ class Generative(transformers.GenerationMixin):  # type: ignore[misc]
         raise UnsupportedArgument("Pumice has no paged cache. Give generate a padded batch.")
 
     def _validate_generated_length(self, generation_config: Any, input_ids_length: int, *others: Any) -> None:
-        self.decoder.require_room(input_ids_length + 1)
+        self._decoder.require_room(input_ids_length + 1)
         super()._validate_generated_length(generation_config, input_ids_length, *others)
         self._is_cut = generation_config.max_length > self.max_length
         generation_config.max_length = min(generation_config.max_length, self.max_length)
@@ -150,7 +163,7 @@ class Generative(transformers.GenerationMixin):  # type: ignore[misc]
         sequences = self._sequences(given.get("input_ids"), given, None if history is None else history.sequences)
         new = given["input_ids"].shape[1]
         last = min(scored, new) if isinstance(scored, int) and scored else new
-        compute = lambda _: self.decoder.logits(sequences, last, continues=sequences.length > new)  # noqa: E731
+        compute = lambda _: self._decoder.logits(sequences, last, continues=sequences.length > new)  # noqa: E731
         logits = torch.from_numpy(self._soundly(compute))
         logits = logits if isinstance(scored, int) else logits[:, scored]
         if history is None and given.get("use_cache") is not False:
@@ -172,7 +185,7 @@ class Generative(transformers.GenerationMixin):  # type: ignore[misc]
         **model_kwargs: Any,
     ) -> Any:
         config, history = generation_config, model_kwargs.get(self._cache_name)
-        settings = on_device(logits_processor, stopping_criteria, config, input_ids.shape[1])
+        settings = self._settings(logits_processor, stopping_criteria, config, input_ids.shape[1])
         wants_logits = config.return_dict_in_generate and (config.output_scores or config.output_logits)
         if isinstance(settings, str) or wants_logits or synced_gpus or not _begins_with(input_ids, history):
             return super()._sample(
@@ -192,11 +205,14 @@ class Generative(transformers.GenerationMixin):  # type: ignore[misc]
             return transcript.ids.contiguous()
         return self._output(transcript.ids.contiguous(), history)
 
+    def _settings(self, processors: Any, criteria: Any, config: Any, length: int) -> Settings | str:
+        return on_device(processors, criteria, config, length)
+
     def _output(self, sequences: torch.Tensor, history: History | None) -> Any:
         return GenerateDecoderOnlyOutput(sequences=sequences, **{_cache_field(GenerateDecoderOnlyOutput): history})
 
     def _go_on(self, transcript: Transcript, settings: Settings, overflows: list[Overflow]) -> None:
-        transcript.run(self.decoder, settings, lambda: not overflows)
+        transcript.run(self._decoder, settings, lambda: not overflows)
 
     def _soundly(self, compute: Callable[[list[Overflow]], T]) -> T:
         """If float16 overflows, and the user did not ask for it, this is done again in bfloat16."""

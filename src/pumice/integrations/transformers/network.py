@@ -35,14 +35,14 @@ def decoder_of(pretrained: Pretrained) -> Decoder:
     turnings = [parameters["original_max_position_embeddings"] for *_, parameters in _rotations(model, "longrope")]
     program = pretrained.program("decoder", lambda: _methods(pretrained))
     decoder = Decoder(
-        program, _context(pretrained), rewinds=not carries_state(model), turning=min(turnings, default=None)
+        program, context_of(pretrained), rewinds=not carries_state(model), turning=min(turnings, default=None)
     )
     if not getattr(model, "_can_compile_fullgraph", False) and pretrained.options.targets == ("local",):
-        _check_invariance(decoder, pretrained)
+        check_invariance(decoder, pretrained)
     return decoder
 
 
-def _context(pretrained: Pretrained) -> int:
+def context_of(pretrained: Pretrained) -> int:
     config = pretrained.config.get_text_config(decoder=True)
     names = ("max_target_positions", "max_position_embeddings", "max_seq_len")
     own: int = next((x for name in names if (x := getattr(config, name, None)) and x > 0), _NO_LIMIT)
@@ -94,7 +94,7 @@ class _Network(torch.nn.Module):
             self._settle_rotations(feed, stack)
             if "logits_to_keep" not in given:
                 head = self.model.get_output_embeddings()
-                stack.enter_context(head.register_forward_pre_hook(lambda _, x: (x[0][:, feed.scored], *x[1:])))
+                stack.entercontext_of(head.register_forward_pre_hook(lambda _, x: (x[0][:, feed.scored], *x[1:])))
             given[cache_argument(self.model)] = cache
             logits: torch.Tensor = self.model(input_ids=feed.tokens, use_cache=True, return_dict=True, **given).logits
         cache.finish()
@@ -108,14 +108,14 @@ class _Network(torch.nn.Module):
             *((x, None) for x in _rotations(self.model, "dynamic")),
         ]:
             kinds = {**module.rope_type, layer: "default"} if layer else "default"
-            stack.enter_context(mock.patch.object(module, "rope_type", kinds))
+            stack.entercontext_of(mock.patch.object(module, "rope_type", kinds))
             prefix = f"{layer}_" if layer else ""
             chosen = getattr(module, f"{prefix}original_inv_freq")
             if frequencies:
                 length = torch.maximum(feed.prompt_length, feed.start + feed.sizes.length)
                 is_long = length > parameters["original_max_position_embeddings"]
                 chosen = torch.where(is_long, torch.tensor(frequencies), chosen)
-            stack.enter_context(mock.patch.dict(module._buffers, {f"{prefix}inv_freq": chosen}))
+            stack.entercontext_of(mock.patch.dict(module._buffers, {f"{prefix}inv_freq": chosen}))
 
 
 def _rotations(model: Any, kind: str) -> Iterator[tuple[Any, str | None, Any]]:
@@ -128,7 +128,7 @@ def _rotations(model: Any, kind: str) -> Iterator[tuple[Any, str | None, Any]]:
                 yield module, layer, parameters[layer] if layer else parameters
 
 
-def _check_invariance(decoder: Decoder, pretrained: Pretrained) -> None:
+def check_invariance(decoder: Decoder, pretrained: Pretrained) -> None:
     """The library does not promise that this model can use a cache with room to spare. So it is tried."""
     context, vocabulary = decoder.context, pretrained.config.get_text_config(decoder=True).vocab_size
     positions = np.arange(min(context, 8))
