@@ -25,27 +25,23 @@ class Variant:
     loops: tuple[model.Loop, ...] = ()
 
 
-def by_tile_size(node: Node, launch: Launch) -> list[Variant]:
-    if launch.larger is None:
-        return [Variant(node, launch)]
-    excess, larger = launch.larger
-    return [Variant(node, launch, _not_positive(excess)), Variant(node, larger, _not_positive(1 - excess))]
-
-
 def variants(
-    node: Node, generate: Callable[[Node], Launch], windows: Windows, target: Target, images: Mapping[Tensor, int]
+    node: Node,
+    generate: Callable[[Node], list[Variant]],
+    windows: Windows,
+    target: Target,
+    images: Mapping[Tensor, int],
 ) -> list[Variant]:
     """The node runs whole wherever its windows fit, so a generous bound costs a small call nothing.
 
     If it cannot be cut either, it is the call that is refused, and not the model.
     """
-    launch, limits = generate(node), target.limits
-    whole = by_tile_size(node, launch)
+    whole, limits = generate(node), target.limits
+    launch = whole[0].launch
     lengths = [x for x in windows.dynamic_lengths(launch) if is_bounded(x) and at_bounds(x) > limits.buffer_range]
     if not lengths or limits.allocation <= limits.buffer_range or (pieces := cut(node, target, images)) is None:
         return whole
-    piece = generate(pieces.node)
-    piece = piece.larger[1] if piece.larger else piece
+    piece = generate(pieces.node)[-1].launch  # That for the largest sizes.
     if 4 * len(piece.constants) > limits.push_constant_bytes or windows.bind(piece) is None:
         return whole
     excess = functools.reduce(maximum, lengths) - limits.buffer_range

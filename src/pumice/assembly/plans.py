@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from pumice.assembly.alternatives import Variant, by_tile_size, variants
+from pumice.assembly.alternatives import Variant, variants
 from pumice.assembly.blocks import Blocks, WeightImages
 from pumice.assembly.joining import either, host_pattern, host_tensors
 from pumice.assembly.kernels import compile_kernels
@@ -19,9 +19,10 @@ from pumice.ir.forms import OncePerForm
 from pumice.ir.graph import Check, Condition, Graph, HostCall, Node, Role, Signature, Tensor
 from pumice.ir.index import INT32_MAX, Symbol
 from pumice.ir.index_ranges import interval, known_le
-from pumice.kernels.generate import candidates, generate
+from pumice.kernels.generate import candidates
 from pumice.kernels.launch import FIRST_SITE, Launch
 from pumice.kernels.loops.kernel import generate_check
+from pumice.kernels.ranges import kernels_for_each, ranges
 from pumice.kernels.work import work_of
 from pumice.passes.buffers.images import choose_images
 from pumice.passes.buffers.memory import padded_bytes, plan_memory
@@ -67,7 +68,9 @@ class PlanBuilder:
         self._images = WeightImages(self.recipes)
         self._textures = storage == "texture"
         self._kernels: dict[str, tuple[int, Launch]] = {}
-        self._launch = OncePerForm(lambda node, choice: generate(node, target, choice))
+        most = kernels_for_each(choices)
+        self._ranges = OncePerForm(lambda node, first: ranges(node, target, first, most))
+        self._launch = OncePerForm(lambda node, sizes: sizes.launch(node, target))
 
     def plan(self, methods: Sequence[OptimisedMethod], precision: str, notes: Sequence[str]) -> model.Plan:
         blame = Blame.together([method.blame for method in methods])
@@ -194,20 +197,20 @@ class PlanBuilder:
         )
         return in_runs(dispatch, launch.steps_at_once)
 
-    def _generate(self, node: Node, check: int, texels: Mapping[Tensor, int]) -> Launch:
+    def _generate(self, node: Node, check: int, texels: Mapping[Tensor, int]) -> list[Variant]:
         images = tuple((x, texels[x.whole]) for x in dict.fromkeys(node.reads + node.writes) if x.whole in texels)
         placed = replace(node, images=images) if images else node
         if isinstance(placed, Check):
-            return generate_check(placed, self._target, check)
+            return [Variant(node, generate_check(placed, self._target, check))]
         # A node that was cut to fit the bindings is new, and takes its default.
         choice = self._choices[node] if node in self._choices else next(candidates(node, self._target))
-        return self._launch(placed, choice)
+        return [Variant(node, self._launch(placed, x), plan_size(x.holds)) for x in self._ranges(node, choice)]
 
     def _texels(self, graph: Graph) -> dict[Tensor, int]:
         """Only a kernel's generator knows how wide its stores come out, so each is first generated for buffers."""
         stores = {}
         for node in graph.nodes:
-            ways = by_tile_size(node, self._generate(node, 0, {}))
+            ways = self._generate(node, 0, {})
             widths = [store for way in ways for store in way.launch.narrowest_stores]
             stores[node] = dict(sorted(widths, key=lambda store: -store[1]))  # The narrowest comes last, and stays.
         return choose_images(stores, self._target.limits)

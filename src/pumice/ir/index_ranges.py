@@ -1,8 +1,10 @@
 """What can be proved about an index from the ranges of its variables and sizes."""
 
+import contextlib
+import contextvars
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from pumice.ir.index import (
     INT32_MAX,
@@ -23,6 +25,8 @@ from pumice.ir.index import (
 )
 
 CACHE_SIZE = 1 << 15
+
+_planned = contextvars.ContextVar[Mapping[Atom, int] | None]("planned", default=None)
 
 
 @functools.lru_cache(CACHE_SIZE)
@@ -119,6 +123,11 @@ def _nonnegative(index: Index) -> bool:
     return False
 
 
+def at_most(a: Index, b: Index) -> Index:
+    """One where a <= b, and zero elsewhere."""
+    return clamp(b - a + 1, 0, 1)
+
+
 def minimum(a: Index, b: Index) -> Index:
     return a if known_le(a, b) else b if known_le(b, a) else Min(a, b)
 
@@ -167,9 +176,25 @@ def hint(size: Index) -> int:
     return evaluate(size, {})
 
 
-def typical(size: Index) -> int:
-    """The value to plan for. Examples are often small, so this leans from the hint towards the upper bound."""
+def ample(size: Index) -> int:
+    """For a choice that must serve all sizes. Examples are often small, so this leans towards the upper bound."""
     return size if isinstance(size, int) else max(hint(size), min(interval(size)[1], 128))
+
+
+def typical(size: Index) -> int:
+    """The value to plan for: that at the sizes of `planned_for`, or else an ample one."""
+    planned = _planned.get()
+    return ample(size) if planned is None else evaluate(size, planned)
+
+
+@contextlib.contextmanager
+def planned_for(sizes: Mapping[Atom, int]) -> Iterator[None]:
+    """For choosing a kernel that need only suit these sizes. Those that are left out are as in the example."""
+    token = _planned.set(sizes)
+    try:
+        yield
+    finally:
+        _planned.reset(token)
 
 
 def at_typical_sizes(size: Index) -> int:

@@ -11,7 +11,7 @@ from typing import Self
 
 from pumice.ir.graph import STATUS, Check, Node, Role, Tensor
 from pumice.ir.index import Index, product
-from pumice.ir.index_ranges import interval, typical
+from pumice.ir.index_ranges import ample, interval
 from pumice.ir.scalar import Apply
 from pumice.plan.dtypes import DType
 from pumice.plan.target import Limits, Target
@@ -36,7 +36,7 @@ def shares_bindings(limits: Limits) -> bool:
 
 def is_small(tensor: Tensor, limits: Limits) -> bool:
     """Small tensors of one kind are kept close together, so that a window can span any of them."""
-    small = typical(tensor.whole.numel) * tensor.dtype.itemsize <= _small(limits)
+    small = ample(tensor.whole.numel) * tensor.dtype.itemsize <= _small(limits)
     return small and not isinstance(tensor, Apart) and not tensor.whole.grows
 
 
@@ -67,7 +67,7 @@ def longest_part(tensor: Tensor, limits: Limits) -> int:
 def row_length(tensor: Tensor, limits: Limits) -> int:
     """The elements along as many of its last axes as fit a binding, but not all of them."""
     extents = [extent for extent in tensor.whole.shape if extent != 1]
-    rows = (typical(product(extents[first:])) for first in range(1, len(extents)))
+    rows = (ample(product(extents[first:])) for first in range(1, len(extents)))
     return next((row for row in rows if 0 < row * tensor.dtype.itemsize <= limits.buffer_range), 1)
 
 
@@ -119,5 +119,5 @@ def spare_bindings(node: Node, limits: Limits) -> int:
 
 
 def _count(groups: list[list[Tensor]], limits: Limits) -> int:
-    lengths = ((typical(group[0].numel), part_length(group[0], limits)) for group in groups)
+    lengths = ((ample(group[0].numel), part_length(group[0], limits)) for group in groups)
     return sum(-(-numel // length) if length else 1 for numel, length in lengths)

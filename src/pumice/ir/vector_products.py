@@ -13,6 +13,9 @@ from pumice.plan.dtypes import DType
 UNIT = 16
 """Neighbours along the depth that share a scale in every format."""
 
+FEW_ROWS = 4
+"""Up to this many rows share one pass over the weights."""
+
 _MANY_WEIGHTS = 1 << 20  # With fewer floats, a plain reduction is done before the rows have been prepared.
 
 

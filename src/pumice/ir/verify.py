@@ -177,7 +177,8 @@ def _written_in_full(graph: Graph, _: Limits) -> Faults:
             else:
                 uncounted.add(store.tensor)
     for tensor, count in positions.items():
-        if count > hint(tensor.numel) or (count < hint(tensor.numel) and tensor not in uncounted):
+        unused = not any(hint(node.when) for node in (graph.writer[tensor], *graph.readers.get(tensor, ())))
+        if count > hint(tensor.numel) or (count < hint(tensor.numel) and tensor not in uncounted and not unused):
             yield graph.writer[tensor], f"leaves {tensor} with {count} stores for {hint(tensor.numel)} elements"
 
 

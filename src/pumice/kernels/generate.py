@@ -1,6 +1,7 @@
 """Chooses the generator for each kind of node."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
 
 from pumice.ir.graph import Attention, Loops, MatMul, Node
 from pumice.ir.recurrence import Recurrence, Workgroup
@@ -25,6 +26,16 @@ def candidates(node: Node, target: Target) -> Iterator[Hashable]:
         return recurrence.workgroups(node, target)
     assert isinstance(node, Loops)
     return schedules.schedules(node, target)
+
+
+def slowness(node: Node, target: Target, choices: Sequence[Any]) -> list[float]:
+    """Numbers in proportion to the time that each of some candidates would take at the typical sizes."""
+    if isinstance(node, MatMul):
+        return matmul.slowness(node, target, choices)
+    if isinstance(node, Attention):
+        return attention.slowness(node, target, choices)
+    assert isinstance(node, Loops)
+    return schedules.slowness(node, target, choices)
 
 
 def generate(node: Node, target: Target, choice: Hashable) -> Launch:

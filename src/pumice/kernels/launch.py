@@ -36,5 +36,4 @@ class Launch:
     conditions: tuple[Condition, ...] = ()
     narrowest_stores: tuple[tuple[Tensor, int], ...] = ()  # In bytes, for each tensor that it writes.
     sites: tuple[Site, ...] = ()
-    larger: "tuple[Index, Launch] | None" = None  # What runs instead where this size is positive.
     steps_at_once: int = 0  # If set, its first two constants are a first step and a count, to be cut this short.

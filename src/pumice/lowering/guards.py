@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 import functools
+import math
 from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any
@@ -34,9 +35,20 @@ def assumptions(method: Captured, sizes: Sizes) -> Iterator[Condition]:
             yield from _condition(1 - _inside(exclusion.box, sizes), _explained(exclusion))
 
 
+def known_factors(method: Captured) -> dict[Any, int]:
+    """What the guards say that each symbol is a multiple of."""
+    factors: dict[Any, int] = {}
+    for relation in (guard.relation for guard in method.guards if not guard.within):
+        if isinstance(relation, sympy.Eq) and relation.rhs == 0 and type(relation.lhs).__name__.endswith("Mod"):
+            symbol, factor = relation.lhs.args
+            if symbol.is_Symbol and factor.is_Integer and factor > 1:
+                factors[symbol] = math.lcm(factors.get(symbol, 1), int(factor))
+    return factors
+
+
 def input_strides(method: Captured) -> dict[int, tuple[Index, ...]]:
     """The strides that some arguments must have, by their number."""
-    sizes, found = Sizes(method.ranges, {}), {}
+    sizes, found = Sizes(method.ranges, {}, known_factors(method)), {}
     examples = [node.meta["val"] for node in method.inputs] if method.strided else []
     for example in (x for x in examples if isinstance(x, torch.Tensor)):
         sizes.shape(example)
@@ -110,6 +122,9 @@ def _in_integers(relation: Any) -> Any:
     """An inequality of quotients, multiplied out. Rounding decides a tie, unless one quotient meets a constant."""
     if not isinstance(relation, sympy.Lt | sympy.Le | sympy.Gt | sympy.Ge):
         return None
+    if choice := next((x for x in sympy.postorder_traversal(relation) if _chooses_a_float(x)), None):
+        cases = [_in_integers(relation.xreplace({choice: x})) for x in choice.args]  # It is one of them.
+        return None if any(x is None for x in cases) else sympy.And(*cases)
     try:
         (a, b), (c, d) = _ratio(relation.lts), _ratio(relation.gts)
     except ValueError:
@@ -117,6 +132,10 @@ def _in_integers(relation: Any) -> Any:
     plain = all(x.is_Number or type(x).__name__ == "IntTrueDiv" for x in relation.args)
     ties_hold = plain and isinstance(relation, sympy.Le | sympy.Ge)
     return sympy.And(sympy.Le(a * d + int(not ties_hold), c * b, evaluate=False), *(x >= 1 for x in (b, d)))
+
+
+def _chooses_a_float(expr: Any) -> bool:
+    return type(expr).__name__ in ("Max", "Min") and not expr.is_integer
 
 
 def _ratio(expr: Any) -> tuple[Any, Any]:

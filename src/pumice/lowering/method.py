@@ -18,7 +18,7 @@ from pumice.lowering.boundary import Boundary, join_complex, split_complex
 from pumice.lowering.core.builder import Builder, whole_tensor
 from pumice.lowering.core.sizes import Sizes
 from pumice.lowering.core.value import Complex, Declined, stored
-from pumice.lowering.guards import assumptions
+from pumice.lowering.guards import assumptions, known_factors
 from pumice.lowering.interpreter import Interpreter
 from pumice.lowering.ops.unpacking import left_packed
 from pumice.options import Options
@@ -50,7 +50,7 @@ def lower(
     fixed: Mapping[str, int] | None = None,
 ) -> tuple[Graph, Signature]:
     """`fixed` gives some of the dynamic sizes one value, by name."""
-    sizes = Sizes(method.ranges, fixed or {})
+    sizes = Sizes(method.ranges, fixed or {}, known_factors(method))
     boundary = Boundary(builder, sizes)
     interpreter = Interpreter(builder, sizes, boundary)
     values = interpreter.values

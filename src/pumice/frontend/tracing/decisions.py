@@ -10,14 +10,16 @@ import re
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
+from unittest import mock
 
 import sympy
 import torch
 
+from pumice.frontend import private
 from pumice.frontend.aten.shapes import SYMBOLIC, Point, evaluate, expression
 
 _QUESTIONS: dict[str, Callable[[Any, Any], Any]] = {
@@ -122,6 +124,21 @@ def watching(counts: Callable[[FrameType], bool]) -> Iterator[list[Decision]]:
 
     with overriding(torch.SymInt, members(torch.SymInt)), overriding(torch.SymFloat, members(torch.SymFloat)):
         yield decisions
+
+
+def choosing_symbolically() -> AbstractContextManager[object]:
+    """Export follows `max` and `min` of integers that depend on sizes. Of such floats it assumes the example's order.
+
+    The larger of an upsampler's two scales would so split a UNet's sizes into two paths at each of its levels.
+    """
+    usual = private.tensor_min_max
+
+    def choose(*args: Any, real_callable: Any, tensor_callable: Any, **kwargs: Any) -> Any:
+        if len(args) == 2 and not kwargs and all(isinstance(x, torch.SymFloat) for x in args):
+            return torch.sym_max(*args) if tensor_callable is torch.maximum else torch.sym_min(*args)
+        return usual(*args, real_callable=real_callable, tensor_callable=tensor_callable, **kwargs)
+
+    return mock.patch.object(private.non_strict_utils, usual.__name__, choose)
 
 
 def _predicts_a_shape(frame: FrameType | None) -> bool:

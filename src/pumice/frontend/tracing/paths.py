@@ -16,7 +16,7 @@ from pumice.frontend.tracing.decisions import Decision
 from pumice.frontend.tracing.examples import axes_of
 from pumice.frontend.tracing.small_sizes import SmallSizes
 
-_NEAR = 32  # Sizes count as near the example up to this, or up to twice the example's.
+_NEAR = 32  # Sizes count as near from half the example's, up to twice it or this.
 _FARTHEST = 512  # Steps from the example.
 
 
@@ -74,7 +74,11 @@ def _beyond_guards(sizes: SmallSizes) -> Iterator[dict[Any, int]]:
     example, broken = sizes.shapes.example, set()
     for symbol, value in example.items():
         guards = [x for x in sizes.guards if symbol in x.relation.free_symbols]
-        near = range(max(value - _FARTHEST, 2), min(max(2 * value, _NEAR), value + _FARTHEST) + 1) if guards else ()
+        near = (
+            range(max(value - _FARTHEST, value // 2, 2), min(max(2 * value, _NEAR), value + _FARTHEST) + 1)
+            if guards
+            else ()
+        )
         for other in sorted(near, key=lambda x: (x < value, abs(x - value))):
             point = {**example, symbol: other}
             checked = (x for x in guards if contains(x.within or {}, point) or not sizes.shapes.in_range(point))

@@ -19,7 +19,7 @@ from pumice.frontend.aten.recurrent import layers_kept_whole
 from pumice.frontend.aten.shapes import Shapes, recorded_guards
 from pumice.frontend.aten.writes import Writes
 from pumice.frontend.tracing.assignments import ADOPTED, Assignments
-from pumice.frontend.tracing.decisions import Decision, is_model_code, watching
+from pumice.frontend.tracing.decisions import Decision, choosing_symbolically, is_model_code, watching
 from pumice.frontend.tracing.examples import Example
 from pumice.frontend.tracing.growth import Growth
 from pumice.frontend.tracing.module_snapshot import Contents, Snapshot, surroundings
@@ -148,6 +148,7 @@ class Tracer:
             corrected_predictions(),
             nullcontext() if self._strict else annotating_once(self.module.forward),
             watching(is_model_code) as decisions,
+            choosing_symbolically(),
             nullcontext() if self._strict else assignments.installed(),  # Dynamo would trace these hooks too.
         ):
             try:

@@ -1,6 +1,6 @@
 """Kernels for `Attention` nodes: the functions through which the two skeletons reach their operands."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from pumice.ir import ops
 from pumice.ir.algebra import ceil_div, known_multiple, round_up
@@ -9,7 +9,16 @@ from pumice.ir.index import Var
 from pumice.ir.index_ranges import known_le, maximum
 from pumice.ir.rewrite import substitute
 from pumice.ir.scalar import Placeholder, Scalar, loads, walk
-from pumice.kernels.attention.tiling import MatrixTiling, Problem, RegisterTiling, Tiling, matrix_shape, merges, ranked
+from pumice.kernels.attention.tiling import (
+    MatrixTiling,
+    Problem,
+    RegisterTiling,
+    Tiling,
+    estimate,
+    matrix_shape,
+    merges,
+    ranked,
+)
 from pumice.kernels.codegen.builder import KernelBuilder, at_each, stores_at_each
 from pumice.kernels.codegen.teams import has_shuffles
 from pumice.kernels.launch import Launch
@@ -18,6 +27,7 @@ from pumice.plan.target import Target
 
 _CANDIDATES = 12
 _FEW_STEPS = 16
+_DISPATCH_CYCLES = 2500
 
 
 def supports(node: Attention, target: Target) -> bool:
@@ -27,6 +37,12 @@ def supports(node: Attention, target: Target) -> bool:
 def tilings(node: Attention, target: Target) -> Iterator[Tiling]:
     """The default, then others worth timing."""
     return iter(ranked(Problem.of(node), target.multiplying(node.precision))[:_CANDIDATES])
+
+
+def slowness(node: Attention, target: Target, choices: Sequence[Tiling]) -> list[float]:
+    """In proportion to the time that each would take."""
+    problem, target = Problem.of(node), target.multiplying(node.precision)
+    return [estimate(tiling, problem, target) + _DISPATCH_CYCLES for tiling in choices]
 
 
 def generate_attention(node: Attention, target: Target, tiling: Tiling) -> Launch:

@@ -12,7 +12,7 @@ from pumice.ir import ops
 from pumice.ir.algebra import ceil_div, known_multiple
 from pumice.ir.graph import Loops, Node, Role
 from pumice.ir.index import Index, Var, product
-from pumice.ir.index_ranges import longest, step, typical
+from pumice.ir.index_ranges import ample, longest, step, typical
 from pumice.ir.length import own_length
 from pumice.ir.scalar import Fold, Load, Reduce, Scalar, loads, walk
 from pumice.kernels.codegen.builder import stores_at_each
@@ -51,7 +51,7 @@ class Nest:
 def nest_of(node: Node) -> Nest:
     axes = frozenset(node.axes)
     outermost = [x for x in walk(*node.expressions) if isinstance(x, Reduce) and x.free <= axes]
-    long = [x for x in outermost if typical(x.var.extent) >= _SHARED_FROM]
+    long = [x for x in outermost if ample(x.var.extent) >= _SHARED_FROM]
     shared = long or [x for x in outermost if x.free != axes]
     if not shared:
         return Nest(node.axes, (), tuple(outermost))
@@ -188,6 +188,16 @@ def schedules(node: Loops, target: Target) -> Iterator[Schedule]:
         fits = other.team <= other.invocations <= min(target.most_threads, 512)
         if fits and known_multiple(nest_of(stacked(node, other.stack)).row_count, other.rows):
             yield other
+
+
+def slowness(node: Loops, target: Target, choices: Sequence[Schedule]) -> list[float]:
+    """There is no model of these kernels' time. One with four times too many threads, or too few, loses a fifth."""
+
+    def threads(schedule: Schedule) -> float:
+        return math.log2(schedule.team / (schedule.rows * schedule.stack))
+
+    usual = threads(default_schedule(node, target))
+    return [1 + 0.05 * (threads(choice) - usual) ** 2 for choice in choices]
 
 
 def _width(accesses: Sequence[Load], var: Var) -> int:

@@ -1,21 +1,21 @@
 """Kernels for `MatMul` nodes: the functions through which `matmul.slang` reads operands and stores results."""
 
+import functools
 import math
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 
 from pumice.ir import ops
 from pumice.ir.algebra import ceil_div
 from pumice.ir.graph import UNSCALED, MatMul
-from pumice.ir.index import Index, Var, product
+from pumice.ir.index import Index, Var
 from pumice.ir.index_ranges import interval, step, typical
 from pumice.ir.packed import is_packed
 from pumice.ir.scalar import Placeholder, Scalar, loads
-from pumice.ir.vector_products import streams_weights
+from pumice.ir.vector_products import FEW_ROWS, streams_weights
 from pumice.kernels.codegen.builder import KernelBuilder, at_each
 from pumice.kernels.launch import Launch
 from pumice.kernels.matmul import matvec_tiling
-from pumice.kernels.matmul.costs import ranked
+from pumice.kernels.matmul.costs import nanoseconds, ranked, space
 from pumice.kernels.matmul.matvec import generate_matvec, stream_of
 from pumice.kernels.matmul.matvec_tiling import loads_of_run
 from pumice.kernels.matmul.results import define_results
@@ -23,19 +23,22 @@ from pumice.kernels.matmul.tiling import UNIT, Footprint, Problem, Tiling, as_fl
 from pumice.plan.dtypes import DType
 from pumice.plan.target import Target
 
-_GROWTH = 16
-_FEW_ROWS = 4
+_DISPATCH_NANOSECONDS = 1500
 _UNROLLED_STEPS = 8
 _UNROLLED_SHARE = 144 / 255  # Of a thread's registers.
 
 
 def tilings(node: MatMul, target: Target) -> Iterator[Tiling]:
     """The default, then others worth timing."""
-    rows = node.axes[1].extent
-    lone = rows == 1 and isinstance(node.k.extent, int) and node.precision is not DType.I8
-    if lone or (typical(rows) <= _FEW_ROWS and streams_weights(node)):
+    if _is_vector(node):
         return matvec_tiling.tilings(node, stream_of(node, target), target)
     return iter(ranked(problem(node, target), _tiled_as(node, target)[0]))
+
+
+def _is_vector(node: MatMul) -> bool:
+    rows = node.axes[1].extent
+    lone = rows == 1 and isinstance(node.k.extent, int) and node.precision is not DType.I8
+    return lone or (typical(rows) <= FEW_ROWS and streams_weights(node))
 
 
 def _tiled_as(node: MatMul, target: Target) -> tuple[Target, int, bool]:
@@ -46,10 +49,15 @@ def _tiled_as(node: MatMul, target: Target) -> tuple[Target, int, bool]:
 
 def problem(node: MatMul, target: Target) -> Problem:
     batch, rows, columns, depth = (max(typical(axis.extent), 1) for axis in (*node.axes, node.k))
-    a, b = (_words_of_loads(node, operand, target) or [1] for operand in node.operands)
+    a, b = _words_of_operands(node, target)
     addends = len(loads(*(x for store in node.stores for x in store.expressions)))
     _, packing, half = _tiled_as(node, target)
     return Problem(batch, rows, columns, -(-depth // packing), half, (len(a), len(b)), (sum(a), sum(b)), addends)
+
+
+@functools.lru_cache(1)
+def _words_of_operands(node: MatMul, target: Target) -> list[list[int]]:
+    return [_words_of_loads(node, operand, target) or [1] for operand in node.operands]
 
 
 def _words_of_loads(node: MatMul, operand: Scalar, target: Target) -> list[int]:
@@ -64,26 +72,22 @@ def _takes_spans(node: MatMul, operand: Scalar) -> bool:
     return node.precision is not DType.I8 and is_packed(operand)
 
 
+def slowness(node: MatMul, target: Target, choices: Sequence[Tiling]) -> list[float]:
+    """In proportion to the time that each would take."""
+    if _is_vector(node):  # That form has no model, and is far faster than tiles.
+        usual = next(tilings(node, target))
+        return [1 if x == usual else 1.3 if x.form == "vector" else 3 for x in choices]
+    tiled, own = _tiled_as(node, target)[0], problem(node, target)
+    places, times = _places(tiled, own.half), nanoseconds(own, tiled) + _DISPATCH_NANOSECONDS
+    return [times[places[x]] if x in places else math.inf for x in choices]
+
+
+@functools.lru_cache(16)
+def _places(target: Target, half: bool) -> dict[Tiling, int]:
+    return {tiling: number for number, tiling in enumerate(space(target, half)[0])}
+
+
 def generate_matmul(node: MatMul, target: Target, tiling: Tiling) -> Launch:
-    """Where sizes can grow far past those that the tiling is for, a second kernel with larger tiles takes over."""
-    launch, room, grown = _generate(node, target, tiling), _GROWTH, []
-    for axis in (*node.axes[1:], node.axes[0]):
-        size = max(typical(axis.extent), 1)
-        factor = max(min(interval(axis.extent)[1] // size, room), 1)
-        grown.append(size * factor)
-        room //= factor
-    if room > _GROWTH // 4 or node.images or target.software:
-        return launch
-    rows, columns, batch = grown
-    grown_problem = replace(problem(node, target), batch=batch, rows=rows, columns=columns)
-    larger = ranked(grown_problem, _tiled_as(node, target)[0])[0]
-    if larger.rows * larger.columns < 2 * tiling.rows * tiling.columns:
-        return launch
-    halfway = math.prod(grown) // math.isqrt(_GROWTH // room)
-    return replace(launch, larger=(product(x.extent for x in node.axes) - halfway, _generate(node, target, larger)))
-
-
-def _generate(node: MatMul, target: Target, tiling: Tiling) -> Launch:
     if tiling.form == "vector":
         return generate_matvec(node, target, tiling)
     tiled, packing, _ = _tiled_as(node, target)

@@ -11,7 +11,7 @@ import torch
 
 from pumice.ir import ops
 from pumice.ir.index import INT32_MAX, Index, Symbol, is_size, product, total
-from pumice.ir.index_ranges import clamp, known_le, maximum, minimum
+from pumice.ir.index_ranges import at_most, known_le, maximum, minimum
 from pumice.ir.scalar import Scalar
 from pumice.lowering.core.value import Declined
 from pumice.plan.dtypes import DType
@@ -27,8 +27,11 @@ class Sizes:
     A symbol that is first met in a tensor's shape fits 32 bits. Any other, such as an integer argument, may need 64.
     """
 
-    def __init__(self, ranges: Mapping[Any, tuple[int | None, int | None]], fixed: Mapping[str, int]) -> None:
-        self._ranges = ranges
+    def __init__(
+        self, ranges: Mapping[Any, tuple[int | None, int | None]], fixed: Mapping[str, int], factors: Mapping[Any, int]
+    ) -> None:
+        """An extent with a known factor is that many times a symbol of its own, which halving it then cancels."""
+        self._ranges, self._factors = ranges, factors
         self._fixed = fixed
         self._symbols: dict[Any, Index] = {}
         self._reals: dict[Any, Scalar] = {}
@@ -103,8 +106,10 @@ class Sizes:
             self._meet(operand, environment, most)
 
     def _symbol(self, symbol: Any, environment: Any, most: int) -> Index:
-        if symbol.name in self._fixed:
-            return self._fixed[symbol.name]
+        factor = self._factors.get(symbol, 1) if most == INT32_MAX else 1
+        name = symbol.name if factor == 1 else f"{symbol.name}/{factor}"
+        if name in self._fixed:
+            return factor * self._fixed[name]
         if not symbol.is_integer:
             raise Declined("depends on a number that only the host has")
         low, high = self._ranges.get(symbol) or bounds_of(environment.var_to_range[symbol])
@@ -113,7 +118,8 @@ class Sizes:
         examples = (
             environment.backed_var_to_val if hasattr(environment, "backed_var_to_val") else environment.var_to_val
         )
-        return _bounded(symbol.name, low, high, int(examples.get(symbol, 256)), most)
+        low, high = low and -(-low // factor), high and high // factor
+        return factor * _bounded(name, low, high, int(examples.get(symbol, 256)) // factor, most)
 
     def _translate(self, expr: Any) -> Index:
         if expr.is_Integer or expr in (sympy.true, sympy.false):
@@ -148,12 +154,12 @@ class Sizes:
             case "Not", [a]:
                 return 1 - a
             case "Equality" | "Unequality", [a, b]:
-                equal = _at_most(a, b) * _at_most(b, a)
+                equal = at_most(a, b) * at_most(b, a)
                 return equal if name == "Equality" else 1 - equal
             case "LessThan" | "StrictLessThan", [a, b]:
-                return _at_most(a + int(name != "LessThan"), b)
+                return at_most(a + int(name != "LessThan"), b)
             case "GreaterThan" | "StrictGreaterThan", [a, b]:
-                return _at_most(b + int(name != "GreaterThan"), a)
+                return at_most(b + int(name != "GreaterThan"), a)
         raise Declined(f"has a size, {expr}, that is not integer arithmetic")
 
     def _rounded(self, expr: Any, *, up: bool) -> Index:
@@ -205,10 +211,6 @@ def bounds_of(value_range: Any) -> tuple[int | None, int | None]:
 def _bounded(name: str, low: int | None, high: int | None, example: int, most: int) -> Symbol:
     low, high = -most if low is None else max(low, -most), most if high is None else min(high, most)
     return Symbol(name, low, high, min(max(example, low), high))
-
-
-def _at_most(a: Index, b: Index) -> Index:
-    return clamp(b - a + 1, 0, 1)
 
 
 @functools.lru_cache(256)

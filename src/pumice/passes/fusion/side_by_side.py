@@ -3,7 +3,7 @@
 from pumice.ir.algebra import unflatten
 from pumice.ir.graph import Graph, Loops, joint_origins
 from pumice.ir.index import Index
-from pumice.ir.index_ranges import longest
+from pumice.ir.index_ranges import hint
 from pumice.ir.rewrite import Rewriter
 from pumice.passes.fusion.legality import Fuser
 from pumice.passes.graph.ordering import waves
@@ -16,13 +16,13 @@ def merge_side_by_side(graph: Graph, target: Target) -> Graph:
     ordered = waves(graph)
     fuser = Fuser(graph.with_nodes(node for wave in ordered for node in wave), target)
     for wave in ordered:
-        latest: dict[Index, Loops] = {}  # Of each size.
+        latest: dict[tuple[Index, Index], Loops] = {}  # Of each size, among those that run for the same sizes.
         for node in wave:
             # A larger node fills the device alone, and is better off with a schedule of its own.
-            if isinstance(node, Loops) and not node.has_loops and longest(node.size) <= target.busy_threads:
-                first = latest.get(node.size)
+            if isinstance(node, Loops) and not node.has_loops and hint(node.size) <= target.busy_threads:
+                first = latest.get(key := (node.size, node.when))
                 both = first and _together(first, node)
-                latest[node.size] = both if first and both and fuser.fuse(both, first, [node]) else node
+                latest[key] = both if first and both and fuser.fuse(both, first, [node]) else node
     return fuser.graph
 
 

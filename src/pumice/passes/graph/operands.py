@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from pumice.ir import ops
 from pumice.ir.algebra import flatten, known_multiple, round_up
 from pumice.ir.graph import Graph, Loops, MatMul, Node, Role, Store, Tensor
-from pumice.ir.index import Var, product
-from pumice.ir.index_ranges import interval, typical
+from pumice.ir.index import Index, Var, product
+from pumice.ir.index_ranges import at_most, hint, minimum, typical
 from pumice.ir.rewrite import Rewriter, substitute
 from pumice.ir.scalar import Load, Scalar, loads
 from pumice.ir.shared_bindings import fits_bindings
@@ -30,7 +30,10 @@ def write_out_gathered_operands(graph: Graph, target: Target) -> Graph:
 
 
 def _with_plain_operands(node: MatMul, target: Target) -> Iterator[Node]:
-    batch, m, n = node.axes
+    """Where an operand is too large for a binding, the product gathers it after all."""
+    (batch, m, n), changed = node.axes, node
+    writers: list[Loops] = []
+    fits: Index = 1
     for field, row, other in (("a", m, n), ("b", n, m)):
         operand: Scalar = getattr(node, field)
         repeats = typical(other.extent) // _TILE - 1
@@ -38,13 +41,14 @@ def _with_plain_operands(node: MatMul, target: Target) -> Iterator[Node]:
         costly = gathers * _GATHER > target.core.dispatch_work * target.cores
         if not costly or not any(_is_gathered(x, node.k) for x in loads(operand)):
             continue
-        writer, plain = _written_out(node, operand, row)
-        changed = node.replace(**{field: plain})
-        size = interval(writer.writes[0].numel)[1] * node.precision.itemsize
-        if size <= target.limits.buffer_range and fits_bindings(writer, target) and fits_bindings(changed, target):
-            yield writer
-            node = changed
-    yield node
+        writer, plain, own = _written_out(node, operand, row, target)
+        both = changed.replace(**{field: plain})
+        may_vary = own == 1 or not node.overwrites
+        if hint(own) and may_vary and fits_bindings(writer, target) and fits_bindings(both, target):
+            writers.append(writer)
+            changed, fits = both, fits * own
+    yield from (x if fits == 1 else x.replace(when=fits) for x in (*writers, changed))
+    yield from [] if fits == 1 else [node.replace(when=1 - fits)]
 
 
 def _is_gathered(load: Load, k: Var) -> bool:
@@ -55,14 +59,20 @@ def _is_gathered(load: Load, k: Var) -> bool:
     return last - first != 3 or not known_multiple(first, 4)
 
 
-def _written_out(node: MatMul, operand: Scalar, row: Var) -> tuple[Loops, Scalar]:
+def _written_out(node: MatMul, operand: Scalar, row: Var, target: Target) -> tuple[Loops, Scalar, Index]:
+    """The node that writes it, the operand as it is then read, and whether it fits."""
     outer = [axis for axis in (node.axes[0], row) if axis in operand.free]
     k = Var(round_up(node.k.extent, max(_VECTOR_BYTES // node.precision.itemsize, 8)), "k")
     extents = [axis.extent for axis in (*outer, k)]
-    tensor = Tensor(f"{node.writes[0]}_operand", (product(extents),), node.precision)
+    most = target.limits.buffer_range // node.precision.itemsize
+    tensor = Tensor(f"{node.writes[0]}_operand", (minimum(product(extents), most),), node.precision)
     value = ops.where(ops.less(k, node.k.extent), substitute(operand, {node.k: k}), 0)
     value = ops.narrow(value, node.precision) if node.precision.itemsize == 2 else value
     writer = Loops(
         axes=(*outer, k), stores=(Store(tensor, (flatten((*outer, k), extents),), value),), origins=node.origins
     )
-    return writer, ops.cast(tensor[(flatten((*outer, node.k), extents),)], operand.dtype)
+    return (
+        writer,
+        ops.cast(tensor[(flatten((*outer, node.k), extents),)], operand.dtype),
+        at_most(product(extents), most),
+    )
