@@ -27,6 +27,10 @@ def halved(x):
     return nn.functional.avg_pool1d(nn.functional.avg_pool1d(x, 2), 2).transpose(1, 2).reshape(x.shape[0], -1)
 
 
+def scaled(x):
+    return x + 1 if max([x.shape[0] / 3, x.shape[1] / 3]) * x.numel() <= 1 << 31 else x
+
+
 MODELS = {  # The model; the shapes of the example and of other calls; how many variants it needs.
     "ones": (lambda x: x.sum(1), [[(1, 1)], [(4, 5)], [(1, 7)]], 0),
     "equal sizes": (lambda x, y: x @ y, [[(4, 4), (4, 4)], [(2, 3), (3, 5)], [(1, 1), (1, 1)]], 0),
@@ -39,6 +43,7 @@ MODELS = {  # The model; the shapes of the example and of other calls; how many 
     "one special size": (lambda x: x + 1 if x.shape[0] == 6 else x - 1, [[(6,)], [(7,)], [(1,)]], 1),
     "a multiple": (lambda x: x - 1 if x.shape[0] % 8 else x + 1, [[(16,)], [(19,)], [(64,)], [(1,)]], 1),
     "no multiple": (lambda x: x - 1 if x.shape[0] % 8 else x + 1, [[(19,)], [(64,)]], 1),
+    "the larger of two floats": (scaled, [[(4, 6)], [(9, 2)]], 0),
     "a threshold": (lambda x: x - 1 if x.shape[0] > 9 else x + 1, [[(4,)], [(99,)]], 1),
 }
 

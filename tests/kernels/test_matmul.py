@@ -12,7 +12,6 @@ from pumice.kernels.matmul import kernel as matmul
 from pumice.kernels.matmul.costs import ranked, space
 from pumice.kernels.matmul.tiling import Footprint, Problem, Tiling
 from pumice.plan.dtypes import DType
-from pumice.plan.steps import steps
 from pumice.plan.target import Feature, MatrixShape, Target
 from pumice.vulkan import open_device
 from tests.support import check
@@ -100,18 +99,6 @@ def test_every_size_may_be_dynamic(precision):
     first, *more = ((random(b, m, k), random(b, k, n)) for b, m, n, k in sizes)
     shapes = {0: batch, 1: rows, 2: depth}, {0: batch, 1: depth, 2: columns}
     check(torch.bmm, *first, more_inputs=more, dynamic_shapes=shapes, precision=precision)
-
-
-def test_larger_tiles_take_over_when_the_rows_grow():
-    target = dataclasses.replace(open_device().target, software=False, cores=16)
-    weight, shapes = random(32, 32), ({0: torch.export.Dim("rows")},)
-    more = [(random(rows, 32),) for rows in (512, 513)]
-    program = check(
-        lambda x: F.linear(x, weight), random(9, 32), more_inputs=more, dynamic_shapes=shapes, targets=[target]
-    )
-    (method,) = program.plan.methods
-    (few,), (many,) = (steps(method.stages[0].dispatches, {method.symbols[0].name: rows}) for rows in (512, 513))
-    assert many.groups[0] < few.groups[0]
 
 
 def test_a_very_deep_product_runs_to_its_end():

@@ -21,7 +21,7 @@ from pumice.passes.fusion.side_by_side import merge_side_by_side
 from pumice.passes.fusion.split_k import split_deep_products
 from pumice.passes.fusion.vectors import fold_norms
 from pumice.passes.graph.attention import expand_softmax, recognise_attention
-from pumice.passes.graph.key_bounds import bound_keys
+from pumice.passes.graph.key_bounds import bound_keys, unbound_few_keys
 from pumice.passes.graph.operands import write_out_gathered_operands
 from pumice.passes.graph.orientation import orient_products
 from pumice.passes.graph.partition import partition
@@ -75,6 +75,7 @@ def segment_passes(target: Target, options: Options, has_template: Callable[[Nod
         yield partial(split_deep_products, target=target)
         yield partial(merge_side_by_side, target=target)
         yield partial(share_out_keys, target=target, has_template=has_template)
+        yield partial(unbound_few_keys, target=target)
     yield orient_products
 
 

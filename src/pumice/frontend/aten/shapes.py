@@ -125,11 +125,15 @@ def symbols_of(expr: Any) -> tuple[Any, ...]:
 @functools.lru_cache(1 << 14)
 def _evaluate(expr: Any, values: tuple[int, ...]) -> Any:
     try:
-        return private.sympy_interp(
-            private.PythonReferenceAnalysis, dict(zip(symbols_of(expr), values, strict=True)), expr
-        )
+        return private.sympy_interp(_in_python(), dict(zip(symbols_of(expr), values, strict=True)), expr)
     except (ArithmeticError, ValueError):
         return math.nan
+
+
+@functools.cache
+def _in_python() -> type:
+    """PyTorch's own evaluator leaves a quotient to SymPy, whose numbers are not Python's."""
+    return type("InPython", (private.PythonReferenceAnalysis,), {"int_truediv": staticmethod(operator.truediv)})
 
 
 def _solve(sizes: Sequence[Any], values: Sequence[int]) -> dict[Any, int]:

@@ -42,7 +42,12 @@ def tilings(node: Attention, target: Target) -> Iterator[Tiling]:
 def slowness(node: Attention, target: Target, choices: Sequence[Tiling]) -> list[float]:
     """In proportion to the time that each would take."""
     problem, target = Problem.of(node), target.multiplying(node.precision)
-    return [estimate(tiling, problem, target) + _DISPATCH_CYCLES for tiling in choices]
+    # The two forms' estimates were fitted apart, and matrix units win wherever they can be used.
+    matrices = problem.queries > 1 and any(isinstance(tiling, MatrixTiling) for tiling in choices)
+    handicaps = (2 if matrices and isinstance(tiling, RegisterTiling) else 1 for tiling in choices)
+    return [
+        x * estimate(tiling, problem, target) + _DISPATCH_CYCLES for x, tiling in zip(handicaps, choices, strict=True)
+    ]
 
 
 def generate_attention(node: Attention, target: Target, tiling: Tiling) -> Launch:

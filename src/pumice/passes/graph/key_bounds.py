@@ -4,10 +4,12 @@ That is what makes a cache cost what it holds and not what it could hold, and wh
 of a causal mask and what lies before a sliding window. One small reduction serves every layer that has the same mask.
 """
 
+from collections.abc import Iterator
+
 from pumice.ir import ops
-from pumice.ir.graph import SCORE, Attention, Graph, Loops, Node, Role, Store, Tensor
+from pumice.ir.graph import ALL_KEYS, NO_KEYS, SCORE, Attention, Graph, Loops, Node, Role, Store, Tensor
 from pumice.ir.index import CommonAxes, Div, Expr, Index, Var
-from pumice.ir.index_ranges import interval
+from pumice.ir.index_ranges import at_most, interval
 from pumice.ir.rewrite import substitute
 from pumice.ir.scalar import Apply, Const, Load, Scalar, walk
 from pumice.ir.shared_bindings import bindings_needed
@@ -46,6 +48,20 @@ def bound_keys(graph: Graph, target: Target) -> Graph:
                 continue
         nodes.append(node)
     return graph.with_nodes(nodes)
+
+
+def unbound_few_keys(graph: Graph, target: Target) -> Graph:
+    """Calls with few keys do not wait for bounds, as a static program would not. A cache is seldom that short."""
+
+    def ways(node: Node) -> Iterator[Node]:
+        if isinstance(node, Attention) and node.visible is not ALL_KEYS and node.when == 1 and not node.overwrites:
+            few = at_most(node.j.extent, _FEWEST_KEYS)
+            if isinstance(few, Expr) and not target.software and all(x.role is not Role.STATE for x in node.reads):
+                yield node.replace(visible=ALL_KEYS, hidden=NO_KEYS, when=few)
+                node = node.replace(when=1 - few)
+        yield node
+
+    return graph.with_nodes(x for node in graph.nodes for x in ways(node))
 
 
 def _has_room(node: Attention, target: Target) -> bool:
