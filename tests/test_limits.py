@@ -60,6 +60,16 @@ def test_inputs_outputs_and_temporaries_larger_than_a_binding(name):
     within_limits(check(LARGE[name], torch.randn(1100, 40), targets=shrunken(buffer_range=1 << 16), atol=1e-4))
 
 
+def test_a_temporary_larger_than_a_buffer():
+    def spread(x, rows):
+        return (x @ x.T).index_fill(0, rows, 1.0).softmax(0) @ x
+
+    targets = shrunken(buffer_range=1 << 16, allocation=1 << 16)
+    program = check(spread, torch.randn(200, 8), torch.tensor([3, 199]), targets=targets, atol=1e-4)
+    (segment,) = program.plan.segments
+    assert max(segment.arenas) <= 1 << 16 < 200 * 200 * 4 <= sum(segment.arenas)
+
+
 def test_parts_that_an_update_in_place_leaves_alone():
     def model(x):
         y = x.sin().cumsum(1)

@@ -56,7 +56,7 @@ class Windows:
         elif binding.image:
             space, found = Space.IMAGE, [(self.first_image + self.memory.places[wholes[0]][0], 0)]
         elif role is Role.TEMPORARY:
-            space, found = Space.ARENA, [self.memory.places[x] for x in wholes]
+            space, found = Space.ARENA, [*map(self.memory.place, tensors)]
         elif role is Role.CONSTANT:
             space, found = Space.WEIGHTS, [*self.weights.place_together(wholes)]
         elif role is Role.STATE:

@@ -18,8 +18,15 @@ from pumice.plan.target import Limits
 @dataclass(frozen=True)
 class Memory:
     arenas: tuple[Index, ...]  # Their sizes in bytes.
-    places: dict[Tensor, tuple[int, Index]]  # Each whole temporary's arena and offset; or its image, and zero.
+    places: dict[Tensor, tuple[int, Index]]  # Each temporary's arena and offset; or its image, and zero.
     images: tuple[tuple[Index, int], ...] = ()  # Their sizes, and those of their texels, in bytes.
+
+    def place(self, tensor: Tensor) -> tuple[int, Index]:
+        """Where its whole begins; or would, if it is a part that lies by itself."""
+        if tensor.whole in self.places:
+            return self.places[tensor.whole]
+        arena, offset = self.places[tensor]
+        return arena, offset - tensor.start * tensor.dtype.itemsize
 
 
 @dataclass
@@ -41,7 +48,7 @@ def padded_bytes(tensor: Tensor, multiple: int = PADDING) -> Index:
 
 def plan_memory(waves: Sequence[Sequence[Node]], limits: Limits, texels: Mapping[Tensor, int]) -> Memory:
     """`texels` names the tensors that live in images."""
-    allocations = sorted(_allocations(waves, max(limits.offset_alignment, PADDING)), key=lambda x: -typical(x.size))
+    allocations = sorted(_allocations(waves, limits), key=lambda x: -typical(x.size))
     memory = _place_in_arenas([x for x in allocations if x.tensors[0] not in texels], limits)
     images: list[tuple[Index, int]] = []
     for texel in sorted(set(texels.values())):
@@ -72,16 +79,23 @@ def _place(allocations: Sequence[_Allocation], limits: Limits) -> Memory:
     return memory
 
 
-def _allocations(waves: Sequence[Sequence[Node]], alignment: int) -> list[_Allocation]:
+def _allocations(waves: Sequence[Sequence[Node]], limits: Limits) -> list[_Allocation]:
+    alignment = max(limits.offset_alignment, PADDING)
+
+    def unit(tensor: Tensor) -> Tensor:
+        """The parts of a tensor lie end to end, unless no buffer could hold them all."""
+        numel = tensor.whole.numel
+        return tensor if isinstance(numel, int) and numel * tensor.dtype.itemsize > limits.allocation else tensor.whole
+
     found: list[_Allocation] = []
     holding: dict[Tensor, _Allocation] = {}
     for number, wave in enumerate(waves):
         for node in wave:
             for store in node.stores:
-                if store.base and store.base.whole in holding:
-                    holding[store.tensor.whole] = holding[store.base.whole]
-                    holding[store.tensor.whole].tensors.append(store.tensor.whole)
-            for tensor in (x.whole for x in node.reads + node.writes):
+                if store.base and unit(store.base) in holding:
+                    holding[unit(store.tensor)] = holding[unit(store.base)]
+                    holding[unit(store.tensor)].tensors.append(unit(store.tensor))
+            for tensor in map(unit, node.reads + node.writes):
                 if tensor.role is Role.TEMPORARY and tensor not in holding:
                     found.append(_Allocation(padded_bytes(tensor, alignment), number, number, [tensor]))
                     holding[tensor] = found[-1]
