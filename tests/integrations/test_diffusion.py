@@ -1,15 +1,14 @@
 """`pumice.optimize` on pipelines of `diffusers`, with LoRAs and textual inversion."""
 
 import copy
-import dataclasses
 
 import pytest
 import torch
 
 import pumice
-from pumice.vulkan import open_device
 from tests.integrations.optimized import compilations, places, warm, warned
 from tests.support import assert_matches
+from tests.targets import shrunken
 
 diffusers, peft = pytest.importorskip("diffusers"), pytest.importorskip("peft")
 
@@ -97,10 +96,10 @@ def test_loras_and_new_words_compile_nothing_after_the_first():
 @slow
 @torch.no_grad()
 def test_a_vae_decodes_an_image_whose_activations_outgrow_a_buffer():
-    target = open_device().target
-    small = dataclasses.replace(target, limits=dataclasses.replace(target.limits, buffer_range=1 << 16))
     plain = tiny.vae().eval()
-    fast = pumice.optimize(copy.deepcopy(plain), precision="fp32", targets=[small])
+    fast = pumice.optimize(
+        copy.deepcopy(plain), precision="fp32", targets=shrunken(buffer_range=1 << 16, allocation=1 << 16)
+    )
     with warned(0):
         for side in (8, 32):  # The larger has tensors of two buffers.
             latents = torch.randn(1, 4, side, side)

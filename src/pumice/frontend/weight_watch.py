@@ -41,7 +41,7 @@ class _Sample:
         if among is None:
             return np.flatnonzero(self._read(self._offsets) != self._values)
         among = among % self._offsets.size
-        return among[self._read(self._offsets[among]) != self._values[among]]
+        return among.compress(self._read(self._offsets[among]) != self._values[among])
 
 
 def _is_readable(tensor: torch.Tensor) -> bool:

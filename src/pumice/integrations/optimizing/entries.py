@@ -46,7 +46,7 @@ class Entry(Interposed):
     @property
     def own_part(self) -> Part:
         if self.part is None:
-            kind = Part
+            kind: type[Part] = Part
             if _generates(self.module) and self.method in ("forward", "generate"):
                 from pumice.integrations.transformers import generating
 

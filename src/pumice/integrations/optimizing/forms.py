@@ -87,7 +87,7 @@ class Splitter:
         self._before = {n: _held(x) for n, x in enumerate(objects) if not isinstance(x, torch.Tensor)}
 
     def form(self, x: Any) -> Form:
-        kind = type(x)
+        kind: Any = type(x)
         if kind is int or kind is float or kind in SYMBOLIC:
             self.leaves.append(x)
             return _NUMBER

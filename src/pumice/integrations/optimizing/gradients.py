@@ -51,7 +51,7 @@ def with_history(
         return [leaves[at] for at in derived]
 
     others = [x for x in call.tensors if not x.requires_grad and not x.is_inference()]
-    linked = _Recomputed.apply(again, [results[at] for at in derived], others, *sources)
+    linked = _Recomputed.apply(again, [results[at] for at in derived], others, *sources)  # type: ignore[no-untyped-call]
     replaced = dict(zip(derived, linked, strict=True))
     return [replaced.get(at, x) for at, x in enumerate(results)]
 

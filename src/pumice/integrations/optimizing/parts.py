@@ -1,7 +1,7 @@
 """One entry point of one module: a call of it runs whole on the device, or else in Python, which calls its children."""
 
 import contextlib
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -30,7 +30,7 @@ class Obstacle:
     reason: str
     is_ordinary: bool = False  # It is worth a warning only if products are left on the CPU.
     holds_children: bool = False  # They stay in PyTorch too.
-    lasts_for: Hashable = None  # The calls for which it need not be found out again.
+    lasts_for: object = None  # The calls for which it need not be found out again.
 
 
 def title(path: str, module: nn.Module, method: str = "forward") -> str:
@@ -53,7 +53,7 @@ class Part:
         self._options, self._adopt_children = options, adopt_children
         self._scaling = lora.strength_argument(getattr(module, method))
         self._survey: Survey | None = None
-        self._obstacles: dict[Hashable, Obstacle] = {}
+        self._obstacles: dict[object, Obstacle] = {}
         self._watched: set[str] = set()  # The reasons under which it has been seen to run in Python.
         self._has_told = False
         # Such a method tiles, loops over frames or samples, around the child that does the work.
@@ -94,7 +94,7 @@ class Part:
         return replace(row, place="split" if is_split else "cpu", reason=self.last.reason + products)
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if get_proxy_mode() is not None or torch.jit.is_tracing():
+        if get_proxy_mode() is not None or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
             return self._function(*args, **kwargs)
         try:
             call = Call(self._function, args, kwargs, self._scaling)
@@ -180,7 +180,7 @@ class Part:
             return Obstacle("its caller is collecting what its layers return", is_ordinary=True)
         return None
 
-    def _refusal(self, reason: str, survey: Survey, key: Hashable) -> Obstacle:
+    def _refusal(self, reason: str, survey: Survey, key: object) -> Obstacle:
         """Dropout is in every layer, and a program for each product between would be slower than none."""
         is_training = self._module.training and any(
             x.training and (x.p if isinstance(x, nn.Dropout) else getattr(x, "track_running_stats", False))

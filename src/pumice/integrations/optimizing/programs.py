@@ -5,7 +5,7 @@ The first is for the call at hand, which gives the fastest kernels. What is then
 
 import contextlib
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -45,8 +45,8 @@ class Programs:
         self.compilations: list[Compilation] = []
         self.overflow: str | None = None  # Why it has been widened.
         self._varies = bool(options.dynamic_shapes)
-        self._hopeless: set[Hashable] = set()
-        self._too_large: set[Hashable] = set()  # Shapes that need a program of their own, which cuts its tensors.
+        self._hopeless: set[object] = set()
+        self._too_large: set[object] = set()  # Shapes that need a program of their own, which cuts its tensors.
 
     def serving(self, call: Call, survey: Survey) -> Version | None:
         return min((x for x in self.versions if x.serves(call, survey)), key=_generality, default=None)

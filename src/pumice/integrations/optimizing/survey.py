@@ -7,7 +7,7 @@ import functools
 import inspect
 import operator
 import types
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -66,14 +66,14 @@ class Survey:
     def __init__(self, module: nn.Module, *, own_hooks: bool) -> None:
         """`own_hooks` says whether the module's own hooks could run within what is traced."""
         self.module = module
-        self.facts: dict[str, Hashable] = {}  # A program serves while these are equal.
+        self.facts: dict[str, object] = {}  # A program serves while these are equal.
         self.weights: dict[str, torch.Tensor] = {}  # It can take other values for these.
         self.modules: list[nn.Module] = []
         self.adapters: dict[str, lora.Layer] = {}
         self.hooked: str | None = None  # A module with a hook that must see real tensors.
         self.has_recorders = False
         self._root = None if own_hooks else module
-        self._seen: dict[Hashable, str] = {}
+        self._seen: dict[object, str] = {}
         self._kept: list[object] = []  # So that no id is used twice.
         self._noting = True
         self._wrapped: list[tuple[dict[str, Any], str, nn.Module, nn.Module]] = []
@@ -125,7 +125,7 @@ class Survey:
             for table, name, layer, _ in self._wrapped:
                 table[name] = layer
 
-    def _note(self, path: str, fact: Hashable) -> None:
+    def _note(self, path: str, fact: object) -> None:
         if self._noting:
             self.facts[path] = fact
 
@@ -137,7 +137,7 @@ class Survey:
         kind = dict if isinstance(container, dict) else set if isinstance(container, set) else list
         self._copies.append(kind(container))
 
-    def _is_new(self, path: str, value: object, key: Hashable) -> bool:
+    def _is_new(self, path: str, value: object, key: object) -> bool:
         """Which things are one and the same is a fact too."""
         if key in self._seen:
             self._note(path, ("the same as", self._seen[key]))
@@ -292,7 +292,7 @@ def has_global_hooks() -> bool:
     return bool(private.global_forward_hooks or private.global_forward_pre_hooks)
 
 
-def difference(old: Mapping[str, Hashable], new: Mapping[str, Hashable]) -> str:
+def difference(old: Mapping[str, object], new: Mapping[str, object]) -> str:
     """Names the first fact that differs."""
     paths = [path for path in {**new, **old} if old.get(path, ...) != new.get(path, ...)]
     more = f", and {len(paths) - 1} more" if len(paths) > 1 else ""

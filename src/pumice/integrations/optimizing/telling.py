@@ -52,7 +52,7 @@ def _warn(message: str) -> None:
     warnings.warn(f"{message} pumice.report() says where each part runs.", PumiceWarning, stacklevel=level)
 
 
-class _Lookout(private.TorchDispatchMode):  # type: ignore[misc,name-defined]
+class _Lookout(private.TorchDispatchMode):  # type: ignore[misc]
     supports_higher_order_operators = True
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -1,6 +1,6 @@
 """Finds the modules in whatever the user has, and reports on them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -65,6 +65,7 @@ def _modules_in(thing: object) -> dict[str, nn.Module]:
 
 
 def _members(value: Any) -> list[tuple[object, object]]:
+    items: Iterable[tuple[object, object]]
     if isinstance(value, dict | list | tuple):
         items = value.items() if isinstance(value, dict) else enumerate(value)
     else:

@@ -30,7 +30,7 @@ class Forward(Part):
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if any(isinstance(x, History) for x in (*args, *kwargs.values())):
-            return self._module.generate.own_part.continuing(args, kwargs)  # type: ignore[union-attr]
+            return vars(self._module)["generate"].own_part.continuing(args, kwargs)
         return super().__call__(args, kwargs)
 
 
@@ -39,13 +39,13 @@ class Generate(Part):
         super().__init__(*arguments)
         self._twin: Twin | None = None
         self._compilations: tuple[report.Compilation, ...] = ()
-        self._refusal: Obstacle | None = None
+        self._failure: Obstacle | None = None
         # Other parts go on meanwhile, as where one thread speaks the words that another streams.
         self._lock = threading.RLock()
 
     def refresh(self) -> None:
         super().refresh()
-        self._refusal = None
+        self._failure = None
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         streamer = kwargs.get("streamer") and _Deferring(kwargs["streamer"])
@@ -106,7 +106,7 @@ class Generate(Part):
 
     def _ready(self) -> "Twin | Obstacle":
         survey = self._current_survey(())
-        if obstacle := self._refusal or self._obstacle_of(survey):
+        if obstacle := self._failure or self._obstacle_of(survey):
             return obstacle
         if any(x.training and x.p for x in survey.modules if isinstance(x, torch.nn.Dropout)):
             return Obstacle("it is in training mode: call .eval() on it", holds_children=True)
@@ -127,8 +127,8 @@ class Generate(Part):
         except (LoweringError, OutOfMemoryError) as error:
             if self._options.fallback == "error":
                 raise
-            self._refusal = Obstacle(str(error).partition(". ")[0].rstrip("."))
-            return self._refusal
+            self._failure = Obstacle(str(error).partition(". ")[0].rstrip("."))
+            return self._failure
         self._compilations += (report.Compilation(reason, "any tokens", time.perf_counter() - started),)
         return self._twin
 
