@@ -24,6 +24,7 @@ CHUNK_TOKENS = 1024
 _CHUNK_LOGITS = 1 << 24
 _LEAST_CAPACITY, _CAPACITY_STEP = 256, 2048
 _WORTH_REUSING = 64  # Fewer tokens cost next to nothing, and without them a result does not depend on earlier calls.
+_TRIED_TOKENS, _TRIED_CAPACITY, _ROUNDING = 8, 1024, 0.01
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,7 @@ class Decoder:
         """
         self.program, self.context, self.turning = program, context, turning
         self.source = 1  # The length of what an encoder was given.
+        self.is_tight = False  # The network must see a cache that ends with its tokens, so no step is like the last.
         self._rewinds, self._in_chunks = rewinds, "prompt" in program.methods
         (logits,) = (x.values[x.outputs[0]] for x in program.plan.methods if x.name == "logits")
         self._vocabulary: Any = logits.shape[-1]
@@ -99,14 +101,26 @@ class Decoder:
             self._held, self._has_turned = _NOTHING, False
             self._last = _NOTHING, 0  # The latest prompt, and where its last chunk began.
 
-    def logits(
-        self, sequences: Sequences, scored: int, *, continues: bool = False, capacity: int = 0
-    ) -> NDArray[np.float32]:
+    def find_if_tight(self) -> None:
+        """Tries whether the network's results change with the room that is left in its cache."""
+        count = min(self.context - 1, _TRIED_TOKENS)
+        sequences = Sequences.of(np.arange(count)[None] * 7 % self._vocabulary, np.arange(count), True)
+        with self._turn():
+            try:
+                near, far = (
+                    np.concatenate(list(self._feed(sequences, Settings(), None, count, room, continues=False)), 1)
+                    for room in (count + 1, min(self.context, _TRIED_CAPACITY))
+                )
+                self.is_tight = bool(np.linalg.norm(far - near) > _ROUNDING * np.linalg.norm(near))
+            except InputError:
+                self.is_tight = True
+            self.forget()
+
+    def logits(self, sequences: Sequences, scored: int, *, continues: bool = False) -> NDArray[np.float32]:
         """Of the last `scored` positions. A call that `continues` another reuses even a short prefix."""
         self.require_room(sequences.length)
         with self._turn():
-            capacity = capacity or self._capacity(sequences.length)
-            found = list(self._feed(sequences, Settings(), None, scored, capacity, continues))
+            found = list(self._feed(sequences, Settings(), None, scored, self._capacity(sequences.length), continues))
             return found[0] if len(found) == 1 else np.concatenate(found, 1)
 
     def generate(self, prompt: Sequences, count: int, settings: Settings, seen: Integers, receive: Receiver) -> None:
@@ -132,9 +146,13 @@ class Decoder:
             self._held = prompt if self._rewinds else _NOTHING
             take(choose(self._sizes(prompt.rows, capacity())))
             while going and made < count:
-                room = capacity()
-                laps = min(count, room - prompt.length) - made
-                taken += repeat(step.runner, choose.runner, [self._sizes(prompt.rows, room)], laps, take)
+                sizes = self._sizes(prompt.rows, room := capacity())
+                if self.is_tight:
+                    step(self._sizes(prompt.rows, prompt.length + made))
+                    taken += 1
+                    take(choose(sizes))
+                else:
+                    taken += repeat(step.runner, choose.runner, [sizes], min(count, room - prompt.length) - made, take)
             # A step that ran ahead was not looked at, so what it left is trusted only where nothing else will do.
             self._held = prompt.followed_by(chosen[:, : made - 1 if self._rewinds else taken])
 
@@ -174,11 +192,11 @@ class Decoder:
         padded[:, :, :length] = prompt.tokens, prompt.places, padded[2, :, :length] if seen is None else seen
         method("load")(self._sizes(rows, capacity), *padded, np.array([start, length], np.int32), settings.words())
         first_scored, most = length - scored, max(CHUNK_TOKENS // rows, 1) if self._in_chunks else 1
+        most_scored = max(_CHUNK_LOGITS // (rows * self._vocabulary), 1)
         while start < length:
-            end = min(
-                start + most, length, max(start, first_scored) + max(_CHUNK_LOGITS // (rows * self._vocabulary), 1)
-            )
-            sizes = self._sizes(rows, capacity, end - start, max(end - max(start, first_scored), 1))
+            first = max(start, first_scored)
+            end = min(start + most, first + most_scored, length)
+            sizes = self._sizes(rows, end if self.is_tight else capacity, end - start, max(end - first, 1))
             self._held, self._last = prompt[:, :start] if self._rewinds else _NOTHING, (prompt, start)
             method("prompt" if end - start > 1 else "step")(sizes)
             self._held, start = prompt[:, :end], end

@@ -28,7 +28,7 @@ from pumice.generation.settings import Word
 
 Table = Mapping[Any, Callable[..., Any]]
 
-EXAMPLE = Sizes(rows=3, length=170, scored=5, capacity=1024, source=96)  # Kernels are tiled for these.
+EXAMPLE = Sizes(rows=4, length=128, scored=3, capacity=1024, source=96)  # Kernels are tiled for these.
 
 
 class Feed:
@@ -96,24 +96,29 @@ class _Reorder(_Call):
         return self.call(sizes, sources)
 
 
-def capture_methods(network: torch.nn.Module, table: Table, *, in_chunks: bool) -> dict[str, Captured]:
+def capture_methods(network: torch.nn.Module, table: Table, context: int, *, in_chunks: bool) -> dict[str, Captured]:
     """Unless `in_chunks`, the network takes one token at a time, and there is no method `prompt`."""
-    general = capture("prompt", _Advance(network), table, fixed=() if in_chunks else ("length", "scored"))
+    length = min(EXAMPLE.length, max(context // 2, 4))
+    example = EXAMPLE._replace(length=length, capacity=min(EXAMPLE.capacity, max(context - 2, 6)))
+    general = capture("prompt", _Advance(network), table, example=example if in_chunks else _one_token(example))
     (finish,) = general.module.graph.find_nodes(op="call_function", target=operators.finish)
     vocabulary = finish.args[1].meta["val"].shape[-1]
     methods = [general] * in_chunks + [_for_one_token(general), *_others(vocabulary, table)]
     return {method.name: method for method in methods}
 
 
-def capture(name: str, module: torch.nn.Module, table: Table, *others: Tensor, fixed: Sequence[str] = ()) -> Captured:
-    """Of a module that takes `sizes`, and perhaps `others`. Those sizes that are `fixed` are one.
+def _one_token(example: Sizes[int]) -> Sizes[int]:
+    return example._replace(length=1, scored=1)
 
-    An extent of the others varies if it is one of those in `EXAMPLE`.
+
+def capture(
+    name: str, module: torch.nn.Module, table: Table, *others: Tensor, example: Sizes[int] = EXAMPLE
+) -> Captured:
+    """Of a module that takes `sizes` and any `others`. An extent varies if it is among the example's, and above 1.
 
     What the module's Python asks about a size of one is not followed up, since each answer would cost another trace.
     The path that it takes for several tokens must serve for one.
     """
-    example = EXAMPLE._replace(**dict.fromkeys(fixed, 1))
     dims = {extent: Dim.DYNAMIC(min=1) for extent in example if extent > 1}
     inputs = (torch.empty(0, *example, dtype=torch.int32), *others)
     shapes = tuple({axis: dims[n] for axis, n in enumerate(x.shape) if n in dims} for x in inputs)
@@ -137,7 +142,7 @@ def _others(vocabulary: int, table: Table) -> list[Captured]:
     sequences = (integers(EXAMPLE.rows, EXAMPLE.capacity) for _ in range(3))
     return [
         capture("load", _Load(operators.load), table, *sequences, integers(2), integers(Word.END)),
-        *(capture(how, _Call(operators.choose, how), table, fixed=("length", "scored")) for how in operators.CHOOSERS),
+        *(capture(how, _Call(operators.choose, how), table, example=_one_token(EXAMPLE)) for how in operators.CHOOSERS),
         capture("logits", _Call(operators.logits, vocabulary), table),
         capture("reorder", _Reorder(operators.reorder), table, integers(EXAMPLE.rows)),
     ]

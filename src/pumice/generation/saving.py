@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from pumice.errors import FileFormatError
 from pumice.generation.decoder import CHUNK_TOKENS, Decoder
 from pumice.generation.settings import Settings
 from pumice.plan.container import write_bundle
@@ -15,6 +16,8 @@ from pumice.plan.tree import positional_tree, tuple_tree
 
 def save(decoder: Decoder, settings: Settings, pad: int, path: str | os.PathLike[str]) -> None:
     """The method that suits the settings becomes `choose`, and `defaults` gives what `load` and a host need."""
+    if decoder.is_tight:
+        raise FileFormatError("This model cannot be saved: it needs a cache of another size for every token.")
     chunk = CHUNK_TOKENS if "prompt" in decoder.program.methods else 1
     limits = np.array([min(decoder.context, decoder.turning or decoder.context), chunk, pad], np.int32)
     arrays = {"settings": settings.words().view(np.uint8), "limits": limits.view(np.uint8)}

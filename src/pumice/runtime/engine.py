@@ -29,6 +29,8 @@ CLOSED = "This program is closed. Load or compile it again."
 RECORDINGS = 128
 """How many sets of sizes keep their command buffers."""
 
+_LEAST_GROWTH = 1 << 20  # So that state that creeps up does not move on every call.
+
 
 class Commands(Protocol):
     def close(self) -> None: ...
@@ -140,7 +142,7 @@ class Engine:
         for number, end in ends.items():
             if end > (old := state[number]).size:
                 self.forget_recordings()
-                new = self._allocate(Block(end, ()))
+                new = self._allocate(Block(max(end, old.size + min(old.size, _LEAST_GROWTH)), ()))
                 self.stream.once(functools.partial(_extend, old, new))
                 state[number] = new
                 old.buffer.close()

@@ -122,6 +122,7 @@ class TracedCache(cache_utils.Cache):  # type: ignore[misc]
     def __init__(self, feed: Feed, usual: list[Any], carried: Carried) -> None:
         super().__init__(layers=[_layer_like(layer, feed, number) for number, layer in enumerate(usual)])
         self._feed, self._carried = feed, carried
+        self.attends = any(isinstance(layer, _Attention) for layer in self.layers)
         for (number, kind, index), (shape, dtype) in carried.items():
             layer, state = self.layers[number], feed.recall(f"{kind} {number} {index}", shape, dtype)
             getattr(layer, f"{kind}_states")[index] = torch.where(feed.has_begun.view(-1, *[1] * len(shape)), state, 0)

@@ -7,14 +7,13 @@ from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
-import numpy as np
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from pumice.compiler import decompositions
-from pumice.errors import LoweringError, PumiceWarning
+from pumice.errors import DeviceError, LoweringError, PumiceWarning
 from pumice.frontend.capture import Captured
-from pumice.generation.decoder import Decoder, Sequences
+from pumice.generation.decoder import Decoder
 from pumice.generation.methods import Feed, capture_methods
 from pumice.integrations.transformers.caches import (
     TracedCache,
@@ -26,7 +25,6 @@ from pumice.integrations.transformers.caches import (
 from pumice.integrations.transformers.pretrained import Pretrained
 
 _NO_LIMIT = 1 << 20  # The context of a model that names none.
-_FAR = 600  # A capacity at which a model that counts from the end of its cache is seen to.
 
 
 def decoder_of(pretrained: Pretrained) -> Decoder:
@@ -37,15 +35,21 @@ def decoder_of(pretrained: Pretrained) -> Decoder:
     decoder = Decoder(
         program, context_of(pretrained), rewinds=not carries_state(model), turning=min(turnings, default=None)
     )
-    if not getattr(model, "_can_compile_fullgraph", False) and pretrained.options.targets == ("local",):
-        check_invariance(decoder, pretrained)
+    # Of the others, the library promises that they can use a cache with room to spare.
+    if not getattr(model, "_can_compile_fullgraph", False):
+        with contextlib.suppress(DeviceError) if pretrained.options.targets != ("local",) else contextlib.nullcontext():
+            decoder.find_if_tight()
     return decoder
 
 
-def context_of(pretrained: Pretrained) -> int:
-    config = pretrained.config.get_text_config(decoder=True)
+def _own_context(model: Any) -> int:
+    config = model.config.get_text_config(decoder=True)
     names = ("max_target_positions", "max_position_embeddings", "max_seq_len")
-    own: int = next((x for name in names if (x := getattr(config, name, None)) and x > 0), _NO_LIMIT)
+    return next((x for name in names if (x := getattr(config, name, None)) and x > 0), _NO_LIMIT)
+
+
+def context_of(pretrained: Pretrained) -> int:
+    own = _own_context(pretrained.model)
     if any(_rotations(pretrained.model, "dynamic")):  # Beyond that, its frequencies change with every token.
         return min(pretrained.max_length or own, own)
     return pretrained.max_length or own
@@ -54,14 +58,14 @@ def context_of(pretrained: Pretrained) -> int:
 def _methods(pretrained: Pretrained) -> dict[str, Captured]:
     model, table = pretrained.model, decompositions(pretrained.options)
     try:
-        network = _Network(model)
+        network, context = _Network(model), _own_context(model)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".* as it runs, but the program starts", PumiceWarning)
             # A recurrence loops over its tokens in Python, and so cannot be traced for any number of them.
             if all(kind != "recurrent" for _, kind, _ in network.carried):
                 with contextlib.suppress(LoweringError):
-                    return capture_methods(network, table, in_chunks=True)
-            return capture_methods(network, table, in_chunks=False)
+                    return capture_methods(network, table, context, in_chunks=True)
+            return capture_methods(network, table, context, in_chunks=False)
     except (LoweringError, RuntimeError) as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
         raise LoweringError(
@@ -87,7 +91,7 @@ class _Network(torch.nn.Module):
     def forward(self, feed: Feed) -> torch.Tensor:
         cache = TracedCache(feed, self._usual, self.carried)
         # Layers that carry a state take the mask's last columns for those of the tokens at hand.
-        mask = torch.cat((feed.mask, feed.own_mask), 1) if self.carried else feed.mask
+        mask = torch.cat([feed.mask] * cache.attends + [feed.own_mask], 1) if self.carried else feed.mask
         offered = {"attention_mask": mask.long(), "position_ids": feed.positions, "logits_to_keep": feed.scored}
         given = {name: x for name, x in offered.items() if name in self._parameters_taken}
         with contextlib.ExitStack() as stack:
@@ -126,21 +130,3 @@ def _rotations(model: Any, kind: str) -> Iterator[tuple[Any, str | None, Any]]:
             if own == kind and hasattr(module, f"{layer}_original_inv_freq" if layer else "original_inv_freq"):
                 parameters = module.config.rope_parameters
                 yield module, layer, parameters[layer] if layer else parameters
-
-
-def check_invariance(decoder: Decoder, pretrained: Pretrained) -> None:
-    """The library does not promise that this model can use a cache with room to spare. So it is tried."""
-    context, vocabulary = decoder.context, pretrained.config.get_text_config(decoder=True).vocab_size
-    positions = np.arange(min(context, 8))
-    sequences = Sequences.of(positions[None] * 7 % vocabulary, positions, True)
-    whole = decoder.logits(sequences, 1, capacity=sequences.length)
-    decoder.forget()
-    decoder.logits(sequences[:, :-1], 1, capacity=min(context, _FAR))
-    stepped = decoder.logits(sequences, 1, continues=True, capacity=min(context, _FAR))
-    decoder.forget()
-    exact = decoder.program.plan.precision == "fp32" and pretrained.model.dtype is torch.float32
-    if np.linalg.norm(stepped - whole) > (1e-3 if exact else 0.1) * np.linalg.norm(whole):
-        raise LoweringError(
-            f"Pumice cannot generate with {type(pretrained.model).__name__}, whose results change with the room that "
-            "is left in its cache. Its forward can still be given to pumice.compile."
-        )
