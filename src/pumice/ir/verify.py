@@ -118,7 +118,8 @@ def _dtypes(node: Node) -> Iterator[str]:
 def _typed(node: Node) -> Iterator[tuple[str, Scalar, DType]]:
     integers = isinstance(node, MatMul) and node.precision is DType.I8
     yield from (("an operand", x, DType.I8 if integers else DType.F32) for x in node.operands)
-    known = {"scale": DType.F32, "score": DType.F32, "visible": DType.I32, "hidden": DType.I32, "failed": DType.BOOL}
+    known = {"scale": DType.F32, "score": DType.F32, "visible": DType.I32, "failed": DType.BOOL}
+    known["hidden"] = DType.I32 if isinstance(node, Attention) else DType.F32
     yield from ((f"its {field}", getattr(node, field), known[field]) for field in node.EXPRESSIONS if field in known)
     for store in node.stores:
         yield "a guard", store.guard, DType.BOOL
