@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 
@@ -12,6 +13,7 @@ from tests.targets import shrunken
 
 diffusers, peft = pytest.importorskip("diffusers"), pytest.importorskip("peft")
 
+from examples import draw as example  # noqa: E402
 from tests.integrations import tiny_pipelines as tiny  # noqa: E402
 
 slow = pytest.mark.slow
@@ -105,3 +107,17 @@ def test_a_vae_decodes_an_image_whose_activations_outgrow_a_buffer():
             latents = torch.randn(1, 4, side, side)
             assert_matches(fast.decode(latents).sample, plain.decode(latents).sample, atol=1e-4)
     assert places(fast)["decoder"] == "device"
+
+
+@slow
+def test_the_example_draws_what_diffusers_does(tmp_path, capsys):
+    plain, _ = tiny.build(tiny.text_to_image)
+    plain.save_pretrained(tmp_path)
+    arguments = ["a rock", "--model", str(tmp_path), "--steps", "2", "--report", "-o", str(tmp_path / "rock.png")]
+    example.main(arguments)
+    wanted = plain("a rock", num_inference_steps=2, generator=torch.Generator().manual_seed(0)).images[0]
+    np.testing.assert_allclose(np.float32(example.Image.open(tmp_path / "rock.png")), np.float32(wanted), atol=3)
+    printed = capsys.readouterr()
+    assert "Drawing" in printed.err and "16 by 16" in printed.out
+    with pytest.raises(SystemExit, match="Cannot draw: .*missing.png"):
+        example.main([*arguments, "--image", str(tmp_path / "missing.png")])

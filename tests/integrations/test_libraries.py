@@ -1,9 +1,11 @@
 """`pumice.optimize` on models of `transformers`, `peft` and `sentence-transformers`."""
 
 import copy
+import re
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import transformers
 
@@ -131,17 +133,35 @@ def test_sentences_of_any_length_and_number_compile_twice():
     assert len(compilations(model)) == 2
 
 
+def _vit():
+    return transformers.AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224")
+
+
+def _detr():
+    """Its backbone is published under the names of timm, which is not needed for the same network."""
+    name, backbone = "facebook/detr-resnet-50", transformers.ResNetConfig(out_features=["stage4"])
+    kinds = {"conv": "convolution", "bn": "normalization", "0": "convolution", "1": "normalization"}
+    renamings = {
+        r"layer(\d)\.(\d)\.": lambda x: f"encoder.stages.{int(x[1]) - 1}.layers.{x[2]}.",
+        r"model\.(conv|bn)1\.": lambda x: f"model.embedder.embedder.{kinds[x[1]]}.",
+        r"\.(conv|bn)(\d)\.": lambda x: f".layer.{int(x[2]) - 1}.{kinds[x[1]]}.",
+        r"downsample\.(\d)\.": lambda x: f"shortcut.{kinds[x[1]]}.",
+    }
+    state = safetensors.torch.load_file(transformers.utils.cached_file(name, "model.safetensors"))
+    for pattern, renaming in renamings.items():
+        state = {re.sub(pattern, renaming, key) if "backbone" in key else key: x for key, x in state.items()}
+    config = transformers.DetrConfig(backbone_config=backbone, num_labels=91)
+    kind = transformers.DetrForObjectDetection
+    model, outcome = kind.from_pretrained(None, config=config, state_dict=state, output_loading_info=True)
+    assert not outcome["missing_keys"]
+    return model
+
+
 @published
 @torch.no_grad()
-@pytest.mark.parametrize(
-    ("kind", "name", "fields"),
-    [
-        ("ImageClassification", "google/vit-base-patch16-224", ["logits"]),
-        ("ObjectDetection", "facebook/detr-resnet-50", ["logits", "pred_boxes"]),
-    ],
-)
-def test_published_vision_models_agree(kind, name, fields):
-    model = getattr(transformers, f"AutoModelFor{kind}").from_pretrained(name)
+@pytest.mark.parametrize(("load", "fields"), [(_vit, ["logits"]), (_detr, ["logits", "pred_boxes"])])
+def test_published_vision_models_agree(load, fields):
+    model = load()
     pixels = torch.nn.functional.interpolate(torch.randn(1, 3, 7, 7), size=224, mode="bilinear")
     wanted = model(pixel_values=pixels)
     with warned(0):
@@ -162,6 +182,18 @@ def test_a_published_model_answers_questions():
     assert tokenizer.decode(inputs.input_ids[0, found.start_logits.argmax() : found.end_logits.argmax() + 1]) == "water"
     with warm(model):
         model(**inputs)
+
+
+@published
+def test_speech_becomes_the_same_text():
+    pipe = transformers.pipeline("automatic-speech-recognition", "openai/whisper-tiny", device="cpu")
+    times = np.arange(16_000, dtype=np.float32) / 16_000
+    sound, settings = np.sin(2 * np.pi * 220 * times**2) / 4, {"max_new_tokens": 5, "num_beams": 1, "language": "en"}
+    wanted = pipe(sound, generate_kwargs=dict(settings))
+    with warned(0):
+        assert pumice.optimize(pipe)(sound, generate_kwargs=dict(settings)) == wanted
+    with warm(pipe):
+        assert pipe(sound, generate_kwargs=dict(settings)) == wanted
 
 
 @published

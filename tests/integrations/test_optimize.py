@@ -5,6 +5,7 @@ import dataclasses
 import gc
 import inspect
 import pickle
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -181,6 +182,7 @@ OBSTACLES = {
     "changes self.calls": _count,
     "changes total": lambda self, x: self.both(x) + self.total.add_(1),
     "draws random numbers": lambda self, x: self.both(x) + torch.randn_like(x),
+    "from Python's or NumPy's generator": lambda self, x: self.both(x) + random.random(),
 }
 
 
@@ -189,9 +191,9 @@ OBSTACLES = {
 def test_what_cannot_be_one_program_is_split_with_one_warning(reason):
     fast, model = pair(Net(OBSTACLES[reason]))
     for x, expecting in ((X + 1, warned(1, f"Net runs in pieces.*{reason}")), (X - 1, warm(fast))):
-        torch.manual_seed(1)
+        torch.manual_seed(1), random.seed(1)
         wanted = model(x)
-        torch.manual_seed(1)
+        torch.manual_seed(1), random.seed(1)
         with expecting:
             assert_matches(fast(x), wanted)
     assert_matches((fast.calls, fast.total), (model.calls, model.total))

@@ -178,7 +178,7 @@ def _branch(down: Any, up: Any, gain: Any, scaling: Any, base: Any, args: Sequen
 def _scaling_class() -> Any:
     from peft.tuners.tuners_utils import BaseTunerLayer
 
-    class Scaling(nn.Module, BaseTunerLayer):  # type: ignore[misc,unused-ignore]
+    class Scaling(nn.Module, BaseTunerLayer):  # type: ignore[misc]
         """It takes the part of the adapter where a model scales its own, as those of `diffusers` do."""
 
         def __init__(self) -> None:

@@ -49,7 +49,7 @@ class Part:
     ) -> None:
         """`function` is the method as it was. `adopt_children` gives entries to those that have been added."""
         self._module, self._method, self._function = module, method, function
-        self._name = title(path, module, method)
+        self._name = title(path, module, method) + (f" ({type(module).__name__})" if path else "")
         self._options, self._adopt_children = options, adopt_children
         self._scaling = lora.strength_argument(getattr(module, method))
         self._survey: Survey | None = None

@@ -132,6 +132,10 @@ class Programs:
             version = Version(call, survey, request, options)
         except OutOfMemoryError as error:
             raise _too_large(error) from None
+        except PumiceError:
+            raise
+        except Exception as error:  # The user's code should run all the same.
+            raise LoweringError(f"the compiler failed, which is a bug in Pumice ({error!r:.200})") from error
         self.compilations.append(Compilation(reason, version.inputs, time.perf_counter() - started))
         return version
 

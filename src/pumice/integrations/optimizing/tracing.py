@@ -1,14 +1,18 @@
 """Exports one call of a module as a function of flat tensors, or says why a program could not stand for it."""
 
 import contextlib
+import logging
 import os
+import random
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
+import numpy as np
 import torch
 from torch import fx, nn
 from torch.export import Dim
@@ -30,6 +34,7 @@ PREFIX = "model."
 """Of the module's names in a program."""
 
 _LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, Path(__file__).parents[2]))
+_TRACERS = ("torch.fx.experimental.symbolic_shapes", "torch.fx.experimental.recording", "torch._subclasses.fake_tensor")
 # A recurrent layer lists its weights afresh when it finds the tracer's in their place.
 _UNIMPORTANT = recording.IGNORED | {"_flat_weights", "_flat_weight_refs"}
 
@@ -82,6 +87,7 @@ class Tracing:
         options = replace(options, dynamic_shapes=(shapes,) if any(shapes) else None)
         with (
             left_to_pytorch(),
+            _unlogged(),
             self._survey.without_adapters(),
             warnings.catch_warnings(record=True, action="always", category=PumiceWarning) as warned,
         ):
@@ -152,8 +158,13 @@ class Tracing:
             for (module, _), table in zip(tables, hooks, strict=True)
             for hook in table.values()
         }
+        generators = _generator_states()
         try:
             yield
+            if _generator_states() != generators:
+                random.setstate(generators[0])
+                np.random.set_state(tuple(generators[1]))
+                raise LoweringError("it draws random numbers from Python's or NumPy's generator")
             for slot in snapshot.changes():
                 is_same = isinstance(slot.value, int | float | str) and repr(slot.value) == repr(slot.current)
                 is_ours = slot.key in _UNIMPORTANT or (id(slot.container), slot.key) in computed
@@ -164,6 +175,19 @@ class Tracing:
             for (module, name), table in zip(tables, hooks, strict=True):
                 getattr(module, name).clear()
                 getattr(module, name).update(table)
+
+
+@contextlib.contextmanager
+def _unlogged() -> Iterator[None]:
+    """PyTorch logs tracebacks where a trace fails, though here that is only an answer."""
+    with contextlib.ExitStack() as stack:
+        for name in _TRACERS:
+            stack.enter_context(mock.patch.object(logging.getLogger(name), "disabled", True))
+        yield
+
+
+def _generator_states() -> tuple[Any, Any]:
+    return random.getstate(), [x.tolist() if isinstance(x, np.ndarray) else x for x in np.random.get_state()]
 
 
 def _wide(x: Any) -> Any:
