@@ -36,7 +36,7 @@ target_include_directories(pumice PUBLIC include PRIVATE os)
 target_compile_options(pumice PRIVATE "SHELL:-idirafter \"${VULKAN_INCLUDE_DIR}\"") # A cross compiler's own come first.
 target_link_libraries(pumice PUBLIC ${CMAKE_DL_LIBS})
 
-add_executable(pumice-run tools/main.c tools/npy.c)
+add_executable(pumice-run tools/generate.c tools/main.c tools/npy.c)
 target_link_libraries(pumice-run PRIVATE pumice)
 
 install(TARGETS pumice pumice-run)

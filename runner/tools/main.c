@@ -9,6 +9,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "generate.h"
 #include "npy.h"
 #include "pumice.h"
 
@@ -25,6 +26,8 @@ static const char USAGE[] =
     "  --reset           first put the state back as it was when compiled\n"
     "  --repeat N        make the call N times, with the state carried on\n"
     "  --time N          afterwards make it N times more, and print how long that took\n"
+    "  --generate N      for a language model: print up to N tokens that follow the ids in the one input\n"
+    "  --seed N          for those, if the model draws them; by default, the time\n"
     "  --then            start another call, on the state that this one leaves\n"
     "\n"
     "For the program:\n"
@@ -37,7 +40,8 @@ typedef struct {
     const char **paths;
     size_t input_count;
     bool reset;
-    long repeats, timed;
+    long repeats, timed, generated;
+    const char *seed;
 } request;
 
 typedef struct {
@@ -76,8 +80,11 @@ static bool set_option(command *c, request *r, const char *name, const char *val
         c->options.device = value;
     else if (!strcmp(name, "--cache"))
         c->options.pipeline_cache = value;
+    else if (!strcmp(name, "--seed"))
+        return *(r->seed = value) && value[strspn(value, "0123456789")] == '\0';
     else
-        return (!strcmp(name, "--repeat") && parse_count(value, &r->repeats)) ||
+        return (!strcmp(name, "--generate") && parse_count(value, &r->generated)) ||
+               (!strcmp(name, "--repeat") && parse_count(value, &r->repeats)) ||
                (!strcmp(name, "--time") && parse_count(value, &r->timed));
     return true;
 }
@@ -250,8 +257,44 @@ static int make_calls(pumice_program *program, const request *r, const pumice_te
     return status || !r->timed ? status : time_calls(program, r, inputs);
 }
 
+static void print_tokens(const int64_t *tokens, size_t count, const char *warning)
+{
+    if (warning)
+        complain(0, "warning: %s", warning);
+    for (size_t i = 0; i < count; i++)
+        printf("%lld%c", (long long)tokens[i], i + 1 < count ? ' ' : '\n');
+    fflush(stdout);
+}
+
+static int generate_tokens(pumice_program *program, const request *r)
+{
+    if (r->input_count != 1 || r->method || r->repeats || r->timed || r->reset)
+        return complain(USAGE_ERROR, "--generate takes one file of token ids, and no options but --seed and -o.");
+    pumice_tensor prompt = {0}, result;
+    const char *problem = npy_read(r->paths[0], &prompt);
+    if (problem) {
+        free(prompt.data);
+        return complain(PUMICE_INPUT_ERROR, "cannot read %s: %s.", r->paths[0], problem);
+    }
+    npy_convert(&prompt, PUMICE_INT64);
+    uint64_t now = (uint64_t)time(NULL) << 32 ^ (uint64_t)(milliseconds() * 1e6);
+    uint64_t seed = r->seed ? strtoull(r->seed, NULL, 10) : now;
+    pumice_error error;
+    int status = (int)generate(program, &prompt, &(generation){r->generated, seed, print_tokens}, &result, &error);
+    status = status ? complain(status, "%s", error.message) : r->folder ? write_outputs(r->folder, &result, 1) : 0;
+    free(result.data);
+    free(prompt.data);
+    return status;
+}
+
 static int serve(pumice_program *program, const request *r)
 {
+    if (r->generated)
+        return generate_tokens(program, r);
+    if (r->seed)
+        return complain(USAGE_ERROR, "--seed is only for --generate.");
+    if (!r->method && pumice_input(program, "choose", 0, NULL) && !pumice_input(program, NULL, 0, NULL))
+        return complain(USAGE_ERROR, "this is a language model. Give it a file of token ids, and --generate N.");
     pumice_tensor *inputs = calloc(r->input_count + 1, sizeof *inputs);
     const char **paths = calloc(r->input_count + 1, sizeof *paths);
     int status = inputs && paths ? place_inputs(program, r, paths) : complain(PUMICE_DEVICE_ERROR, "out of memory.");
