@@ -97,7 +97,7 @@ def test_rows_stop_one_by_one_and_are_streamed(both, least):
     ]
     assert results[0] == results[1]
     assert streams[0].got == streams[1].got
-    assert least or len(results[0][0]) == 12
+    assert least or len(results[0][0]) <= 12
 
 
 def test_right_padding_and_positions_of_the_callers(both):

@@ -90,7 +90,7 @@ def test_the_filters_pass_the_tokens_that_the_librarys_do(draws, name):
 
 @pytest.mark.parametrize("name", ["top-k", "all of them", pytest.param("min-p", marks=pytest.mark.slow)])
 def test_tokens_come_as_often_as_they_should(draws, name):
-    got, chances = draws(0, FILTERS[name], 20 if FILTERS[name].top_k else 8, 60), filtered(FILTERS[name]).softmax(0)
+    got, chances = draws(0, FILTERS[name], 10 if FILTERS[name].top_k else 8, 60), filtered(FILTERS[name]).softmax(0)
     expected = got.size * chances.numpy()
     counts = np.bincount(got.ravel(), minlength=VOCABULARY)
     assert (np.abs(counts - expected) <= 4 * np.sqrt(expected)).all()

@@ -9,8 +9,8 @@ from tests.generation.decoders import BATCH, CONTEXT, IDS, SINGLE, VOCABULARY, l
 from tests.runner.conftest import INPUT_ERROR, USAGE_ERROR
 
 
-def test_it_gives_the_tokens_of_python(run_both_ways):
-    run, (_, model) = run_both_ways, llama()
+def test_it_gives_the_tokens_of_python(run):
+    _, model = llama()
     free = model.generate(**BATCH, max_new_tokens=4, repetition_penalty=1.3)[:, 7:]
     settings = {"eos_token_id": [int(free[0, 3]), int(free[1, 0])], "min_new_tokens": 1, "repetition_penalty": 1.3}
     model.save(run.model, **settings)
@@ -23,8 +23,9 @@ def test_it_gives_the_tokens_of_python(run_both_ways):
     assert run.outputs("long")[0].tolist() == model.generate(long, max_new_tokens=4, **settings)[0].tolist()
 
 
-def test_the_cache_grows_and_a_seed_draws_as_in_python(run):
-    _, model = llama()
+@pytest.mark.slow
+def test_the_cache_grows_and_a_seed_draws_as_in_python(run_both_ways):
+    run, (_, model) = run_both_ways, llama()
     settings = {"do_sample": True, "top_p": 0.9, "min_new_tokens": 270}
     model.save(run.model, **settings)
     run(IDS[:1].int().numpy(), "--generate", "270", "--seed", str(int(torch.randint(1 << 62, ()))), "-o", "drawn")

@@ -137,6 +137,12 @@ class Generative(transformers.GenerationMixin):  # type: ignore[misc]
     def generate_batch(self, *_: Any, **__: Any) -> Any:
         raise UnsupportedArgument("Pumice has no paged cache. Give generate a padded batch.")
 
+    def _prepare_model_inputs(self, *given: Any) -> Any:
+        inputs, name, model_kwargs = super()._prepare_model_inputs(*given)
+        if name == "input_ids":
+            _check_ids(inputs)
+        return inputs, name, model_kwargs
+
     def _validate_generated_length(self, generation_config: Any, input_ids_length: int, *others: Any) -> None:
         self._decoder.require_room(input_ids_length + 1)
         super()._validate_generated_length(generation_config, input_ids_length, *others)
@@ -242,11 +248,7 @@ class Generative(transformers.GenerationMixin):  # type: ignore[misc]
                 )
 
     def _sequences(self, ids: Any, given: Mapping[str, Any], past: Sequences | None) -> Sequences:
-        if not isinstance(ids, torch.Tensor) or ids.dim() != 2 or ids.is_floating_point() or not ids.numel():
-            found = f"{ids.dtype} of shape {tuple(ids.shape)}" if isinstance(ids, torch.Tensor) else type(ids).__name__
-            raise InputError(
-                f"input_ids must be integers of the shape (sequences, tokens), and not empty. It is {found}."
-            )
+        _check_ids(ids)
         (rows, length), start = ids.shape, past.length if past else 0
         mask, positions = given.get("attention_mask"), given.get("position_ids")
         mask = torch.ones(rows, start + length) if mask is None else mask
@@ -283,6 +285,12 @@ def _mixed(mixin: type, own: Any) -> type:
 
     forward.__signature__ = signature  # type: ignore[attr-defined]
     return type(own.__name__, (mixin, own), {"forward": forward, "__module__": own.__module__})
+
+
+def _check_ids(ids: Any) -> None:
+    if not isinstance(ids, torch.Tensor) or ids.dim() != 2 or ids.is_floating_point() or not ids.numel():
+        found = f"{ids.dtype} of shape {tuple(ids.shape)}" if isinstance(ids, torch.Tensor) else type(ids).__name__
+        raise InputError(f"input_ids must be integers of the shape (sequences, tokens), and not empty. It is {found}.")
 
 
 def _cache_field(output: Any) -> str:
