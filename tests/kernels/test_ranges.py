@@ -90,6 +90,7 @@ def test_a_gathered_operand_is_written_out_while_it_fits():
     assert len(running(program, 80)) > len(running(program, 400))
 
 
+@pytest.mark.slow
 def test_few_keys_need_no_bounds():
     def attend(x, mask):
         return F.scaled_dot_product_attention(x, x, x, mask[None])

@@ -8,6 +8,7 @@ import contextlib
 import dis
 import functools
 import inspect
+import operator
 import types
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -52,12 +53,14 @@ def as_module(function: Callable[..., Any]) -> nn.Module:
     def call(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # Which finds a function's tensors by itself.
             return function(*args, **kwargs)
-        traced = _StandIns({key: functools.reduce(getattr, path.split("."), module) for key, path in weights.items()})
+        traced = _StandIns({key: operator.attrgetter(path)(module) for key, path in weights.items()})
         with _assigning_to(module, variables), traced if weights else contextlib.nullcontext():
             return traced.among(function(*args, **kwargs)) if weights else function(*args, **kwargs)
 
     vars(call)["__signature__"] = _signature(function)
-    vars(call)["__wrapped__"] = inner if inspect.isroutine(inner) or isinstance(inner, nn.Module) else inner.__call__
+    vars(call)["__wrapped__"] = (
+        inner if inspect.isroutine(inner) or isinstance(inner, nn.Module) else type(inner).__call__
+    )
     module.forward = call
     return module
 
