@@ -98,7 +98,7 @@ class _Network(torch.nn.Module):
             self._settle_rotations(feed, stack)
             if "logits_to_keep" not in given:
                 head = self.model.get_output_embeddings()
-                stack.entercontext_of(head.register_forward_pre_hook(lambda _, x: (x[0][:, feed.scored], *x[1:])))
+                stack.enter_context(head.register_forward_pre_hook(lambda _, x: (x[0][:, feed.scored], *x[1:])))
             given[cache_argument(self.model)] = cache
             logits: torch.Tensor = self.model(input_ids=feed.tokens, use_cache=True, return_dict=True, **given).logits
         cache.finish()
@@ -112,14 +112,14 @@ class _Network(torch.nn.Module):
             *((x, None) for x in _rotations(self.model, "dynamic")),
         ]:
             kinds = {**module.rope_type, layer: "default"} if layer else "default"
-            stack.entercontext_of(mock.patch.object(module, "rope_type", kinds))
+            stack.enter_context(mock.patch.object(module, "rope_type", kinds))
             prefix = f"{layer}_" if layer else ""
             chosen = getattr(module, f"{prefix}original_inv_freq")
             if frequencies:
                 length = torch.maximum(feed.prompt_length, feed.start + feed.sizes.length)
                 is_long = length > parameters["original_max_position_embeddings"]
                 chosen = torch.where(is_long, torch.tensor(frequencies), chosen)
-            stack.entercontext_of(mock.patch.dict(module._buffers, {f"{prefix}inv_freq": chosen}))
+            stack.enter_context(mock.patch.dict(module._buffers, {f"{prefix}inv_freq": chosen}))
 
 
 def _rotations(model: Any, kind: str) -> Iterator[tuple[Any, str | None, Any]]:
