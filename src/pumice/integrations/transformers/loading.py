@@ -95,6 +95,7 @@ def _class_of(files: Files) -> tuple[Any, Any]:
     tables = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING]
     if config.is_encoder_decoder:
         tables = [transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING]
+        tables.append(transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
     elif not getattr(config, "is_decoder", True) and kind in transformers.MODEL_FOR_MASKED_LM_MAPPING:
         tables = []
     cls = next((table[kind] for table in tables if kind in table), None)

@@ -44,7 +44,12 @@ class UnsupportedArgument(InputError):
 
 def generative(pretrained: Pretrained) -> Any:
     """Compiles now. The source is left as it is, and shares its configuration with the result."""
-    return Generative.of(pretrained)
+    if not pretrained.config.is_encoder_decoder:
+        return Generative.of(pretrained)
+    from pumice.integrations.transformers.seq2seq import EncoderDecoder
+    from pumice.integrations.transformers.whisper import Whisper, is_whisper
+
+    return (Whisper if is_whisper(pretrained.model) else EncoderDecoder).of(pretrained)
 
 
 class Generative(transformers.GenerationMixin):  # type: ignore[misc]
@@ -177,7 +182,7 @@ class Generative(transformers.GenerationMixin):  # type: ignore[misc]
         if history is not None:
             history.sequences = sequences
         loss = None if labels is None else self.loss_function(logits=logits, labels=labels, vocab_size=logits.shape[-1])
-        output = CausalLMOutputWithPast(loss=loss, logits=logits, **{_cache_field(CausalLMOutputWithPast): history})
+        output = CausalLMOutputWithPast(loss=loss, logits=logits, **{cache_field(CausalLMOutputWithPast): history})
         return output.to_tuple() if given.get("return_dict") is False else output
 
     def _sample(
@@ -215,7 +220,7 @@ class Generative(transformers.GenerationMixin):  # type: ignore[misc]
         return on_device(processors, criteria, config, length)
 
     def _output(self, sequences: torch.Tensor, history: History | None) -> Any:
-        return GenerateDecoderOnlyOutput(sequences=sequences, **{_cache_field(GenerateDecoderOnlyOutput): history})
+        return GenerateDecoderOnlyOutput(sequences=sequences, **{cache_field(GenerateDecoderOnlyOutput): history})
 
     def _go_on(self, transcript: Transcript, settings: Settings, overflows: list[Overflow]) -> None:
         transcript.run(self._decoder, settings, lambda: not overflows)
@@ -293,7 +298,7 @@ def _check_ids(ids: Any) -> None:
         raise InputError(f"input_ids must be integers of the shape (sequences, tokens), and not empty. It is {found}.")
 
 
-def _cache_field(output: Any) -> str:
+def cache_field(output: Any) -> str:
     return "cache" if "cache" in output.__dataclass_fields__ else "past_key_values"
 
 
