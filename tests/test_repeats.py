@@ -8,16 +8,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils import _pytree as pytree
 
 import pumice
 from pumice import collecting, compiler
 from pumice.assembly import plans
 from pumice.frontend import capture
 from pumice.frontend.aten import expansions
-from pumice.frontend.aten.likeness import Unusual
+from pumice.frontend.aten.likeness import Unusual, layout
 from pumice.frontend.aten.origins import origin_of
 from pumice.frontend.export import traces
-from pumice.frontend.tracing import tracer
+from pumice.frontend.tracing import repeats, tracer
 from pumice.ir.forms import OncePerForm
 from pumice.options import Options
 
@@ -192,6 +193,23 @@ def test_export_notes_what_it_always_does(name):
     with without_shortcuts():
         assert quick == notes()
     assert any("test_repeats.py" in (stack or "") for _, stack, _ in quick)
+
+
+@pytest.mark.parametrize("name", [*USUAL, *WRAPPED, "transposes"])
+def test_a_repeated_call_is_predicted_as_pytorch_would(name):
+    def exported():
+        model = layers({**USUAL, **WRAPPED, "transposes": transposes_in_place}[name]).requires_grad_(False)
+        (trace,) = traces(model, (torch.ones(4, 8),), ({0: torch.export.Dim.AUTO},)).values()
+        graphs = (module.graph for module in trace.program.graph_module.modules())
+        nodes = {x: n for n, x in enumerate(x for graph in graphs for x in graph.nodes)}
+        examples = (pytree.tree_map_only(torch.Tensor, layout, x.meta.get("val")) for x in nodes)
+        return str([(x.target, torch.fx.map_arg(x.args, nodes.get), origin_of(x)) for x in nodes]), str([*examples])
+
+    with mock.patch.object(tracer, "predicting_once", contextlib.nullcontext):
+        usual = exported()
+    with mock.patch.object(repeats, "_repeated", wraps=repeats._repeated) as repeated:
+        assert exported() == usual
+    assert repeated.called or name != "linear"
 
 
 def test_more_layers_trace_and_generate_no_more():

@@ -24,6 +24,7 @@ from pumice.frontend.tracing.examples import Example
 from pumice.frontend.tracing.growth import Growth
 from pumice.frontend.tracing.module_snapshot import Contents, Snapshot, surroundings
 from pumice.frontend.tracing.node_metadata import annotating_once
+from pumice.frontend.tracing.repeats import predicting_once
 from pumice.frontend.tracing.small_sizes import SmallSizes
 
 
@@ -148,6 +149,7 @@ class Tracer:
             corrected_predictions(),
             nullcontext() if self._strict else annotating_once(self.module.forward),
             watching(is_model_code) as decisions,
+            nullcontext() if self._strict else predicting_once(),
             choosing_symbolically(),
             nullcontext() if self._strict else assignments.installed(),  # Dynamo would trace these hooks too.
         ):
