@@ -107,15 +107,12 @@ def from_pretrained(source: str | os.PathLike[str], *, max_length: int | None = 
         max_length: The most tokens in a sequence. By default, the model's own context.
         options: Those of `compile`. Unset, `precision` is "fp16", and becomes "bf16" if a value overflows.
     """
-    from pumice.integrations import requiring
+    from pumice.integrations import requiring, starting
 
-    with requiring("pumice.from_pretrained"):
-        from pumice.integrations.transformers import loading
-    chosen = _options(**options)
-    pretrained = loading.load(loading.find(source), chosen, max_length)
-    from pumice.integrations.transformers.model import generative
-
-    return generative(pretrained)
+    with starting(chosen := _options(**options)):
+        with requiring("pumice.from_pretrained"):
+            from pumice.integrations.transformers import loading, model
+        return model.generative(loading.load(loading.find(source), chosen, max_length))
 
 
 def optimize(thing: _Thing, **options: Any) -> _Thing:

@@ -143,6 +143,7 @@ DAMAGE = {
     "a Git LFS pointer": lambda x: (x / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1"),
     "has no weights": lambda x: (x / "model.safetensors").unlink(),
     "has no config.json": lambda x: (x / "config.json").unlink(),
+    "is a PEFT adapter": lambda x: (x / "adapter_config.json").touch(),
     "as JSON": lambda x: os.truncate(x / "config.json", 50),
     "does not exist": shutil.rmtree,
     "has the architecture 'lemur'": lambda x: edit(x, model_type="lemur"),

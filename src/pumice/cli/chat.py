@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
-from pumice import collecting, progress
+from pumice import progress
 from pumice.cli import parameters
 from pumice.cli.text import counted, notice, printable
 from pumice.errors import InputError
-from pumice.integrations import requiring
+from pumice.integrations import requiring, starting
 from pumice.options import Options
 
 if TYPE_CHECKING:
@@ -51,10 +51,9 @@ def chat(
 
 
 def _opened(name: str, options: Options, max_length: int | None, system: str | None) -> "Conversation":
-    if not sys.stderr.isatty():  # Otherwise there are bars.
-        notice(f"Loading {name} ...")
-    with progress.task(f"Loading {name}"), collecting.seldom():
-        with requiring("pumice chat"):
+    notice(f"Loading {name} ...")
+    with starting(options):
+        with progress.task("Importing"), requiring("pumice chat"):
             from pumice.integrations.transformers import conversation, loading, model
         files = loading.find(name)
         with loading.quiet():

@@ -14,6 +14,8 @@ from pumice.weights.recipes import Literal, Reads, Recipe, Source, Step, ancestr
 from pumice.weights.references import Reference, in_bytes
 from pumice.weights.steps import function_of
 
+_COPIED_BYTES = 16 << 20
+
 
 class Evaluator:
     """It lasts for one compilation or binding, and what it keeps goes with it."""
@@ -45,15 +47,20 @@ class Evaluator:
                 self._names[each] = hashed(self.references[each.name].digest) if isinstance(each, Source) else each.key
         return self._names[recipe]
 
-    def pieces(self, recipe: Recipe) -> Iterator[torch.Tensor]:
-        """Its elements in row-major order, in tensors of any shape and strides, which must not be changed."""
+    def pieces(self, recipe: Recipe, *, only_copied: bool = False) -> Iterator[torch.Tensor]:
+        """Its elements in row-major order, in tensors of any shape and strides, which must not be changed.
+
+        What lies ready and is `only_copied` comes in pieces that are large enough for several cores.
+        """
         while isinstance(recipe, Step) and recipe.op == "reshape":
             recipe = recipe.args[0]
         self._prepare(recipe)
+        if only_copied and self._is_stored(recipe) and (stored := self._open(recipe)).is_cpu and stored.is_contiguous():
+            return (self._box(recipe, box) for box in cut(recipe.shape, _COPIED_BYTES // recipe.dtype.itemsize))
         return self._pieces(recipe)
 
     def stream(self, recipe: Recipe) -> Streamed:
-        return Streamed(recipe.nbytes, lambda: map(as_bytes, self.pieces(recipe)))
+        return Streamed(recipe.nbytes, lambda: map(as_bytes, self.pieces(recipe, only_copied=True)))
 
     def whole(self, recipe: Recipe) -> torch.Tensor:
         """For a small tensor."""

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import torch
 import transformers
 
-from pumice import collecting, progress
+from pumice import collecting
 from pumice.errors import FileFormatError, InputError, LoweringError
 from pumice.integrations import requiring
 from pumice.integrations.transformers.fitting import require_room
@@ -62,7 +62,7 @@ def load(files: Files, options: Options, max_length: int | None = None) -> Pretr
         raise InputError(f"max_length is {max_length!r}. Give a positive number of tokens, or leave it out.")
     if options.dynamic_shapes is not None:
         raise LoweringError("from_pretrained takes no dynamic_shapes: any batch and any length up to max_length work.")
-    with quiet(), collecting.seldom(), progress.task(f"Reading {files.name}"):
+    with quiet(), collecting.seldom():
         cls, config = _class_of(files)
         skeleton = _skeleton(cls, config, files.name)
         chosen = options if options.precision else _in_halves(options, skeleton)

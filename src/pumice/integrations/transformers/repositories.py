@@ -84,7 +84,13 @@ def _json(path: Path) -> dict[str, Any]:
 class Repository:
     def __init__(self, name: str) -> None:
         self.name = name
-        if not (path := fetched(name, "config.json")):
+        path = fetched(name, "config.json")
+        if fetched(name, "adapter_config.json"):
+            raise FileFormatError(
+                f"{name} is a PEFT adapter. Merge it into its model with merge_and_unload and save that, or load both "
+                "with transformers and give them to pumice.optimize."
+            )
+        if not path:
             raise FileFormatError(
                 f"{name} has no config.json. Give a folder that save_pretrained wrote, or name a GGUF file in it, as "
                 f"in {name.rstrip('/')}/model.gguf."
