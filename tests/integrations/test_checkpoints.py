@@ -13,6 +13,7 @@ from transformers.models.llama import modeling_llama
 import pumice
 from pumice.frontend.constants.deferred import Deferred, zeros
 from pumice.integrations.transformers import loading
+from pumice.integrations.transformers.pretrained import Pretrained
 from tests.integrations.checkpoints import TOKENS, load, program_of, tiny
 from tests.support import assert_matches, run_python
 
@@ -50,6 +51,16 @@ def test_every_weight_is_a_recipe(tmp_path, model_type, dtype, pickled):
     assert all(isinstance(x, Deferred) for x in ours.parameters())
     assert len(list(ours.parameters())) == len(list(model.parameters()))
     assert_matches(ours(TOKENS).logits, eager(tmp_path))
+
+
+@pytest.mark.slow
+def test_stacked_experts_are_quantized_as_they_are_in_memory(tmp_path):
+    tiny("qwen3_moe", num_hidden_layers=1).to(torch.bfloat16).save_pretrained(tmp_path)
+    ours = load(tmp_path, quantize="int4", precision="fp32")
+    whole = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    deferred, plain = program_of(ours), program_of(Pretrained(whole, ours.options))
+    assert deferred.report().weight_bytes == plain.report().weight_bytes < whole.num_parameters()
+    assert_matches(deferred(TOKENS), plain(TOKENS))
 
 
 def test_a_deferred_tensor_is_read_but_never_changed(folder):
@@ -178,6 +189,7 @@ def test_a_folder_without_a_tokenizer_says_so(folder):
 def test_a_missing_extra_says_what_to_install(tmp_path, monkeypatch, package):
     for name in [name for name in sys.modules if name.startswith(f"pumice.integrations.{package}")]:
         monkeypatch.delitem(sys.modules, name)
+    monkeypatch.delattr(pumice.integrations, package, raising=False)
     monkeypatch.setitem(sys.modules, package, None)
     (tmp_path / "model.gguf").write_bytes(b"GGUF")
     with pytest.raises(pumice.PumiceError, match=rf'needs {package}. Run `pip install "pumice\[models\]"`'):

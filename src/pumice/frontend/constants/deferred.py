@@ -41,7 +41,7 @@ class Deferred(torch.Tensor):
     def tolist(self) -> Any:
         return self.read().tolist()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Deferred({list(self.shape)}, {self.dtype})"
 
     @property
@@ -57,7 +57,8 @@ class Deferred(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        kwargs, first = kwargs or {}, args[0] if args else None
+        first: Any = args[0] if args else None
+        kwargs = kwargs or {}
         if op in _ALIASES:
             return Deferred(first.recipe, first.references, first.place)
         if op is aten._to_copy.default and (kwargs.get("device") or first.device).type == "cpu":

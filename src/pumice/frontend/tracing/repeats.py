@@ -72,10 +72,9 @@ def _is_worth_keeping(result: torch.Tensor) -> bool:
 def _key(tracer: Any, op: Any, arguments: Any, tensors: list[torch.Tensor]) -> Hashable:
     """Adds the arguments' tensors to the list."""
 
-    def kind(x: Any) -> Hashable:
+    def kind(x: Any) -> Any:
         if not isinstance(x, torch.Tensor):
-            found: Hashable = kind_of(x)
-            return found
+            return kind_of(x)
         if not _is_plain(x, tracer):
             raise Unusual("a tensor is a constant")
         tensors.append(x)
@@ -97,6 +96,6 @@ def _repeated(known: _Prediction, tracer: Any, op: Any, args: Any, kwargs: Any, 
     name = op.overloadpacket.__name__.removeprefix("__").removesuffix("__")
     proxy = tracer.create_proxy("call_function", op, map_aggregate(args, traced), map_aggregate(kwargs, traced), name)
     proxy.node.meta.update({what: known.node.meta[what] for what in _PREDICTED})
-    result = proxy_tensor.snapshot_fake(known.node.meta["val"]) if known.given is None else tensors[known.given]
+    result: Any = proxy_tensor.snapshot_fake(known.node.meta["val"]) if known.given is None else tensors[known.given]
     proxy_tensor.track_tensor(result, proxy, constant=None, tracer=tracer)
     return result

@@ -34,7 +34,7 @@ class Translation:
         """One of another shape is left for the caller to refuse."""
         owner = self._skeleton.get_submodule(key.rpartition(".")[0])
         if match := _EXPERTS.fullmatch(key):
-            return self._experts(*match.groups(), owner)
+            return self._experts(match[1], match[2], match[3], owner)
         spellings = key, key.removeprefix(f"{self._skeleton.base_model_prefix}.")
         if not (name := next(filter(None, (self._names.get_name(x, (".weight", ".bias")) for x in spellings)), None)):
             return None
