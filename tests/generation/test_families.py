@@ -30,6 +30,7 @@ FAMILIES = {
     "qwen3_5_text": HYBRID | {"linear_key_head_dim": 16, "linear_value_head_dim": 16},
     "mamba": {"state_size": 8},
 }
+OPTIONS = {"phone": {"targets": ("android",), "precision": "fp16"}, "host": {"host_ops": ("silu",), "quantize": "int8"}}
 STEPS = {"max_new_tokens": 10, "min_new_tokens": 10}
 
 
@@ -51,17 +52,15 @@ def test_a_family_with_a_cache_of_its_own_is_refused():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "options", [{"targets": ("android",), "precision": "fp16"}, {"host_ops": ("silu",)}], ids=["phone", "host"]
-)
+@pytest.mark.parametrize("options", OPTIONS)
 def test_other_options(options):
-    model = tiny("llama")
-    ours = on_device(model, **options)
-    tokens = ours.generate(**BATCH, **STEPS, repetition_penalty=1.0)
-    logits = model(tokens[:1, :-1]).logits[0, 6:, 3:]
-    assert (logits.amax(1) - logits.gather(1, tokens[:1, 7:].T.sub(3).clamp(0))[:, 0])[tokens[0, 7:] > 2].max() < 0.02
+    model = tiny("llama", eos_token_id=None, num_hidden_layers=1)
+    ours = on_device(model, **OPTIONS[options])
+    tokens = ours.generate(**BATCH, max_new_tokens=8)
+    logits = model(tokens[:1, :-1]).logits[0, 6:]
+    assert (logits.amax(1) - logits.gather(1, tokens[:1, 7:].T)[:, 0]).max() < 0.05
     for top_k in (1, 0):
-        assert torch.equal(ours.generate(**BATCH, **STEPS, do_sample=True, top_k=top_k, top_p=1e-9), tokens)
+        assert torch.equal(ours.generate(**BATCH, max_new_tokens=8, do_sample=True, top_k=top_k, top_p=1e-9), tokens)
 
 
 @pytest.mark.slow

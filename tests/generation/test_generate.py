@@ -136,7 +136,8 @@ def test_forward_gives_the_logits_and_the_loss(both, monkeypatch):
 
 def test_the_cache_grows_and_a_later_turn_reuses_it(both, calls, monkeypatch):
     monkeypatch.setattr(decoder, "CHUNK_TOKENS", 64)
-    monkeypatch.setattr(decoder, "_LEAST_CAPACITY", 4)
+    for name in ("_LEAST_CAPACITY", "_FEW_STEPS", "_RESERVED_STEPS"):
+        monkeypatch.setattr(decoder, name, 4)
     first = assert_generates_alike(*both, inputs=prompt_of(120), max_new_tokens=14)
     assert [call for call in calls if call[0] == "prompt"] == [("prompt", 64), ("prompt", 56)]
     before = both[1].report().state_bytes
@@ -199,6 +200,23 @@ def test_bad_arguments(both, arguments, message):
         with pytest.raises(pumice.InputError, match=message):
             call(**arguments)
     assert_generates_alike(*both, **SINGLE, max_new_tokens=2)
+
+
+def test_what_would_change_only_the_source_says_so(both):
+    assert both[1].to("cpu").eval() is both[1]
+    with pytest.warns(pumice.PumiceWarning, match="stays as it is"):
+        both[1].half()
+    with pytest.raises(pumice.PumiceError, match="on the device already"):
+        both[1].load_state_dict({})
+    assert both[0].dtype is torch.float32
+
+
+def test_a_saved_file_loads(both, tmp_path):
+    both[1].save(tmp_path / "model.pumice")
+    loaded = pumice.load(tmp_path / "model.pumice")
+    assert loaded.methods == ("defaults", "prompt", "step", "load", "logits", "choose")
+    assert loaded.method("defaults")()[1].tolist() == [CONTEXT, decoder.CHUNK_TOKENS, 0]
+    assert loaded.report().kernels < both[1].report().kernels
 
 
 def test_a_criterion_may_not_call_the_model(both):

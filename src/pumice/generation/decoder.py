@@ -24,6 +24,7 @@ CHUNK_TOKENS = 1024
 _CHUNK_LOGITS = 1 << 24
 _LEAST_CAPACITY, _CAPACITY_STEP = 256, 2048
 _WORTH_REUSING = 64  # Fewer tokens cost next to nothing, and without them a result does not depend on earlier calls.
+_FEW_STEPS, _RESERVED_STEPS = 16, 1024
 _TRIED_TOKENS, _TRIED_CAPACITY, _ROUNDING = 8, 1024, 0.01
 
 
@@ -92,7 +93,7 @@ class Decoder:
         self._rewinds, self._in_chunks = rewinds, "prompt" in program.methods
         (logits,) = (x.values[x.outputs[0]] for x in program.plan.methods if x.name == "logits")
         self._vocabulary: Any = logits.shape[-1]
-        self._lock, self._busy = threading.RLock(), False
+        self._lock, self._busy, self._reserved = threading.RLock(), False, 0
         self.forget()
 
     def forget(self) -> None:
@@ -136,10 +137,11 @@ class Decoder:
             going = receive(tokens, stops)
             return going
 
-        def capacity() -> int:
-            return self._capacity(min(prompt.length + count, prompt.length + made + _LEAST_CAPACITY))
+        def capacity(ahead: int = _FEW_STEPS) -> int:
+            return self._capacity(prompt.length + min(count, made + ahead))
 
         with self._turn():
+            self._reserve(prompt.rows, capacity(_RESERVED_STEPS))
             list(self._feed(prompt, settings, seen, 0, capacity(), continues=False))
             step, choose = self.program.method("step"), self.program.method(settings.method)
             taken = 0  # Of the new tokens, by the network.
@@ -178,6 +180,12 @@ class Decoder:
         """One of a few, so that commands are seldom recorded; and near the length, which kernels may plan for."""
         step = min(max(1 << (length - 1).bit_length(), _LEAST_CAPACITY), _CAPACITY_STEP)
         return min(-(-length // step) * step, self.context)
+
+    def _reserve(self, rows: int, capacity: int) -> None:
+        """A cache that grows moves, and then every command is recorded again. So it does that seldom."""
+        if rows * capacity > self._reserved and not self.is_tight:
+            self.program.method("step").runner.reserve([self._sizes(rows, capacity)])
+            self._reserved = rows * capacity
 
     def _sizes(self, rows: int, capacity: int, length: int = 1, scored: int = 1) -> Integers:
         return np.empty((0, rows, length, scored, capacity, self.source), np.int32)

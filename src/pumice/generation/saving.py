@@ -10,7 +10,7 @@ from pumice.generation.decoder import CHUNK_TOKENS, Decoder
 from pumice.generation.settings import Settings
 from pumice.plan.container import write_bundle
 from pumice.plan.dtypes import DType
-from pumice.plan.model import Bundle, HostValue, Method, Plan, blob_name
+from pumice.plan.model import Bundle, HostCall, HostValue, Method, Plan, Segment, blob_name
 from pumice.plan.tree import positional_tree, tuple_tree
 
 
@@ -27,10 +27,26 @@ def save(decoder: Decoder, settings: Settings, pad: int, path: str | os.PathLike
     def for_hosts(plan: Plan) -> Plan:
         kept = [method for method in plan.methods if method.name in ("load", "prompt", "step", "logits")]
         (choose,) = (replace(method, name="choose") for method in plan.methods if method.name == settings.method)
-        return replace(plan, methods=(defaults, *kept, choose))
+        return _without_spare_kernels(replace(plan, methods=(defaults, *kept, choose)))
 
     bundle = decoder.program.bundle
     write_bundle(
         Bundle(tuple(map(for_hosts, bundle.plans)), {**bundle.blobs, **{blob_name(x): x for x in arrays.values()}}),
         path,
     )
+
+
+def _without_spare_kernels(plan: Plan) -> Plan:
+    """A runner builds all that a file has."""
+    used = sorted({dispatch.kernel for segment in plan.segments for dispatch in segment.dispatches})
+    numbers = {old: new for new, old in enumerate(used)}
+
+    def stage(old: Segment | HostCall) -> Segment | HostCall:
+        if isinstance(old, HostCall):
+            return old
+        return replace(old, dispatches=tuple(replace(x, kernel=numbers[x.kernel]) for x in old.dispatches))
+
+    def method(old: Method) -> Method:
+        return replace(old, stages=tuple(map(stage, old.stages)), variants=tuple(map(method, old.variants)))
+
+    return replace(plan, kernels=tuple(plan.kernels[n] for n in used), methods=tuple(map(method, plan.methods)))

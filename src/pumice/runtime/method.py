@@ -11,7 +11,7 @@ from pumice.errors import InputError
 from pumice.plan.dtypes import DType
 from pumice.plan.model import Blob, HostCall, HostValue, Method, Overflow, Segment
 from pumice.plan.sizes import evaluate
-from pumice.plan.steps import shape_of, written_state
+from pumice.plan.steps import shape_of, steps, written_state
 from pumice.plan.streams import Streamed, gathered
 from pumice.runtime.arguments import Argument
 from pumice.runtime.arrays import STORAGE, to_numpy, to_torch
@@ -140,6 +140,16 @@ class Runner:
         accepted = (argument.accept(leaf) for argument, leaf in zip(self._arguments, leaves, strict=True))
         variant, sizes = self._bind(dict(zip(self.method.inputs, accepted, strict=True)))
         return variant or self, sizes
+
+    def reserve(self, leaves: Sequence[Any]) -> None:
+        """Makes the state that grows as large as a call with these arguments would."""
+        runner, sizes = self.sized(leaves)
+        self.engine.ensure_open()
+        with self.engine.lock:
+            self.engine.ensure_open()
+            for stage in runner.method.stages:
+                if isinstance(stage, Segment) and len(sizes) == len(runner.method.symbols):
+                    self.engine.grow(span for step in steps(stage.dispatches, sizes) for span in step.spans)
 
     def _bind(self, values: Any) -> tuple["Runner | None", dict[str, int]]:
         """The sizes of the arguments, or the variant that takes them."""

@@ -19,14 +19,15 @@ import transformers
 from transformers.generation import GenerateDecoderOnlyOutput
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from pumice.errors import FileFormatError, InputError, PumiceWarning
+from pumice.errors import FileFormatError, PumiceError, PumiceWarning
 from pumice.generation.decoder import Decoder, Sequences
 from pumice.generation.saving import save
 from pumice.generation.settings import Settings
 from pumice.integrations.transformers.caches import History, cache_argument
+from pumice.integrations.transformers.inputs import UnsupportedArgument, check_ids, refuse_others, sequences_of
 from pumice.integrations.transformers.network import decoder_of
 from pumice.integrations.transformers.pretrained import Pretrained
-from pumice.integrations.transformers.processors import on_device
+from pumice.integrations.transformers.processors import left_to_host, on_device
 from pumice.integrations.transformers.transcript import Transcript
 from pumice.plan.model import Overflow
 from pumice.runtime import Program
@@ -34,12 +35,6 @@ from pumice.runtime.overflow import overflows_noted
 from pumice.runtime.report import Report
 
 T = TypeVar("T")
-
-_UNDERSTOOD = {"input_ids", "attention_mask", "position_ids", "use_cache", "logits_to_keep", "return_dict"}
-
-
-class UnsupportedArgument(InputError):
-    """The library's model takes it, but a decoder's program does not."""
 
 
 def generative(pretrained: Pretrained) -> Any:
@@ -110,6 +105,8 @@ class Generative(transformers.GenerationMixin):  # type: ignore[misc]
                     f"A saved file cannot generate with {found if isinstance(found, str) else 'num_beams'}, which runs "
                     "on the host. Turn it off in generation_config, or by an argument of save."
                 )
+            if left := ", ".join(type(x).__name__ for x in left_to_host(stopping_criteria)[0]):
+                warnings.warn(f"The saved file leaves out {left}, which needs Python.", PumiceWarning, stacklevel=2)
             found = replace(found, least_length=0) if generation_config.min_new_tokens else found
             pad = generation_config._pad_token_tensor
             save(self._decoder, found, 0 if pad is None else int(pad), path)
@@ -121,6 +118,16 @@ class Generative(transformers.GenerationMixin):  # type: ignore[misc]
             self.generate(prompt, attention_mask=torch.ones_like(prompt), custom_generate=write, **settings)
 
     # What the library calls
+
+    def load_state_dict(self, *_: Any, **__: Any) -> Any:
+        raise PumiceError("The weights are on the device already. Save the others, and give them to from_pretrained.")
+
+    def _apply(self, convert: Callable[[torch.Tensor], torch.Tensor], *_: Any, **__: Any) -> Any:
+        """For `to`, `half` and the like."""
+        if convert(probe := torch.empty(0)) is not probe:
+            message = "The model stays as it is, on its Vulkan device. from_pretrained takes `device` and `precision`."
+            warnings.warn(message, PumiceWarning, stacklevel=4)
+        return self
 
     @property
     def device(self) -> torch.device:
@@ -145,7 +152,7 @@ class Generative(transformers.GenerationMixin):  # type: ignore[misc]
     def _prepare_model_inputs(self, *given: Any) -> Any:
         inputs, name, model_kwargs = super()._prepare_model_inputs(*given)
         if name == "input_ids":
-            _check_ids(inputs)
+            check_ids(inputs)
         return inputs, name, model_kwargs
 
     def _validate_generated_length(self, generation_config: Any, input_ids_length: int, *others: Any) -> None:
@@ -240,36 +247,10 @@ class Generative(transformers.GenerationMixin):  # type: ignore[misc]
             return compute([])
 
     def _refuse_others(self, given: Mapping[str, Any]) -> None:
-        for name, value in given.items():
-            if name == self._cache_name and not (value is None or isinstance(value, History)):
-                raise UnsupportedArgument(
-                    f"{name} is a {type(value).__name__}, but the cache is on the device. Pass none, or one that this "
-                    "model returned: a common prefix is reused either way."
-                )
-            if name not in {*_UNDERSTOOD, self._cache_name} and value is not None and value is not False:
-                raise UnsupportedArgument(
-                    f"{name} cannot be served: the compiled model takes token ids, with their mask and positions, and "
-                    "gives logits. For more, compile the model's forward with pumice.compile."
-                )
+        refuse_others(given, self._cache_name)
 
     def _sequences(self, ids: Any, given: Mapping[str, Any], past: Sequences | None) -> Sequences:
-        _check_ids(ids)
-        (rows, length), start = ids.shape, past.length if past else 0
-        mask, positions = given.get("attention_mask"), given.get("position_ids")
-        mask = torch.ones(rows, start + length) if mask is None else mask
-        if mask.dim() != 2:
-            raise UnsupportedArgument("attention_mask must have two dimensions: the model makes the rest itself.")
-        if positions is None:
-            counted = (mask != 0).cumsum(1)[:, start:].sub(1).clamp(0)
-            positions = counted if self._counts_by_mask else torch.arange(start, start + length)[None]
-        fits = mask.shape == (rows, start + length) and positions.shape in ((rows, length), (1, length))
-        if not fits or (past and past.rows != rows):
-            raise InputError(
-                f"input_ids has the shape {tuple(ids.shape)}, after {start} tokens in the cache. That does not fit an "
-                f"attention_mask of {tuple(mask.shape)} and position_ids of {tuple(positions.shape)}."
-            )
-        own = Sequences.of(ids.cpu().numpy(), positions.cpu().numpy(), (mask[:, start:] != 0).cpu().numpy())
-        return past.joined(own) if past else own
+        return sequences_of(ids, given, past, counts_by_mask=self._counts_by_mask)
 
     @functools.cached_property
     def _counts_by_mask(self) -> bool:
@@ -290,12 +271,6 @@ def _mixed(mixin: type, own: Any) -> type:
 
     forward.__signature__ = signature  # type: ignore[attr-defined]
     return type(own.__name__, (mixin, own), {"forward": forward, "__module__": own.__module__})
-
-
-def _check_ids(ids: Any) -> None:
-    if not isinstance(ids, torch.Tensor) or ids.dim() != 2 or ids.is_floating_point() or not ids.numel():
-        found = f"{ids.dtype} of shape {tuple(ids.shape)}" if isinstance(ids, torch.Tensor) else type(ids).__name__
-        raise InputError(f"input_ids must be integers of the shape (sequences, tokens), and not empty. It is {found}.")
 
 
 def cache_field(output: Any) -> str:

@@ -30,6 +30,11 @@ _NO_LIMIT = 1 << 20  # The context of a model that names none.
 def decoder_of(pretrained: Pretrained) -> Decoder:
     model = pretrained.model
     cache_argument(model)
+    if any(hasattr(module, "create_position_ids_from_input_ids") for module in model.modules()):
+        raise LoweringError(
+            f"Pumice cannot generate with {type(model).__name__}, which works out its positions from all its tokens. "
+            "Its forward can still be given to pumice.compile."
+        )
     turnings = [parameters["original_max_position_embeddings"] for *_, parameters in _rotations(model, "longrope")]
     program = pretrained.program("decoder", lambda: _methods(pretrained))
     decoder = Decoder(
