@@ -4,6 +4,7 @@ import struct
 
 import pytest
 import torch
+import transformers
 
 import pumice
 from pumice.integrations.transformers import loading
@@ -66,6 +67,20 @@ def test_a_family_is_read_back(path, architecture, model_type, settings, more):
     metadata, tensors = converted(model, architecture)
     write_gguf(path, architecture, metadata | {f"{architecture}.{key}": x for key, x in more.items()}, tensors)
     assert_same_model(path, model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "gemma2", "gpt2", "phi3", "starcoder2"])
+def test_transformers_reads_these_files_alike(path, architecture):
+    """So the layouts are not only what the tests' own writer takes them to be."""
+    pytest.importorskip("accelerate")
+    settings = {"gemma2": {"head_dim": 256}, "gpt2": {"n_positions": 1024}}.get(architecture, {})
+    metadata, tensors = converted(tiny(architecture, **settings), architecture)
+    more = {"vocab_size": 96} | {"gpt2": {"feed_forward_length": 256}}.get(architecture, {})
+    metadata |= {f"{architecture}.{key}": x for key, x in more.items()}
+    metadata |= {"general.name": "tiny", "tokenizer.ggml.padding_token_id": 0}
+    write_gguf(path, architecture, metadata | {"tokenizer.ggml.tokens": [*map(str, range(96))]}, tensors, "Q8_0")
+    assert_same_model(path, transformers.AutoModelForCausalLM.from_pretrained(path.parent, gguf_file=path.name))
 
 
 def test_llama_3s_rotation_comes_from_its_factors(path):
