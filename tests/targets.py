@@ -12,6 +12,11 @@ def shrunken(without=(), **limits):
     return [dataclasses.replace(target, limits=limits, features=target.features - set(without))]
 
 
+def as_a_gpu(cores=1):
+    """With the tilings that fetch ahead, which a software driver is otherwise spared."""
+    return [dataclasses.replace(shrunken(shared_bytes=1 << 15)[0], software=False, cores=cores)]
+
+
 def bare(**limits):
     """No optional feature, and the least limits that Vulkan allows. It keeps NaN if the device can."""
     return shrunken(set(Feature) - {Feature.FLOAT_CONTROLS}, **dataclasses.asdict(Limits()) | limits)

@@ -69,12 +69,14 @@ def _block(rows: int) -> tuple[Any, ...]:
 
 
 def _in_blocks(name: str, rows: int) -> tuple[Any, ...]:
-    block, x = _Block(1024, 2816), randn(rows, 1024)
-    for layer in (block.gate, block.up, block.down):
+    with torch.device("meta"):
+        block = _Block(4096, 14336)
+    block.norm = nn.RMSNorm(4096)
+    for byte, layer in enumerate((block.gate, block.up, block.down)):
         shape = layer.out_features, layer.in_features // FORMATS[name].weights * FORMATS[name].bytes
-        weight = decoded(filled(shape, 0, torch.uint8), name, torch.float32)
+        weight = decoded(filled(shape, byte, torch.uint8), name, torch.float32)
         layer.weight = nn.Parameter(Deferred(weight, {}), requires_grad=False)
-    return block, x
+    return block, randn(rows, 4096)
 
 
 def _long_epilogue(x: torch.Tensor, w: torch.Tensor, a: torch.Tensor, b: torch.Tensor, c: torch.Tensor) -> Any:
@@ -139,7 +141,7 @@ def shapes() -> dict[str, Case]:
         for name in ("MLP", "gated block", "gated block for one token")
         for bits in ("int8", "int4")
     }
-    for name, count in itertools.product(("Q4_K", "Q6_K", "IQ4_XS"), (1, 4, 128)):
+    for name, count in itertools.product(("Q4_K", "Q6_K", "IQ4_XS"), (1, 8, 512)):
         quantized.update(_in_both_precisions({f"{name} blocks for {count}": partial(_in_blocks, name, count)}))
     rows, side = Dim("rows", max=4096), Dim("side", min=8, max=512)
     dynamic = {

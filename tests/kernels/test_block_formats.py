@@ -11,13 +11,13 @@ from torch import nn
 import pumice
 from pumice.errors import FileFormatError
 from pumice.frontend.constants.deferred import Deferred
-from pumice.vulkan import open_device
 from pumice.weights.formats import FORMATS, decoded
 from pumice.weights.recipes import Source, join
 from pumice.weights.references import in_memory
-from tests.targets import bare
+from tests.targets import as_a_gpu, bare
 
 gguf = pytest.importorskip("gguf")
+SLOW = pytest.mark.slow
 
 
 class File:
@@ -75,7 +75,7 @@ def inputs_of(depth):
 
 
 def usually(names, *some):
-    return [name if name in some else pytest.param(name, marks=pytest.mark.slow) for name in names]
+    return [name if name in some else pytest.param(name, marks=SLOW) for name in names]
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -88,7 +88,7 @@ def test_a_format_has_the_dequantizers_numbers_and_stays_packed(name):
 
 
 @pytest.mark.matrix
-@pytest.mark.parametrize("name", usually(FORMATS, "Q4_K", "Q8_0"))
+@pytest.mark.parametrize("name", usually(FORMATS, "Q8_0"))
 def test_a_format_in_half_precision(name):
     file = File()
     compare(file.model(every_use, file.recipe(name, 37, 1280)), *inputs_of(1280), precision="fp16")
@@ -106,14 +106,16 @@ def layer(x, gain, q, k, v, gate, up):
 
 
 @pytest.mark.matrix
-@pytest.mark.parametrize(("rows", "precision"), [(1, "fp16"), (3, "fp16"), (1, "fp32")])
+@pytest.mark.parametrize(
+    ("rows", "precision"), [(1, "fp16"), pytest.param(7, "fp16", marks=SLOW), pytest.param(1, "fp32", marks=SLOW)]
+)
 def test_a_layer_of_mixed_formats_with_permuted_rows_as_a_gpu_would_run_it(rows, precision):
     file, depth = File(), 256 * 19
     q = file.recipe("Q4_K", 32, depth).reshape((2, 8, 2, depth)).permute((0, 2, 1, 3)).reshape((32, depth))
     model = file.model(layer, q, *(file.recipe(name, 16, depth) for name in ("Q4_K", "Q6_K", "Q4_K", "Q4_K")))
-    target = open_device(None).target
-    gpu = dataclasses.replace(target, software=False, limits=dataclasses.replace(target.limits, shared_bytes=1 << 15))
-    program, _, _ = compare(model, torch.randn(rows, depth), torch.randn(depth), precision=precision, targets=[gpu])
+    program, _, _ = compare(
+        model, torch.randn(rows, depth), torch.randn(depth), precision=precision, targets=as_a_gpu()
+    )
     assert stored_share(program, file) < 1.02
     assert kernels(program).count("matvec") == 3 and (rows > 1 or len(kernels(program)) == 3)
 

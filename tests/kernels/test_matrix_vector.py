@@ -6,6 +6,7 @@ from torch import nn
 
 import pumice
 from tests.support import assert_matches, check
+from tests.targets import as_a_gpu
 
 
 def normed(norm, depth, columns):
@@ -20,6 +21,12 @@ def normed(norm, depth, columns):
 )
 def test_a_norm_and_its_product_are_one_dispatch(norm, depth, columns):
     assert check(normed(norm, depth, columns), 3 + torch.randn(1, depth)).report().dispatches == 1
+
+
+@pytest.mark.parametrize(("rows", "cores"), [(1, 1), pytest.param(3, 64, marks=pytest.mark.slow)])
+def test_many_float_weights_with_more_depth_than_shared_memory_holds(rows, cores):
+    program = check(normed(nn.RMSNorm, 9008, 125), torch.randn(rows, 9008), targets=as_a_gpu(cores), atol=1e-4)
+    assert program.plan.kernels[-1].name == "matvec" and program.report().dispatches == min(rows, 2)
 
 
 @pytest.mark.parametrize("quantize", ["int8", "int4"])

@@ -13,9 +13,6 @@ from pumice.plan.dtypes import DType
 UNIT = 16
 """Neighbours along the depth that share a scale in every format."""
 
-FEW_ROWS = 4
-"""Up to this many rows share one pass over the weights."""
-
 _MANY_WEIGHTS = 1 << 20  # With fewer floats, a plain reduction is done before the rows have been prepared.
 
 
@@ -29,6 +26,11 @@ def streams_weights(node: MatMul) -> bool:
     if not isinstance(weight, Load) or weight.tensor.role is not Role.CONSTANT or node.k.extent % UNIT:
         return False
     return step(weight.index[-1], node.k) == 1 and typical(node.axes[2].extent) * node.k.extent >= _MANY_WEIGHTS
+
+
+def few_rows(node: MatMul) -> int:
+    """Up to how many rows that kernel is faster than tiles, which unpack their weights on the way to shared memory."""
+    return (8 if has_lines(node) else 4) if streams_weights(node) else 0
 
 
 @by_form

@@ -18,6 +18,7 @@ _VECTOR_BYTES = 16
 _SPARE_BYTES = 16  # For the words in which a workgroup agrees where its keys begin and end.
 _TYPICAL_FILL = 256
 _USABLE_SHARED_BYTES = 216 << 10  # Of an H100's core.
+_MOST_STAGED = 96  # Halves of keys and values that a thread fetches. Past that, their addresses and masks tell.
 _MOST_HELD = 256  # Floats of queries and results in one thread. More would only spill, and take long to compile.
 
 
@@ -202,7 +203,7 @@ def _matrix_effort(tiling: MatrixTiling, problem: Problem, group: Workgroup, tar
         held = size * tiling.bands * (problem.depth / 4 + problem.width / 2 / tiling.slices + 12 * tiling.key_tiles)
         if _slices_matrices(target):  # Its compiler also keeps each element's position, and each load's address.
             held += 24 * size + staged / 2
-    registers = held + staged / 2 + 40
+    registers = held + staged / 2 + 2 * max(staged - _MOST_STAGED, 0) + 40
     crowding = 0 if target.lean else max(registers / target.registers_for(group.invocations) - 0.7, 0)
     work *= (1 + 3.5 * crowding) * (1.1 if tiling.bands > 1 else 1)
     return _Effort(work, 0.2 * work + (870 if target.lean else 110) * steps + 2600, registers)

@@ -11,13 +11,16 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pumice.kernels.matmul.tiling import UNIT, Footprint, Form, Problem, Tiling
+from pumice.kernels.matmul.tiling import UNIT, Footprint, Form, Problem, Tiling, longest_span
 from pumice.plan.dtypes import DType
 from pumice.plan.target import SOFTWARE_LOOP_LIMIT, Core, Target
+
+_Column: TypeAlias = NDArray[np.float64]
 
 _CANDIDATES = 6
 _THREADS = 8  # Their row in the table of a `space`.
@@ -25,6 +28,9 @@ _ALIKE = 2  # Candidates of one tile's shape.
 _USABLE_SHARED_BYTES = 200_000  # Of an H100's core.
 _LEAST_ROOM = 16  # Registers for sums and operands. Some tiling must remain, whatever the budget.
 _BOOKKEEPING = 24  # Registers for positions, addresses and counters.
+_UNPACKING = 3.4, 26  # Instructions for a packed weight, and for a span's scale. They are counted, not fitted.
+_UNPACKING_REGISTERS = 24
+_CYCLE = 0.57  # Nanoseconds.
 _GATHER_CODE = 40  # Nanoseconds to fetch the instructions of one gathered element, when a kernel first runs.
 
 
@@ -113,7 +119,7 @@ def ranked(problem: Problem, target: Target) -> tuple[Tiling, ...]:
     chosen: list[Tiling] = []
     shapes: Counter[tuple[int, int]] = Counter()
     times = nanoseconds(problem, target)
-    if target.family != "nvidia":  # There, the fitted times already say what a spill costs.
+    if target.family != "nvidia" or any(problem.packed):  # The times fitted there already say what a spill costs.
         times = _within_budget(times, problem, target)
     for number in np.argsort(times, kind="stable")[: np.isfinite(times).sum()]:
         tiling = tilings[number]
@@ -149,6 +155,7 @@ def live_registers(problem: Problem, target: Target) -> NDArray[np.float64]:
     # Compilers work out what they can of each load's address before the loop.
     addresses = sum(count * (3 * loads - 1) for count, loads in zip(vectors, problem.loads, strict=True))
     looping = addresses + np.where(stages > 0, operands + stages * fetched, np.maximum(operands, fetched))
+    looping += _UNPACKING_REGISTERS * (any(problem.packed) and not target.lean)
     results = 4 if target.lean else 2 * rows * columns / threads / passes
     live: NDArray[np.float64] = _BOOKKEEPING + sums + np.maximum(looping, results * (2 + problem.addends))
     return live
@@ -174,8 +181,12 @@ def nanoseconds(problem: Problem, target: Target) -> NDArray[np.float64]:
     loaded, products = (rows + columns) * depth * itemsize, rows * columns * depth
     gathers = (rows * (problem.loads[0] - 1) + columns * (problem.loads[1] - 1)) * depth * itemsize / UNIT
 
+    sides = [side for side, packed in zip((rows, columns), problem.packed, strict=True) if packed]
+    unpacking = sum(_unpacking(side, depth * itemsize / UNIT, threads, UNIT // itemsize, target) for side in sides)
+    fetched = loaded - sum(sides) * depth * (itemsize - 0.7)
+
     staged = (rates.staged_registers[0] + rates.staged_registers[1] * stages) * (loaded / 4 + gathers)
-    registers = 4 + (rows * columns * slices + staged) / threads
+    registers = 4 + _UNPACKING_REGISTERS * any(problem.packed) + (rows * columns * slices + staged) / threads
     registers += rates.operand_registers * (rows / down + columns / across)
     crowding = np.maximum(registers / np.minimum(target.registers, core.registers / threads) - 0.8, 0)
     if target.lean:  # Its loops leave a compiler no way to take more than it must.
@@ -186,10 +197,12 @@ def nanoseconds(problem: Problem, target: Target) -> NDArray[np.float64]:
 
     read = (rows * across + columns * down) * depth * (2 if matrix else 4)
     limits = (
-        resident * (loaded * rates.loaded_byte + (rows + columns) * rates.loaded_row + gathers * rates.gather),
-        resident * (products * rates.product + loaded / UNIT * rates.vector + gathers * rates.gather),
+        resident * (fetched * rates.loaded_byte + (rows + columns) * rates.loaded_row + gathers * rates.gather),
+        resident * (products * rates.product + loaded / UNIT * rates.vector + gathers * rates.gather)
+        + resident * unpacking * threads / core.products,
         resident * (read + 2 * loaded) * rates.shared_byte,
         products / (threads / 32) * rates.worker_product
+        + unpacking
         + rates.barrier * (3 - buffers)
         + rates.latency * (stages == 0),
         rates.latency / np.maximum(stages, 1) ** rates.overlap,
@@ -203,6 +216,14 @@ def nanoseconds(problem: Problem, target: Target) -> NDArray[np.float64]:
     total = waves * (rates.start + steps * step + results) + (stages + 1) * gathers / threads * _GATHER_CODE
     total *= 1 + 10 * ((gathers > 0) & (crowding > 0))
     return np.where(np.maximum(stages, buffers) <= steps, total, np.inf)
+
+
+def _unpacking(rows: _Column, vectors: _Column, threads: _Column, width: int, target: Target) -> _Column:
+    """The nanoseconds that a thread takes to issue what unpacks its share of so many rows of so many vectors."""
+    share = rows * vectors / threads
+    span = 2 ** np.floor(np.log2(np.clip(np.minimum(share, vectors), 1, longest_span(target))))
+    times: _Column = np.ceil(share / span) * (span * width * _UNPACKING[0] + _UNPACKING[1]) * _CYCLE
+    return times
 
 
 @functools.lru_cache(16)

@@ -11,7 +11,7 @@ from pumice.ir.index import Index, Var
 from pumice.ir.index_ranges import interval, step, typical
 from pumice.ir.packed import is_packed
 from pumice.ir.scalar import Placeholder, Scalar, loads
-from pumice.ir.vector_products import FEW_ROWS, streams_weights
+from pumice.ir.vector_products import few_rows
 from pumice.kernels.codegen.builder import KernelBuilder, at_each
 from pumice.kernels.launch import Launch
 from pumice.kernels.matmul import matvec_tiling
@@ -19,7 +19,7 @@ from pumice.kernels.matmul.costs import nanoseconds, ranked, space
 from pumice.kernels.matmul.matvec import generate_matvec, stream_of
 from pumice.kernels.matmul.matvec_tiling import loads_of_run
 from pumice.kernels.matmul.results import define_results
-from pumice.kernels.matmul.tiling import UNIT, Footprint, Problem, Tiling, as_floats
+from pumice.kernels.matmul.tiling import UNIT, Footprint, Problem, Tiling, as_floats, longest_span
 from pumice.plan.dtypes import DType
 from pumice.plan.target import Target
 
@@ -38,7 +38,7 @@ def tilings(node: MatMul, target: Target) -> Iterator[Tiling]:
 def _is_vector(node: MatMul) -> bool:
     rows = node.axes[1].extent
     lone = rows == 1 and isinstance(node.k.extent, int) and node.precision is not DType.I8
-    return lone or (typical(rows) <= FEW_ROWS and streams_weights(node))
+    return lone or 0 < typical(rows) <= few_rows(node)
 
 
 def _tiled_as(node: MatMul, target: Target) -> tuple[Target, int, bool]:
@@ -52,7 +52,10 @@ def problem(node: MatMul, target: Target) -> Problem:
     a, b = _words_of_operands(node, target)
     addends = len(loads(*(x for store in node.stores for x in store.expressions)))
     _, packing, half = _tiled_as(node, target)
-    return Problem(batch, rows, columns, -(-depth // packing), half, (len(a), len(b)), (sum(a), sum(b)), addends)
+    packed = _takes_spans(node, node.a), _takes_spans(node, node.b)
+    return Problem(
+        batch, rows, columns, -(-depth // packing), half, (len(a), len(b)), (sum(a), sum(b)), addends, packed
+    )
 
 
 @functools.lru_cache(1)
@@ -127,7 +130,7 @@ def generate_matmul(node: MatMul, target: Target, tiling: Tiling) -> Launch:
     )
     vectors = tiling.depth * packing // _vector(node)
     for name, row, rows in (("a", m, tiling.rows), ("b", n, tiling.columns)):
-        most = min(rows * vectors // footprint.invocations, vectors, 2 if target.lean else 8)
+        most = min(rows * vectors // footprint.invocations, vectors, longest_span(target))
         span = 1 << max(most, 1).bit_length() - 1 if _takes_spans(node, getattr(node, name)) else 1
         _define_operand(kernel, name, node, row, tiling.depth * packing, span)
     define_results(kernel, node, width, [Placeholder("unused", DType.F32) for _ in range(8 - width)])

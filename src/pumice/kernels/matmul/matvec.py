@@ -18,13 +18,15 @@ from pumice.kernels.matmul.tiling import Tiling
 from pumice.plan.dtypes import DType
 from pumice.plan.target import Feature, Target
 
+_EMULATED_DOTS = ("gcn", "apple")  # Their drivers offer the instruction, which most of their chips lack.
 _ZERO = ops.const(0, DType.F32)
 
 
 def stream_of(node: MatMul, target: Target) -> Stream:
     unit = Var(_units(node))
     lines = on_one_line(at_each([node.b], [{node.k: unit * UNIT + i} for i in range(UNIT)]))
-    integers = bool(lines and words_of(lines)) and node.precision is not DType.F32 and target.has(Feature.INTEGER_DOT)
+    has_dots = target.has(Feature.INTEGER_DOT) and target.family not in _EMULATED_DOTS
+    integers = bool(lines and words_of(lines)) and node.precision is not DType.F32 and has_dots
     row_words = words_of_run(node, target, node.a, UNIT)
     return Stream(bool(lines), integers, statistic_of(node) is not None, row_words)
 

@@ -151,7 +151,8 @@ struct Item
         row = ROWS == 1 ? 0 : int(item / CHUNK_UNITS);
         within = int(ROWS == 1 ? item : item % CHUNK_UNITS);
         unit = first_step * LANES * UNITS + within;
-        exists = and(item < ROWS * CHUNK_UNITS, unit < RUNS * UNITS);
+        let in_chunk = or((round + 1) * INVOCATIONS <= ROWS * CHUNK_UNITS, item < ROWS * CHUNK_UNITS);
+        exists = and(in_chunk, or(CHUNK * LANES == RUNS, unit < RUNS * UNITS));
     }
 
     [ForceInline] Fetched_a fetch(Tile tile) { return fetch_a(tile.batch, tile.row(row), unit); }
@@ -302,6 +303,7 @@ void main(uint3 id: SV_GroupID, uint3 local: SV_GroupThreadID)
     [ForceUnroll] for (int s = 0; s < STAGES; s++)
         if (!LEAN) worker.fetch(tile, s, stages[s]);
     chunk.share(tile, 0, thread);
+    if (CHUNK < STEPS) chunk.fetch(tile, CHUNK, thread);
 
     Fetched_columns columns;
     Fetched_elements elements;
@@ -314,9 +316,9 @@ void main(uint3 id: SV_GroupID, uint3 local: SV_GroupThreadID)
     [loop] for (int step = 0; step < STEPS; step += STAGES) {
         if (CHUNK < STEPS && step == first_step + CHUNK) {
             first_step = step;
-            chunk.fetch(tile, step, thread);
             GroupMemoryBarrierWithGroupSync();
             chunk.share(tile, step, thread);
+            chunk.fetch(tile, step + CHUNK, thread);
         }
         [ForceUnroll] for (int s = 0; s < STAGES; s++) {
             if (LEAN) worker.fetch(tile, step + s, stages[s]);

@@ -16,7 +16,10 @@ from pumice.kernels.codegen.builder import KernelBuilder, at_each
 from pumice.kernels.matmul.tiling import Tiling
 from pumice.plan.target import Target
 
-_ROW_WORDS = 64  # Of the rows, that a thread may hold on their way to shared memory.
+_ROW_WORDS = 32  # Of the rows, that a thread may hold on their way to shared memory.
+_WEIGHT_WORDS = 64  # Of the weights, that it may have in flight and still leave a core room for two workgroups.
+_MOST_ROWS = 4  # More would leave shared memory too little of each. Others find the weights in the device's cache.
+_TILE = 32  # Columns, over which preparing the rows costs a fraction of an instruction for each weight.
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,8 @@ def loads_of_run(node: MatMul, target: Target, operand: Scalar, length: int) -> 
 
 def chunk_steps(tiling: Tiling, steps: int, stream: Stream, target: Target) -> int:
     """How many steps of the rows are prepared at a time, which is none if the tiling does not fit."""
+    if tiling.rows * tiling.columns > 2 * tiling.across * tiling.slices:  # A thread stores two results at most.
+        return 0
     lanes, units = tiling.slices, tiling.rows * tiling.depth // UNIT
     unit_bytes = (32 if stream.integers else 64) + (16 if stream.norm else 8)
     sums = 4 * tiling.rows * (tiling.columns + tiling.across * stream.norm) * (lanes + 1)
@@ -58,23 +63,44 @@ def chunk_steps(tiling: Tiling, steps: int, stream: Stream, target: Target) -> i
     return -(-steps // (chunks * stages)) * stages
 
 
-def vector_tiling(rows: int, columns: int, run: int, lanes: int, threads: int, stages: int) -> Tiling:
-    """`columns` and `run` are one thread's."""
-    return Tiling("vector", rows, threads // lanes * columns, lanes * run, 1, threads // lanes, lanes, stages)
-
-
 def tilings(node: MatMul, stream: Stream, target: Target) -> Iterator[Tiling]:
-    """The default, then others worth timing."""
-    rows, depth = min(typical(node.axes[1].extent), 4), typical(node.k.extent)
-    run = _run(node, stream, target)
-    threads = min(64 if target.software else 256, target.limits.invocations)
-    stages = 0 if target.lean or target.software else 2
-    for lanes in (16, 8, 4):
-        tiling = vector_tiling(rows, 2, run, lanes, threads, stages)
-        if (2 * lanes * run <= 3 * depth or lanes == 4) and chunk_steps(
-            tiling, -(-depth // tiling.depth), stream, target
-        ):
-            yield tiling
+    """The default, then others worth timing.
+
+    A workgroup is short-lived, and memory stays busy only while each core has tens of kilobytes of loads under way. So
+    threads take as many weights at once as their registers allow, and twice that if no other workgroup shares a core.
+    """
+    batch, rows, columns, depth = (max(typical(x.extent), 1) for x in (*node.axes, node.k))
+    run, lean = _run(node, stream, target), target.lean or target.software
+    runs, words = -(-depth // run), max(words_of_run(node, target, node.b, run), 1)
+    rows_at_once = min(1 << (rows - 1).bit_length(), _MOST_ROWS)
+    tiles = batch * -(-rows // rows_at_once) * columns / _TILE
+    threads, plenty = min(64 if target.software else 256, target.limits.invocations), tiles >= 0.9 * target.cores
+    own = 4 if plenty and not lean and 4 * words <= _WEIGHT_WORDS else 2
+    lanes = min(max(threads * own // _TILE, 8) if plenty else 32, threads // 2)
+    while lanes > 4 and 4 * runs < 3 * lanes * -(-runs // lanes):  # Or too many would be idle in the last step.
+        lanes //= 2
+    room = _WEIGHT_WORDS * (2 if tiles <= target.cores and rows == 1 else 1)
+    stages = 0 if lean else min(max(room // (own * words), 1), 4)
+
+    def fitted(own: int, lanes: int, threads: int, stages: int) -> Tiling:
+        """With less at once, where shared memory is short."""
+        height = rows_at_once
+        while True:
+            steps, teams = -(-runs // lanes), threads // lanes
+            tiling = Tiling("vector", height, teams * own, lanes * run, 1, teams, lanes, min(stages, steps))
+            if chunk_steps(tiling, steps, stream, target):
+                return tiling
+            if stages > 1:
+                stages -= 1
+            elif lanes > 8 or height == 1:
+                lanes //= 2
+            else:
+                height //= 2
+
+    others = [(6 - own, lanes, threads, min(stages, 2)), (own, max(lanes // 2, 2), threads, stages)]
+    others += [(own, min(lanes, threads // 4), threads // 2, stages), (own, lanes, threads, stages and 1 + stages % 2)]
+    others += [(2, lanes, min(2 * threads, target.limits.invocations), stages)]
+    return iter(dict.fromkeys(fitted(*x) for x in [(own, lanes, threads, stages), *others]))
 
 
 def _run(node: MatMul, stream: Stream, target: Target) -> int:

@@ -13,6 +13,11 @@ UNIT = 16
 """Bytes in a unit of shared memory, and in one load."""
 
 
+def longest_span(target: Target) -> int:
+    """How many neighbouring vectors of packed weights a thread may take, with the same loads and scale."""
+    return 2 if target.lean else 8
+
+
 @dataclass(frozen=True)
 class Tiling:
     """A workgroup's share of a product, and how its workers divide it. A worker is a thread, or a subgroup."""
@@ -40,6 +45,7 @@ class Problem:
     loads: tuple[int, int] = (1, 1)  # That a vector of each operand takes: more where it is gathered or computed.
     words: tuple[int, int] = (4, 4)  # The registers that those loads fill.
     addends: int = 0  # Loads that the epilogue makes for each result.
+    packed: tuple[bool, bool] = (False, False)  # Whether each operand is unpacked on its way to shared memory.
 
 
 def as_floats(target: Target, *, grouped: bool) -> tuple[Target, int, bool]:

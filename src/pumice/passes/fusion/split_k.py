@@ -18,7 +18,7 @@ from pumice.ir.index_ranges import at_most, hint, interval, minimum
 from pumice.ir.rewrite import Rewriter
 from pumice.ir.scalar import Load, Scalar
 from pumice.ir.shared_bindings import fits_bindings
-from pumice.ir.vector_products import FEW_ROWS, streams_weights
+from pumice.ir.vector_products import few_rows
 from pumice.passes.fusion.legality import Fuser
 from pumice.plan.dtypes import DType
 from pumice.plan.target import Target
@@ -115,8 +115,8 @@ def _split(node: Node, target: Target, dispatches: float) -> tuple[MatMul, Loops
         return None
     (batch, m, n), (parts, most) = node.axes, _parts(node, target, dispatches)
     when = at_most(node.size, most)
-    if not isinstance(m.extent, int) and streams_weights(node):
-        when *= at_most(FEW_ROWS + 1, m.extent)
+    if few := few_rows(node):
+        when *= at_most(few + 1, m.extent)
     remote = dispatches >= 1 and hint(node.size) > _NEAR * most
     if parts == 1 or when == 0 or remote or not _may_stand_in(node, when):
         return None
