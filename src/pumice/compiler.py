@@ -91,10 +91,13 @@ def build_described(
     references: Mapping[str, Reference],
     capture: Callable[[], Sequence[Captured]],
     options: Options,
+    *,
+    in_memory: bool = False,
 ) -> Binding:
-    """For a model whose weights are deferred. It is captured only if the cache has nothing for its description.
+    """It is captured only if the cache has nothing for its description.
 
-    That must say all that the graphs depend on, but for the values of the `references`, or raise `Unwritable`.
+    That must say all that the graphs depend on, but for the values of the `references`, or raise `Unwritable`. Those
+    are what its weights are deferred to, or else, if they are `in_memory`, its whole state dict.
     """
     try:
         known = Described(describe(), references, *_resolved(options)) if is_wanted(options) else None
@@ -102,12 +105,12 @@ def build_described(
         known = None
     if known is None:
         return build_captured(capture(), options)
-    prepared = functools.cache(lambda: _prepared(capture(), options, cached=False))
+    prepared = functools.cache(lambda: _prepared(capture(), options, cached=in_memory))
 
     def compile_later(evaluator: Evaluator) -> Compiled:
         return prepared()[0](evaluator)
 
-    return _bound(*known.find(compile_later) or known.adding(*prepared()), options)
+    return _bound(*known.find(compile_later) or known.adding(*prepared(), are_loaded=in_memory), options)
 
 
 def _prepared(methods: Sequence[Captured], options: Options, *, cached: bool = True) -> tuple[CompileWith, Checkpoint]:

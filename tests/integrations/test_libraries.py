@@ -2,6 +2,7 @@
 
 import copy
 import re
+import time
 
 import numpy as np
 import pytest
@@ -32,6 +33,37 @@ def test_a_model_gives_its_own_outputs_and_can_be_saved(tmp_path):
     fast.save_pretrained(tmp_path)
     assert_matches(transformers.BertModel.from_pretrained(tmp_path)(IDS)[0], wanted[0])
     assert places(fast) == {"BertModel": "device"} and len(compilations(fast)) == 1
+
+
+@torch.no_grad()
+def test_a_librarys_model_is_found_in_the_cache_with_no_export(tmp_path, monkeypatch):
+    monkeypatch.setenv("PUMICE_CHECK_PASSES", "0")
+    exports, export = [], torch.export.export
+    monkeypatch.setattr(torch.export, "export", lambda *args, **kwargs: exports.append(1) or export(*args, **kwargs))
+    unique = {**SIZES, "num_hidden_layers": 0, "never_seen": str(tmp_path) + str(time.time())}
+
+    def traces(model, change=lambda model: None):
+        fast, model = pair(model)
+        exports.clear()
+        for _ in range(2):
+            assert_matches(fast(IDS).to_tuple(), model(IDS).to_tuple())
+            change(fast), change(model)
+        return len(exports)
+
+    def bert(kind=transformers.BertModel, **settings):
+        return kind(transformers.BertConfig(**unique, **settings))
+
+    class Own(transformers.BertModel):
+        pass
+
+    assert traces(bert()) == 1
+    assert traces(bert(), lambda model: model.pooler.dense.weight.mul_(2)) == 0
+    assert traces(bert(layer_norm_eps=0.5)) == 1
+    assert [traces(bert(Own)) for _ in range(2)] == [1, 1]
+    monkeypatch.setattr(transformers.models.bert.modeling_bert.BertPooler, "forward", lambda self, x: x[:, 1])
+    assert traces(bert()) == 1
+    monkeypatch.setattr(torch.nn.functional, "layer_norm", lambda x, *_: x)
+    assert traces(bert()) == 1
 
 
 @torch.no_grad()

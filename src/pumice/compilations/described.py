@@ -43,7 +43,13 @@ class Described:
         waiting = [known]
         return lambda evaluator: waiting.pop() if waiting else compile_with(evaluator), self._checkpoint(known)
 
-    def adding(self, compile_with: CompileWith, checkpoint: Checkpoint) -> tuple[CompileWith, Checkpoint]:
+    def adding(
+        self, compile_with: CompileWith, checkpoint: Checkpoint, *, are_loaded: bool = False
+    ) -> tuple[CompileWith, Checkpoint]:
+        if are_loaded:
+            if not (names := set(checkpoint.names.values())) <= self._references.keys():
+                return compile_with, checkpoint  # A weight would be carried, and outlast the next checkpoint.
+            checkpoint = checkpoint.holding({name: self._references[name] for name in names})
         others = {name: x for name, x in checkpoint.references.items() if x is not self._references.get(name)}
         waiting = [others]
 

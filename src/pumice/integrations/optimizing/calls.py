@@ -25,10 +25,15 @@ def left_to_pytorch() -> Iterator[None]:
 
 class Call:
     def __init__(
-        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], scaling: str | None
+        self,
+        method: str,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        scaling: str | None,
     ) -> None:
         """`scaling` names the argument that may give the strength of the model's adapters. Raises `Opaque`."""
-        self.function, self._scaling = function, scaling
+        self.method, self.function, self._scaling = method, function, scaling
         kwargs, self.strength = lora.without_strength(kwargs, scaling) if scaling else (kwargs, 1.0)
         splitter = Splitter()
         self.form = splitter.form((args, kwargs))

@@ -97,7 +97,7 @@ class Part:
         if get_proxy_mode() is not None or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
             return self._function(*args, **kwargs)
         try:
-            call = Call(self._function, args, kwargs, self._scaling)
+            call = Call(self._method, self._function, args, kwargs, self._scaling)
         except Opaque as error:
             found: Ran | Obstacle = Obstacle(f"it is given {error}", is_ordinary=True)
         else:
@@ -156,7 +156,7 @@ class Part:
             self._tell(f"{host_op.op} at {host_op.source} {host_op.reason}, so it runs on the host.")
         if not sources:
             return ran
-        results = gradients.with_history(ran.results, ran.version.constant, call, survey, self._on_backward)
+        results = gradients.with_history(ran.results, ran.version.findings.constant, call, survey, self._on_backward)
         return replace(ran, results=results)
 
     def _current_survey(self, indices: Sequence[torch.Tensor]) -> Survey:

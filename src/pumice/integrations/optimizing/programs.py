@@ -16,6 +16,7 @@ from pumice.integrations import lora
 from pumice.integrations.optimizing import precision
 from pumice.integrations.optimizing.calls import Call
 from pumice.integrations.optimizing.forms import Outcome
+from pumice.integrations.optimizing.remembered import Outdated
 from pumice.integrations.optimizing.survey import Survey, difference
 from pumice.integrations.optimizing.tracing import Request
 from pumice.integrations.optimizing.versions import Version, undisturbed
@@ -54,6 +55,12 @@ class Programs:
     def run(self, version: Version, call: Call, survey: Survey) -> Ran:
         try:
             return self._soundly(version, call, survey)
+        except Outdated:
+            version.leave()
+            self.versions.remove(version)
+            fresh = self._version(call, survey, version.request, version.options, "its weights are unlike the last")
+            self.versions.append(fresh)
+            return self.run(fresh, call, survey)
         except (TooLargeError, DeviceError) as error:
             if version.device.failure:
                 raise
@@ -179,7 +186,7 @@ def _agrees(version: Version, earlier: Sequence[Version], call: Call, survey: Su
             form, results = version.run(ours, survey, call.strength)
             wanted_form, wanted = judge.run(theirs, survey, call.strength) if judge else call.in_pytorch(theirs)
             return form == wanted_form and all(map(_are_close, wanted, results))
-    except InputError:
+    except (InputError, Outdated):
         return False
 
 

@@ -36,14 +36,14 @@ class Interposed:
     replaced: Callable[..., Any] | None
 
 
-class _Itself:
+class Itself:
     """Equal only for the same object."""
 
     def __init__(self, value: object) -> None:
         self.value = value
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Itself) and other.value is self.value
+        return isinstance(other, Itself) and other.value is self.value
 
     def __hash__(self) -> int:
         return id(self.value)
@@ -155,7 +155,7 @@ class Survey:
         elif isinstance(value, tuple):
             self._items(path, value, enumerate(value))
         elif isinstance(value, types.MethodType):
-            self._note(path, (value.__func__, _Itself(value.__self__)))
+            self._note(path, (value.__func__, Itself(value.__self__)))
         elif not self._is_new(path, value, id(value)):
             return
         elif isinstance(value, nn.Module):
@@ -166,7 +166,7 @@ class Survey:
         elif isinstance(value, dict | list) or is_plain_object(value):
             self._object(path, value)
         else:
-            self._note(path, _Itself(value))
+            self._note(path, Itself(value))
             if isinstance(value, types.FunctionType):
                 self._surroundings(path, value)
             elif isinstance(value, np.ndarray) and value.flags.writeable:
@@ -208,7 +208,7 @@ class Survey:
             self.tensors.append(tensor)
         if not (is_new and self._noting):
             return
-        self.facts[path] = (tensor.dtype, tuple(tensor.shape), tensor.device, is_plain or _Itself(tensor))
+        self.facts[path] = (tensor.dtype, tuple(tensor.shape), tensor.device, is_plain or Itself(tensor))
         if registered:
             self.weights[path] = tensor
         elif has_memory:  # No state dict has it, so its values are part of the program.
@@ -235,7 +235,7 @@ class Survey:
             for hook in hooks.values():
                 if output := computed_by_hook(hook):
                     computed.add(output)
-                    self._note(_joined(path, output), _Itself(hook))
+                    self._note(_joined(path, output), Itself(hook))
                 elif recording.is_recorder(hook):
                     self.has_recorders = True
                 else:

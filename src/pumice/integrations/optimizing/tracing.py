@@ -58,6 +58,14 @@ class Request:
         return [*tensors, *(torch.tensor(x, dtype=dtype) if type(x) is float else x for x in numbers)]
 
 
+@dataclass(frozen=True)
+class Findings:
+    """What a trace tells that its program does not. That gives the number of an outcome, and then its leaves."""
+
+    outcomes: tuple[Outcome, ...]
+    constant: tuple[int, ...]  # The leaves that have no gradient, though every parameter has.
+
+
 class _Root(nn.Module):
     def __init__(self, model: nn.Module, run: Callable[..., Any]) -> None:
         super().__init__()
@@ -70,17 +78,15 @@ class _Root(nn.Module):
 
 
 class Tracing:
-    """The first result of what it captures is the number of one of the `outcomes`. The others are its leaves."""
-
     def __init__(self, call: Call, survey: Survey, request: Request) -> None:
         self._module, self._function, self._survey, self._request = survey.module, call.function, survey, request
         self._form, self._numbers, self._autocast = call.form, call.numbers, call.autocast
         self._tensors = len(call.tensors)
         self._failure: str | None = None
-        self.outcomes: list[Outcome] = []
-        self.constant: set[int] = set()  # The leaves that have no gradient, though every parameter has.
+        self._outcomes: list[Outcome] = []
+        self._constant: tuple[int, ...] = ()
 
-    def capture(self, inputs: Sequence[Any], options: Options) -> list[Captured]:
+    def capture(self, inputs: Sequence[Any], options: Options) -> tuple[list[Captured], Findings]:
         """`inputs` are the request's, and then the factors and gains of its slots. Raises a `LoweringError`."""
         own = len(inputs) - 2 * bool(self._request.slots)
         shapes = tuple(self._sizes(x) if at < own else None for at, x in enumerate(inputs))
@@ -101,7 +107,7 @@ class Tracing:
             warnings.warn_explicit(x.message, x.category, x.filename, x.lineno)
         for method in (each for general in methods for each in (general, *general.variants)):
             _check_effects(method)
-        return methods
+        return methods, Findings(tuple(self._outcomes), self._constant)
 
     def _sizes(self, given: Any) -> Any:
         if not isinstance(given, torch.Tensor):
@@ -137,15 +143,15 @@ class Tracing:
                 outcome = splitter.outcome(self._function(*args, **kwargs))
             can_tell = torch.is_grad_enabled() and all(x.requires_grad for x in self._module.parameters())
         leaves = splitter.leaves
-        self.constant = {at for at, x in enumerate(leaves) if can_tell and not getattr(x, "requires_grad", False)}
+        self._constant = tuple(n for n, x in enumerate(leaves) if can_tell and not getattr(x, "requires_grad", False))
         if request.widened:
             leaves = [x.to(dtype) if dtype else x for x, dtype in zip(leaves, request.widened, strict=True)]
             for narrow, wide, version in zip(given, inputs, versions, strict=False):
                 if wide is not narrow and private.version(wide) != version:
                     narrow.copy_(wide)
-        if outcome not in self.outcomes:
-            self.outcomes.append(outcome)
-        return self.outcomes.index(outcome), *leaves
+        if outcome not in self._outcomes:
+            self._outcomes.append(outcome)
+        return self._outcomes.index(outcome), *leaves
 
     @contextlib.contextmanager
     def _unchanged(self) -> Iterator[None]:

@@ -8,16 +8,17 @@ from typing import Any
 import torch
 
 from pumice import collecting, progress
-from pumice.compiler import build_captured
 from pumice.errors import InputError, OutOfMemoryError, PumiceWarning
 from pumice.frontend import private
 from pumice.frontend.aten.origins import names_operator
+from pumice.frontend.capture import Captured
 from pumice.integrations import lora
 from pumice.integrations.optimizing.calls import Call
 from pumice.integrations.optimizing.forms import Outcome
 from pumice.integrations.optimizing.precision import has_halves
+from pumice.integrations.optimizing.remembered import prepared
 from pumice.integrations.optimizing.survey import Survey
-from pumice.integrations.optimizing.tracing import PREFIX, Request, Tracing
+from pumice.integrations.optimizing.tracing import PREFIX, Findings, Request, Tracing
 from pumice.integrations.optimizing.turns import in_turn
 from pumice.options import Options
 from pumice.plan.model import Method
@@ -54,15 +55,19 @@ class Version:
         self._adapters: tuple[object, DeviceTensor, torch.Tensor] | None = None
         self.program: Program | None = None
 
-        tracing = Tracing(call, survey, request)
-        with progress.task(f"Compiling {type(survey.module).__name__}"), collecting.seldom():
-            with undisturbed(grad=torch.is_grad_enabled()):
+        grad = torch.is_grad_enabled()
+
+        def capture() -> tuple[list[Captured], Findings]:
+            with undisturbed(grad=grad):
                 factors = lora.packed({}, request.slots) if request.slots else ()
-                methods = tracing.capture([*request.inputs(call.leaves), *factors], options)
+                return Tracing(call, survey, request).capture([*request.inputs(call.leaves), *factors], options)
+
+        with progress.task(f"Compiling {type(survey.module).__name__}"), collecting.seldom():
+            with undisturbed(grad=grad):
+                build, self.findings = prepared(call, survey, request, options, capture)
             with undisturbed(), warnings.catch_warnings(action="ignore", category=PumiceWarning):
-                binding = in_turn(self, lambda: build_captured(methods, options))  # The part tells of host operators.
+                binding = in_turn(self, build)  # The part tells of host operators.
                 in_turn(self, lambda: self._load(binding))
-        self._outcomes, self.constant = tracing.outcomes, tracing.constant
         (method,) = self.plan.methods
         self.written = {x.inputs.index(each.input) for x in (method, *method.variants) for each in x.write_backs}
         self._methods = method, *method.variants
@@ -118,7 +123,7 @@ class Version:
     def run(self, leaves: Sequence[Any], survey: Survey, strength: float) -> tuple[Outcome, list[Any]]:
         """`strength` scales the adapters."""
         number, *results = in_turn(self, lambda: self._run(leaves, survey, strength))
-        return self._outcomes[number], results
+        return self.findings.outcomes[number], results
 
     def _run(self, leaves: Sequence[Any], survey: Survey, strength: float) -> Sequence[Any]:
         if self.program is None or self._marks is not survey.marks:
