@@ -27,8 +27,8 @@ def pair(make, **options):
 @pytest.mark.parametrize(
     "make",
     [
-        tiny.text_to_image,
-        *(pytest.param(x, marks=slow) for x in (tiny.image_to_image, tiny.controlnet, tiny.xl, tiny.dit, tiny.flux)),
+        tiny.dit,
+        *(pytest.param(x, marks=slow) for x in (tiny.text_to_image, tiny.image_to_image, tiny.controlnet, tiny.xl, tiny.flux)),
     ],
 )
 def test_a_pipeline_agrees_and_leaves_no_product_on_the_cpu(make):

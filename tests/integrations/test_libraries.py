@@ -224,8 +224,11 @@ def test_speech_becomes_the_same_text():
     wanted = pipe(sound, generate_kwargs=dict(settings))
     with warned(0):
         assert pumice.optimize(pipe)(sound, generate_kwargs=dict(settings)) == wanted
+    features = pipe.feature_extractor(sound, sampling_rate=16_000, return_tensors="pt")  # That is no module's work.
     with warm(pipe):
-        assert pipe(sound, generate_kwargs=dict(settings)) == wanted
+        tokens = pipe.model.generate(**features, **settings)
+    assert pipe.tokenizer.decode(tokens[0], skip_special_tokens=True) == wanted["text"]
+    assert places(pipe) == {"model.generate": "device"}
 
 
 @published

@@ -152,7 +152,10 @@ def test_it_is_still_the_same_module():
         assert_matches(twin(X), model(X) + 1)
         assert places(twin) == {"Net": "device"}
     assert_matches(torch.export.export(fast, (X,)).module()(X), model(X))
-    assert_matches(pumice.compile(fast, (X,))(X), model(X))
+    assert_matches(torch.compile(fast, backend="eager", fullgraph=True)(X), model(X))
+    with pumice.compile(fast, (X,)) as program:
+        assert_matches(program(X), model(X))
+        assert pumice.report(program).memory.held >= program.report().weight_bytes == pumice.report(fast).weight_bytes
     with warm(fast), ThreadPoolExecutor(3) as pool:
         results = list(pool.map(fast, [X] * 6))
     assert_matches(results, [model(X)] * 6)
@@ -292,6 +295,10 @@ def test_parts_take_turns_within_the_memory(monkeypatch):
         assert_matches(pipeline(x), wanted)
         assert pumice.report(pipeline).memory.held <= limit * 1e6
     assert len(compilations(pipeline)) == 3 and "to make room" in str(pumice.report(pipeline))
+
+    whole = pumice.optimize(nn.Sequential(*pipeline.stages).eval(), precision="fp32")
+    with warned(1, "in pieces.*too large for the device"):
+        assert_matches(whole(x), wanted)
 
 
 @pytest.mark.parametrize(

@@ -186,7 +186,7 @@ def _agrees(version: Version, earlier: Sequence[Version], call: Call, survey: Su
             form, results = version.run(ours, survey, call.strength)
             wanted_form, wanted = judge.run(theirs, survey, call.strength) if judge else call.in_pytorch(theirs)
             return form == wanted_form and all(map(_are_close, wanted, results))
-    except (InputError, Outdated):
+    except (InputError, OutOfMemoryError, Outdated):
         return False
 
 

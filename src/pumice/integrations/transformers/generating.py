@@ -5,7 +5,6 @@ A call that this loop cannot serve runs the library's own, whose `forward` is a 
 
 import contextlib
 import threading
-import time
 import types
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -14,12 +13,13 @@ from typing import Any
 import torch
 import transformers
 
-from pumice.errors import InputError, LoweringError, OutOfMemoryError
+from pumice.errors import InputError, LoweringError, OutOfMemoryError, PumiceError
 from pumice.integrations.optimizing import turns
 from pumice.integrations.optimizing.parts import Obstacle, Part, title
 from pumice.integrations.optimizing.survey import Survey, difference
 from pumice.integrations.transformers.caches import History
 from pumice.integrations.transformers.twin import Twin
+from pumice.integrations.transformers.whisper import is_whisper
 from pumice.runtime import report
 
 _TOKENS = ("inputs", "input_ids", "attention_mask", "position_ids")
@@ -38,7 +38,7 @@ class Generate(Part):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._twin: Twin | None = None
-        self._compilations: tuple[report.Compilation, ...] = ()
+        self._compilations: list[report.Compilation] = []
         self._failure: Obstacle | None = None
         # Other parts go on meanwhile, as where one thread speaks the words that another streams.
         self._lock = threading.RLock()
@@ -59,6 +59,8 @@ class Generate(Part):
                     if has_history or (streamer and streamer.has_begun):
                         raise
                     found = Obstacle(str(error).partition(". ")[0].partition(": ")[0], is_ordinary=True)
+                except LoweringError as error:  # What an encoder takes may show only in a call.
+                    found = self._failed(error)
         if has_history:
             raise self._stranded(found)
         return self._in_python(found, args, kwargs)
@@ -95,9 +97,9 @@ class Generate(Part):
             return Obstacle("it is given a cache to fill", is_ordinary=True)
         if any(isinstance(x, types.MethodType) and hasattr(type(model), name) for name, x in vars(model).items()):
             return Obstacle("one of its methods has been replaced", is_ordinary=True)
-        if model.config.is_encoder_decoder:
-            return Obstacle("it has an encoder", is_ordinary=True)
-        if type(model).generate is not transformers.GenerationMixin.generate:
+        if model.config.is_encoder_decoder and (is_whisper(model) or not _has_own_loop(model)):
+            return None
+        if _has_own_loop(model):
             return Obstacle("it generates in a way of its own", is_ordinary=True)
         others = [name for name, x in kwargs.items() if torch.is_tensor(x) and name not in _TOKENS]
         if others or model.main_input_name != "input_ids" or kwargs.get("encoder_outputs") is not None:
@@ -121,16 +123,17 @@ class Generate(Part):
         reason = difference(old.facts, facts) if old and old.facts != facts else reason
         if old:
             old.leave()
-        started = time.perf_counter()
         try:
-            self._twin = Twin(survey, facts, self._options)
+            self._twin = Twin(survey, facts, self._options, reason, self._compilations)
         except (LoweringError, OutOfMemoryError) as error:
-            if self._options.fallback == "error":
-                raise
-            self._failure = Obstacle(str(error).partition(". ")[0].rstrip("."))
-            return self._failure
-        self._compilations += (report.Compilation(reason, "any tokens", time.perf_counter() - started),)
+            return self._failed(error)
         return self._twin
+
+    def _failed(self, error: PumiceError) -> Obstacle:
+        if self._options.fallback == "error":
+            raise error
+        self._failure = Obstacle(str(error).partition(". ")[0].rstrip("."))
+        return self._failure
 
     @property
     def has_run(self) -> bool:
@@ -146,7 +149,11 @@ class Generate(Part):
         else:
             name, kind = title(path, self._module, self._method), type(self._module).__name__
             row = report.Part(name, kind, "device", "its loop and its cache stay there", self._twin.precision)
-        return replace(row, compilations=self._compilations)
+        return replace(row, compilations=tuple(self._compilations))
+
+
+def _has_own_loop(model: Any) -> bool:
+    return type(model).generate is not transformers.GenerationMixin.generate
 
 
 def _traced_facts(survey: Survey) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """What `from_pretrained` would give for a model in memory, kept in step with its weights and adapters."""
 
 import functools
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,6 +16,7 @@ from pumice.integrations.transformers.model import generative
 from pumice.integrations.transformers.pretrained import Method, Pretrained
 from pumice.options import Options
 from pumice.runtime import Program
+from pumice.runtime.report import Compilation
 from pumice.vulkan import open_device
 
 
@@ -32,10 +34,15 @@ class _Followed(Pretrained):
 class Twin:
     """LoRAs are merged into its weights, so that its steps are no slower for them."""
 
-    def __init__(self, survey: Survey, facts: dict[str, Any], options: Options) -> None:
+    def __init__(
+        self, survey: Survey, facts: dict[str, Any], options: Options, reason: str, log: list[Compilation]
+    ) -> None:
+        """Each program that it compiles is added to the `log`."""
+        self._reason, self._log = reason, log
         self.survey, self.facts, self.device = survey, facts, open_device(options.device)
         self.programs: list[Program] = []
         self._loaded = survey  # Whose weights and adapters the programs have.
+        self._has_run = False
         self.calls = 0  # That are under way.
         chosen = precision.fastest(options, survey.weights.values(), self.device.target)
         if options.precision is None:
@@ -50,13 +57,18 @@ class Twin:
         return self.programs[-1].plan.precision if self.programs else ""
 
     def _compile(self, make: Callable[[], Program]) -> Program:
+        started = time.perf_counter()
         with turns.lock, undisturbed():
             with self.survey.without_adapters():
                 program = turns.in_turn(self, make)
             if not (adapted := self._adapted(self.survey)) <= _keys(program, self.survey).keys():
                 raise LoweringError("its program does not know the layers that have a LoRA by their names")
             self._load(program, adapted)
-            self.programs = [*(x for x in self.programs if x.plan.precision == program.plan.precision), program]
+            is_wider = bool(self.programs) and program.plan.precision != self.precision
+            self.programs = [program] if is_wider else [*self.programs, program]
+        later = "its encoder has other inputs" if self._has_run else self._reason
+        reason, seconds = "it overflowed float16" if is_wider else later, time.perf_counter() - started
+        self._log.append(Compilation(reason, "of any size", seconds))
         return program
 
     @staticmethod
@@ -101,7 +113,8 @@ class Twin:
         self.model.generation_config = self.survey.module.generation_config
         call = functools.partial(getattr(self.model, method), *args, **kwargs)
         try:
-            return call()
+            result, self._has_run = call(), True
+            return result
         except OutOfMemoryError:  # The cache has grown.
             if kwargs.get("streamer"):
                 raise
