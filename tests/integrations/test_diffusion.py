@@ -28,7 +28,10 @@ def pair(make, **options):
     "make",
     [
         tiny.dit,
-        *(pytest.param(x, marks=slow) for x in (tiny.text_to_image, tiny.image_to_image, tiny.controlnet, tiny.xl, tiny.flux)),
+        *(
+            pytest.param(x, marks=slow)
+            for x in (tiny.text_to_image, tiny.image_to_image, tiny.controlnet, tiny.xl, tiny.flux)
+        ),
     ],
 )
 def test_a_pipeline_agrees_and_leaves_no_product_on_the_cpu(make):

@@ -24,7 +24,7 @@ from pumice.weights.references import in_memory
 HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 
 _TABLES = ("_parameters", "_buffers", "_modules")
-_SKIPPED = frozenset(vars(nn.Module())) - {"training"} | recording.IGNORED
+_SKIPPED = frozenset(vars(nn.Module())) - {"training"} | recording.IGNORED | {"_is_torch_compile"}
 _VALUES = (int, float, *CONSTANTS)
 _SETTINGS = (int, float, str, types.NoneType, torch.Tensor, np.ndarray, nn.Module, types.SimpleNamespace)
 
