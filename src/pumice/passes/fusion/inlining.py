@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from pumice.ir.graph import Attention, Check, Graph, Loops, Node, Role, Tensor
 from pumice.ir.index import Var, free
-from pumice.ir.index_ranges import at_typical_sizes
+from pumice.ir.index_ranges import at_typical_sizes, hint
 from pumice.ir.rewrite import Rewriter
 from pumice.ir.scalar import Apply, Fold, Load, Reduce, Scalar, loads, walk
 from pumice.passes.fusion.legality import Fuser, Outline
@@ -21,6 +21,7 @@ from pumice.plan.target import Target
 _LONG_REDUCTION = 16  # From here on threads share a reduction, so it cannot be done just anywhere.
 _LONGEST_ROW = 16384  # Elements that one workgroup writes, when there are too few rows to fill the device.
 _MOST_USES = 6
+_FEW_TIMES = 16
 _TRIVIAL = 4  # Steps: a scale, a conversion or a mask.
 
 
@@ -198,7 +199,7 @@ def _worth_inlining(definition: _Definition, uses: list[_Use], target: Target) -
         return True
     # A row kernel keeps in registers what its passes over the row have in common, unless that takes a loop.
     passes = len(uses) <= _MOST_USES and all(use.evaluations <= size for use in uses) and uses[0].kernel.row_work > 0
-    return (passes and not looping) or repeated * definition.work <= spare
+    return (passes and not looping) or _at_example(repeated * definition.work, uses[0].kernel.node) <= spare
 
 
 def _fits_as_row(definition: _Definition, uses: list[_Use], target: Target) -> bool:
@@ -211,7 +212,13 @@ def _fits_as_row(definition: _Definition, uses: list[_Use], target: Target) -> b
     if inner > max(2 * definition.reduction, 64) or (inner > _LONGEST_ROW and rows < 2 * target.cores):
         return False
     repeated = (rows * len(uses) - size) * definition.reduction + (rows - _count(kernel.rows)) * kernel.row_work
-    return repeated <= target.core.dispatch_work * target.cores // 4
+    return _at_example(repeated, kernel.node) <= target.core.dispatch_work * target.cores // 4
+
+
+def _at_example(work: int, node: Node) -> int:
+    """Work is counted for ample sizes. If it is only a few times the kernel's own, the example's can be trusted."""
+    size = max(at_typical_sizes(node.size), 1)
+    return work * hint(node.size) // size if work <= _FEW_TIMES * size else work
 
 
 def _length(loop: Reduce | Fold) -> int:
