@@ -24,12 +24,14 @@ def waves(graph: Graph) -> list[list[Node]]:
 
 def _dependencies(graph: Graph) -> dict[Node, list[Node]]:
     needs: dict[Node, list[Node]] = {}
-    writer: dict[Tensor, Node] = {}
+    writers: dict[Tensor, list[Node]] = defaultdict(list)
     readers: dict[Tensor, list[Node]] = defaultdict(list)
     for node in graph.nodes:
-        needs[node] = [writer[x] for x in node.reads + node.writes + node.overwrites if x in writer]
+        earlier = (writer for x in node.reads + node.writes + node.overwrites for writer in writers[x])
+        needs[node] = [x for x in earlier if x.when + node.when != 1]  # Or else the two never run in one call.
         needs[node] += [reader for x in node.overwrites for reader in readers.pop(x, ())]
         for tensor in node.reads:
             readers[tensor].append(node)
-        writer.update(dict.fromkeys(node.writes + node.overwrites, node))
+        for tensor in node.writes + node.overwrites:
+            writers[tensor] = [node] if node.when == 1 else [*writers[tensor], node]
     return needs

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from pumice.ir import ops
 from pumice.ir.algebra import ceil_div, round_up
 from pumice.ir.graph import RESULT, Graph, Loops, MatMul, Node, Store, Tensor
-from pumice.ir.index import Var, product
-from pumice.ir.index_ranges import interval, typical
+from pumice.ir.index import Index, Var, product
+from pumice.ir.index_ranges import hint, interval, typical
 from pumice.ir.rewrite import Rewriter, substitute
 from pumice.ir.scalar import Reduce, Scalar
 from pumice.ir.vector_products import streams_weights, takes_its_norm
@@ -53,7 +53,7 @@ def _split(node: Loops, target: Target) -> Iterator[Node]:
         reduction, original = Rewriter(totals)(reduction), reduction
         assert isinstance(reduction, Reduce)
         rows = tuple(axis for axis in node.axes if axis in reduction.free)
-        parts = _parts(reduction, typical(product(axis.extent for axis in rows)), target)
+        parts = _parts(reduction, product(axis.extent for axis in rows), target)
         if parts == 1:
             continue
         length = reduction.var.extent
@@ -69,8 +69,10 @@ def _split(node: Loops, target: Target) -> Iterator[Node]:
     yield node.rewritten(Rewriter(totals)) if totals else node
 
 
-def _parts(reduction: Reduce, rows: int, target: Target) -> int:
+def _parts(reduction: Reduce, rows: Index, target: Target) -> int:
     length = reduction.var.extent
-    if target.software and interval(length)[1] > _SOFTWARE_LONGEST and rows < 64:
+    if target.software and interval(length)[1] > _SOFTWARE_LONGEST and typical(rows) < 64:
         return 64
-    return max(min(typical(length) // _PART, 4 * target.cores // max(rows, 1)), 1) if typical(length) > _LONG else 1
+    return (
+        max(min(typical(length) // _PART, 4 * target.cores // max(hint(rows), 1)), 1) if typical(length) > _LONG else 1
+    )
