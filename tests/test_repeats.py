@@ -12,7 +12,6 @@ from torch.utils import _pytree as pytree
 
 import pumice
 from pumice import collecting, compiler
-from pumice.assembly import plans
 from pumice.frontend import capture
 from pumice.frontend.aten import expansions
 from pumice.frontend.aten.likeness import Unusual, layout
@@ -20,6 +19,7 @@ from pumice.frontend.aten.origins import origin_of
 from pumice.frontend.export import traces
 from pumice.frontend.tracing import repeats, tracer
 from pumice.ir.forms import OncePerForm
+from pumice.kernels import ranges
 from pumice.options import Options
 
 LENGTH = torch.export.Dim("length", min=2, max=16)
@@ -215,7 +215,7 @@ def test_a_repeated_call_is_predicted_as_pytorch_would(name):
 def test_more_layers_trace_and_generate_no_more():
     def counts(count):
         with (
-            mock.patch.object(plans, "generate", wraps=plans.generate) as generated,
+            mock.patch.object(ranges, "generate", wraps=ranges.generate) as generated,
             mock.patch.object(expansions, "_Template", wraps=expansions._Template) as traced,
         ):
             pumice.compile(layers(USUAL["linear"], count), (torch.randn(4, 8),), targets=["android"])
@@ -249,7 +249,7 @@ def large_in_one_layer():
 def test_the_file_is_the_same(make, options, tmp_path):
     model, x, counts = make(), torch.randn(16, 8), []
     for name, way in (("quick", contextlib.nullcontext), ("long", without_shortcuts)):
-        with way(), mock.patch.object(plans, "generate", wraps=plans.generate) as generated:
+        with way(), mock.patch.object(ranges, "generate", wraps=ranges.generate) as generated:
             pumice.compile(model, (x,), **{"targets": ["local"], **options}).save(tmp_path / f"{name}.pumice")
         counts.append(generated.call_count)
     assert 0 < counts[0] < counts[1]
