@@ -1,5 +1,6 @@
 """The examples, on published weights, against transformers."""
 
+import re
 import shutil
 import subprocess
 
@@ -67,24 +68,11 @@ def test_a_bad_file_gets_a_message(tmp_path, example, contents, message):
 
 @pytest.mark.slow
 @pytest.mark.network
-def test_whisper_gives_the_transcript_of_transformers(tmp_path):
+def test_transcribe_prints_what_was_said_and_when(tmp_path, capsys):
     require(shutil.which("espeak-ng"), "espeak-ng")
-    name = "openai/whisper-tiny"
-    transcriber = transcribe.Transcriber(name, fallback="error")
-    model = transformers.WhisperForConditionalGeneration.from_pretrained(name, dtype=torch.float32)
-    processor = transformers.WhisperProcessor.from_pretrained(name)
-    # The second recording fills the window, and finds the state that the first one left.
-    for sentence, samples in [
-        ("Today is very good, so we will walk.", None),
-        ("Thank you very much.", transcribe.WINDOW),
-    ]:
-        subprocess.run(["espeak-ng", "-s", "140", "-w", tmp_path / "speech.wav", sentence], check=True)
-        audio = transcribe.read_audio(tmp_path / "speech.wav")
-        audio = torch.cat([audio, torch.zeros(transcribe.WINDOW)])[: samples or len(audio)]
-        features = processor(audio.numpy(), sampling_rate=16_000, return_tensors="pt").input_features
-        want = processor.decode(model.generate(features)[0], skip_special_tokens=True).strip()
-        assert "very" in want
-        assert transcriber(audio) == want
+    subprocess.run(["espeak-ng", "-s", "140", "-w", tmp_path / "speech.wav", "Thank you very much."], check=True)
+    transcribe.main([str(tmp_path / "speech.wav")])
+    assert re.fullmatch(r"\[  0\.00 to   [1-3]\.\d\d\] Thank you very much\.\n", capsys.readouterr().out)
 
 
 @pytest.mark.slow

@@ -1,5 +1,7 @@
 """Tiny models that have an encoder, and what to give them."""
 
+import functools
+
 import torch
 import transformers
 
@@ -19,7 +21,7 @@ _VIT = ("vit", {**_STACK, "hidden_size": 24, "image_size": 16, "patch_size": 4})
 _GEMMA = {**_STACK, "num_hidden_layers": 2, "num_key_value_heads": 1, "head_dim": 16, "sliding_window": 4, **_TOKENS}
 
 # Whisper's tokens are in the published order: text, its end, the start, languages, tasks, others, and timestamps.
-END_OF_TEXT, FIRST_TIMESTAMP, FRAMES = 50, 60, 64
+FIRST_TIMESTAMP, FRAMES = 60, 70
 _WHISPER = {
     "vocab_size": FIRST_TIMESTAMP + FRAMES // 2 + 1, "pad_token_id": 50, "eos_token_id": 50, "bos_token_id": 50,
     "decoder_start_token_id": 51, "num_mel_bins": 8, "max_source_positions": FRAMES // 2, "max_target_positions": 48,
@@ -81,6 +83,20 @@ def tiny(family):
 
 def compiled(model, max_length=None, **options):
     return generative(Pretrained(model, Options(fallback="error", **options), max_length))
+
+
+@functools.cache
+def pair(family):
+    """The library's model and ours, which several tests share."""
+    with torch.random.fork_rng():
+        model = tiny(family)
+    return model, compiled(model)
+
+
+def assert_generates_alike(model, ours, **arguments):
+    want = model.generate(**arguments)
+    assert ours.generate(**arguments).tolist() == want.tolist()
+    return want
 
 
 def sources(model, lengths=(9, 4, 7)):

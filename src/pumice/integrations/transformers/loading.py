@@ -78,7 +78,7 @@ def load(files: Files, options: Options, max_length: int | None = None) -> Pretr
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )
-        _require_all(files.name, type(model).__name__, outcome)
+        _require_all(files.name, type(model).__name__, _without_pooler(model, outcome))
         model.name_or_path = model.config.name_or_path = files.name
         files.finish(model.requires_grad_(False))
     return Pretrained(model, chosen, max_length, references, may_widen=not options.precision)
@@ -121,6 +121,14 @@ def _in_halves(options: Options, skeleton: Any) -> Options:
     """Float16 has three more bits than bfloat16, and is never slower. Kernels report it if a value overflows."""
     named = {*(skeleton._keep_in_fp32_modules or ()), *(skeleton._keep_in_fp32_modules_strict or ())}
     return replace(options, precision="fp16", keep_fp32=(*options.keep_fp32, *sorted(named)))
+
+
+def _without_pooler(model: Any, outcome: Mapping[str, Any]) -> Mapping[str, Any]:
+    """An encoder that also serves classifiers has one. No decoder reads its result, so checkpoints may leave it out."""
+    unused = {key for key in outcome["missing_keys"] if key.startswith("encoder.pooler.")}
+    if unused:
+        model.encoder.pooler = None
+    return {**outcome, "missing_keys": set(outcome["missing_keys"]) - unused}
 
 
 def _require_all(name: str, cls: str, outcome: Mapping[str, Any]) -> None:
