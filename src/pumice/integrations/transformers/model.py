@@ -168,7 +168,8 @@ class Generative(transformers.GenerationMixin):  # type: ignore[misc]
             )
         given = model_kwargs.get(self._cache_name)
         if given is None or not (isinstance(given, History) or given.get_seq_length()):
-            model_kwargs[self._cache_name] = History() if generation_config.use_cache else None
+            model_kwargs.pop(self._cache_name, None)  # Beams would try to reorder even None.
+            model_kwargs.update({self._cache_name: History()} if generation_config.use_cache else {})
         self._refuse_others(model_kwargs)
 
     def prepare_inputs_for_generation(self, input_ids: Any, inputs_embeds: Any = None, **kwargs: Any) -> Any:
