@@ -52,7 +52,7 @@ def test_sources_of_any_size(t5, lengths):
         {"decoder_input_ids": torch.tensor([[2, 8, 9], [2, 3, 4], [2, 8, 9]])},
         {"do_sample": True, "top_k": 1, "num_return_sequences": 2},
     ],
-    ids=lambda x: "-".join(x),
+    ids="-".join,
 )
 def test_only_tokens_come_back(t5, arguments, monkeypatch):
     monkeypatch.delattr(Attending.__base__, "logits")
@@ -68,7 +68,7 @@ def test_only_tokens_come_back(t5, arguments, monkeypatch):
         {"no_repeat_ngram_size": 2, "bad_words_ids": [[5, 48]]},
         {"forced_eos_token_id": 1, "min_new_tokens": 8},
     ],
-    ids=lambda x: "-".join(x),
+    ids="-".join,
 )
 def test_what_needs_the_logits(t5, arguments):
     assert_generates_alike(*t5, **sources(t5[0]), **STEPS, **arguments)

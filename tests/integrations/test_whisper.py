@@ -11,8 +11,10 @@ import transformers
 import pumice
 from examples.transcribe import RATE, read_audio
 from pumice.generation.attending import Attending
+from pumice.generation.rules import Situation
 from pumice.integrations.transformers.encoders import Encoder
-from tests.integrations.encoder_decoders import FRAMES, assert_generates_alike, pair, sources
+from pumice.integrations.transformers.whisper import timed
+from tests.integrations.encoder_decoders import FIRST_TIMESTAMP, FRAMES, assert_generates_alike, pair, sources, tiny
 from tests.support import require
 
 THRESHOLDS = {"logprob_threshold": -1.3, "compression_ratio_threshold": 1.1, "no_speech_threshold": 0.002}
@@ -29,6 +31,7 @@ def recordings(*windows):
     return {"input_features": features, "attention_mask": mask.long()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "arguments",
     [
@@ -46,6 +49,7 @@ def test_only_tokens_come_back(whisper, arguments, monkeypatch):
     assert_generates_alike(*whisper, **sources(whisper[0]) | arguments, language="de")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "arguments",
     [
@@ -65,6 +69,19 @@ def test_what_needs_the_logits(whisper, arguments):
     assert results[0] == results[1]
 
 
+@pytest.mark.parametrize("made", range(6))
+def test_the_rule_for_timestamps_is_the_librarys(made):
+    """For any tokens so far, and logits that lean to timestamps or to words."""
+    config, begin, rows = tiny("whisper").generation_config, 3, 300
+    words, stamps = torch.randint(50, (rows, 12)), torch.randint(FIRST_TIMESTAMP, 96, (rows, 12)).sort(1).values
+    tokens = torch.where(torch.rand(rows, 12) < 0.5, words, stamps)
+    logits = torch.randn(rows, 96) + 3 * torch.randn(rows, 1) * (torch.arange(96) >= FIRST_TIMESTAMP)
+    want = transformers.WhisperTimeStampLogitsProcessor(config, begin)(tokens[:, : begin + made], logits)
+    parameters = begin, FIRST_TIMESTAMP, config.eos_token_id, FIRST_TIMESTAMP + config.max_initial_timestamp_index
+    assert torch.equal(timed(logits, Situation(tokens, torch.tensor(begin + made), torch.tensor(parameters))), want)
+
+
+@pytest.mark.slow
 def test_a_window_is_encoded_once(whisper, monkeypatch):
     runs, find = [], Encoder._program
     monkeypatch.setattr(Encoder, "_program", lambda self, source: runs.append(source) or find(self, source))
@@ -73,11 +90,13 @@ def test_a_window_is_encoded_once(whisper, monkeypatch):
     assert len({*runs}) == 1
 
 
+@pytest.mark.slow
 def test_scores_come_back_by_request(whisper):
     want, got = (x.generate(**sources(x), return_dict_in_generate=True, output_scores=True) for x in whisper)
     torch.testing.assert_close((got.sequences, got.scores), (want.sequences, want.scores), atol=2e-4, rtol=2e-4)
 
 
+@pytest.mark.slow
 def test_features_of_another_length_are_named(whisper):
     with pytest.raises(pumice.InputError, match=rf"input_features of the shape \(1, 8, 20\).*length {FRAMES}"):
         whisper[1].generate(torch.zeros(1, 8, 20))
@@ -103,7 +122,8 @@ def test_the_time_of_each_token(whisper, arguments, monkeypatch):
 def test_whisper_tiny(tmp_path):
     require(shutil.which("espeak-ng"), "espeak-ng")
     audio = np.zeros(36 * RATE, np.float32)
-    for second, words in (0, "Today is very good, so we will walk."), (24, "Good morning."), (32, "Thank you very much."):
+    said = {0: "Today is very good, so we will walk.", 24: "Good morning.", 32: "Thank you very much."}
+    for second, words in said.items():
         subprocess.run(["espeak-ng", "-s", "140", "-w", tmp_path / "speech.wav", words], check=True)
         speech = read_audio(tmp_path / "speech.wav")
         audio[second * RATE :][: len(speech)] = speech

@@ -144,9 +144,9 @@ class EncoderDecoder(Generative):
         self._refuse_others(given)
         source = self._source_among(given)
         own = {name: x for name, x in given.items() if not self._is_for_encoder(name)}
-        if own.get("decoder_input_ids") is None:
-            own |= self._implied(source, labels, given)
         with self._attending_to(source):
+            if own.get("decoder_input_ids") is None:
+                own |= self._implied(source, labels, given)
             output = super()._forward(**own | {"input_ids": own.pop("decoder_input_ids"), "return_dict": True})
             states = None if self._is_generating else self._encoder(source)[0].states.torch()[source.origins]
         logits, cache = output.logits, cache_field(Seq2SeqLMOutput)

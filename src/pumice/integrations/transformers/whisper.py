@@ -31,7 +31,7 @@ def is_whisper(model: Any) -> bool:
     return isinstance(model, WhisperGenerationMixin)
 
 
-def _timed(logits: Tensor, situation: Situation) -> Tensor:
+def timed(logits: Tensor, situation: Situation) -> Tensor:
     """Text lies between two timestamps, which never go back. One comes as soon as any is likelier than each word."""
     tokens, length, (begin, first, end_of_text, last_initial) = situation
     ids, position = torch.arange(logits.shape[1], dtype=torch.int32), torch.arange(tokens.shape[1], dtype=torch.int32)
@@ -55,7 +55,7 @@ def _timed(logits: Tensor, situation: Situation) -> Tensor:
 
 
 class Whisper(EncoderDecoder):
-    _RULES: ClassVar[Mapping[str, Rule]] = {_TAKE_TIMED: _timed}
+    _RULES: ClassVar[Mapping[str, Rule]] = {_TAKE_TIMED: timed}
     _window: Mapping[str, Any]  # The arguments with which the latest piece of audio was decoded.
 
     def _typical_source(self) -> Source:
