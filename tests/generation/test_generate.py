@@ -74,6 +74,7 @@ ON_THE_DEVICE = {
 }
 THROUGH_THE_LOGITS = {
     "beams": {"max_new_tokens": 6, "num_beams": 3, "num_return_sequences": 2},
+    "beams and no cache": {"max_new_tokens": 3, "num_beams": 2, "use_cache": False},
     "a processor": {"max_new_tokens": 5, "logits_processor": [odd_only]},
     "n-grams": {"max_new_tokens": 8, "repetition_penalty": 0.1, "no_repeat_ngram_size": 2},
     "a processor and no cache": {"max_new_tokens": 3, "logits_processor": [odd_only], "use_cache": False},

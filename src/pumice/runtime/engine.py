@@ -133,12 +133,14 @@ class Engine:
             self.recordings[key] = make()
         return cast(Closing, self.recordings[key])
 
-    def grow(self, spans: Iterable[Span]) -> None:
-        """Makes room for these in the state that grows, and keeps what it holds."""
+    def grow(self, spans: Iterable[Span], *, if_easy: bool = False) -> None:
+        """Makes room for these in the state that grows, and keeps what it holds. It is easy if memory is plentiful."""
         state, ends = self.lasting[Space.STATE], collections.defaultdict[int, int](int)
         for span in spans:
             if span.space is Space.STATE and span.buffer in self.growing:
                 ends[span.buffer] = max(ends[span.buffer], span.offset + span.size)
+        if if_easy and 2 * sum(max(end - state[n].size, 0) for n, end in ends.items()) > self.device.free_bytes:
+            return
         for number, end in ends.items():
             if end > (old := state[number]).size:
                 self.forget_recordings()

@@ -142,14 +142,15 @@ class Runner:
         return variant or self, sizes
 
     def reserve(self, leaves: Sequence[Any]) -> None:
-        """Makes the state that grows as large as a call with these arguments would."""
+        """Makes the state that grows as large as a call with these arguments would, if memory is plentiful."""
         runner, sizes = self.sized(leaves)
         self.engine.ensure_open()
         with self.engine.lock:
             self.engine.ensure_open()
             for stage in runner.method.stages:
                 if isinstance(stage, Segment) and len(sizes) == len(runner.method.symbols):
-                    self.engine.grow(span for step in steps(stage.dispatches, sizes) for span in step.spans)
+                    spans = (span for step in steps(stage.dispatches, sizes) for span in step.spans)
+                    self.engine.grow(spans, if_easy=True)
 
     def _bind(self, values: Any) -> tuple["Runner | None", dict[str, int]]:
         """The sizes of the arguments, or the variant that takes them."""
