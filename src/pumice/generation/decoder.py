@@ -222,7 +222,7 @@ class Decoder:
         if held.rows != prompt.rows or was_turned != self._has_turned:
             return 0
         sources, shared = np.arange(prompt.rows, dtype=np.int32), prompt.shared_with(held)
-        for row in np.flatnonzero(shared < min(at_most, held.length)) if prompt.rows > 1 else ():
+        for row in np.flatnonzero(shared < min(at_most, held.length)).tolist() if prompt.rows > 1 else ():
             others = prompt[row : row + 1].shared_with(held) * self._kin(row)  # A beam continues another row.
             if others.max() > shared[row]:
                 sources[row], shared[row] = others.argmax(), others.max()

@@ -45,7 +45,8 @@ class Feed:
     @property
     def scored(self) -> Tensor:
         """Which of the tokens get logits."""
-        return torch.arange(self.sizes.scored) + (self.sizes.length - self.sizes.scored)
+        first: int = self.sizes.length - self.sizes.scored
+        return torch.arange(self.sizes.scored) + first
 
     def append(self, name: str, new: Tensor) -> Tensor:
         """Caches (rows, ..., length, width), and gives (rows, ..., capacity, width). What `mask` hides is stale."""
@@ -69,31 +70,31 @@ class Feed:
 class _Advance(torch.nn.Module):
     def __init__(self, network: torch.nn.Module) -> None:
         super().__init__()
-        self.network, self.training = network, False
+        self.network = network
 
     def forward(self, sizes: Tensor) -> None:
         operators.finish(sizes, self.network(Feed(sizes)).float())
 
 
 class _Call(torch.nn.Module):
-    def __init__(self, operator: Any, *constants: object) -> None:
+    def __init__(self, operator: Any, constant: object) -> None:
         super().__init__()
-        self.call, self.training = lambda *tensors: operator(*tensors, *constants), False
+        self.operator, self.constant = operator, constant
 
     def forward(self, sizes: Tensor) -> Any:
-        return self.call(sizes)
+        return self.operator(sizes, self.constant)
 
 
-class _Load(_Call):
+class _Load(torch.nn.Module):
     def forward(
         self, sizes: Tensor, tokens: Tensor, places: Tensor, seen: Tensor, cursor: Tensor, settings: Tensor
-    ) -> Any:  # type: ignore[override]
-        return self.call(sizes, tokens, places, seen, cursor, settings)
+    ) -> None:
+        operators.load(sizes, tokens, places, seen, cursor, settings)
 
 
-class _Reorder(_Call):
-    def forward(self, sizes: Tensor, sources: Tensor) -> Any:  # type: ignore[override]
-        return self.call(sizes, sources)
+class _Reorder(torch.nn.Module):
+    def forward(self, sizes: Tensor, sources: Tensor) -> None:
+        operators.reorder(sizes, sources)
 
 
 def capture_methods(network: torch.nn.Module, table: Table, context: int, *, in_chunks: bool) -> dict[str, Captured]:
@@ -141,8 +142,8 @@ def _others(vocabulary: int, table: Table) -> list[Captured]:
 
     sequences = (integers(EXAMPLE.rows, EXAMPLE.capacity) for _ in range(3))
     return [
-        capture("load", _Load(operators.load), table, *sequences, integers(2), integers(Word.END)),
+        capture("load", _Load(), table, *sequences, integers(2), integers(Word.END)),
         *(capture(how, _Call(operators.choose, how), table, example=_one_token(EXAMPLE)) for how in operators.CHOOSERS),
         capture("logits", _Call(operators.logits, vocabulary), table),
-        capture("reorder", _Reorder(operators.reorder), table, integers(EXAMPLE.rows)),
+        capture("reorder", _Reorder(), table, integers(EXAMPLE.rows)),
     ]

@@ -103,7 +103,7 @@ def _read(kept: Kept) -> Value:
     return written_out(value.shape, lambda at: [value[at]])[0] if shares_bindings(current().target.limits) else value
 
 
-def require_shape(given: Value, shape: Sequence[Index]) -> None:
+def _require_shape(given: Value, shape: Sequence[Index]) -> None:
     for found, wanted in zip(given.shape, shape, strict=True):
         for small, large in ((found, wanted), (wanted, found)):
             require(small, large, "an input does not have the shape that `sizes` says")
@@ -123,7 +123,7 @@ def load(sizes: Value, tokens: Value, places: Value, seen: Value, cursor: Value,
     """Takes the sequences. `seen` has the tokens that the penalty counts, and otherwise negative numbers."""
     kept = _Sequences(sizes)
     for given in (tokens, places, seen):
-        require_shape(given, (kept.sizes.rows, kept.sizes.capacity))
+        _require_shape(given, (kept.sizes.rows, kept.sizes.capacity))
     kept.tokens.assign(tokens.permute((1, 0)))
     kept.places.assign(places.permute((1, 0)))
     kept.cursor.assign(cursor)
@@ -246,7 +246,7 @@ def choose(sizes: Value, how: str) -> Value:
         element = row * vocabulary + ops.to_index(token, vocabulary)
         return Stream(words, 0, element).exponential(DType.F32, ops.to_index(length, INT32_MAX // 4))
 
-    filters = sampling.Filters(*map(word, (Word.TEMPERATURE, Word.TOP_K, Word.TOP_P, Word.MIN_P)), variate)  # type: ignore[call-arg]
+    filters = sampling.Filters(word(Word.TEMPERATURE), word(Word.TOP_K), word(Word.TOP_P), word(Word.MIN_P), variate)
     chosen = _CHOOSERS[how](generate((rows, vocabulary), DType.F32, score), filters)
     old, here = kept.places.value, ops.to_index(length, capacity)
     (places,) = written_out((rows,), lambda at: [_position(old[ops.to_index(length - 1, capacity), at[0]]) + 1])
@@ -262,7 +262,7 @@ def choose(sizes: Value, how: str) -> Value:
 def reorder(sizes: Value, sources: Value) -> None:
     """Each sequence takes over what the network has kept of another."""
     own: Sizes[Index] = Sizes.of(sizes)
-    require_shape(sources, (own.rows,))
+    _require_shape(sources, (own.rows,))
     for tensor in (x for x in declared() if x.name.startswith((PAST, CARRIED))):
         outer = (own.capacity,) if tensor.name.startswith(PAST) else ()
         inner = (extent if isinstance(extent, int) else own.source for extent in tensor.shape[len(outer) + 1 :])

@@ -76,6 +76,7 @@ class _Attention(cache_utils.CacheLayerMixin):  # type: ignore[misc]
     """As a static layer, it gives all the positions that there is room for. A sliding window is only a mask."""
 
     is_compileable = True
+    keys: torch.Tensor | None
 
     def __init__(self, feed: Feed, number: int, usual: Any) -> None:
         cache_utils.CacheLayerMixin.__init__(self)

@@ -58,7 +58,8 @@ class Generative(transformers.GenerationMixin):  # type: ignore[misc]
         model = copy.copy(pretrained.model)
         for name in ("forward", "generate"):
             vars(model).pop(name, None)
-        model.__class__ = _mixed(cls, type(model))
+        bases: Any = cls, type(model)
+        model.__class__ = _mixed(*bases)
         vars(model).update(_lock=threading.RLock(), _cache_name=cache_argument(pretrained.model))
         model._compile(pretrained)
         return model

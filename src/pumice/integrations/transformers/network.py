@@ -82,7 +82,7 @@ def _methods(pretrained: Pretrained) -> dict[str, Captured]:
 class _Network(torch.nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
-        self.model, self.training = model, False
+        self.model = model
         self.carried = find_carried(model)
         if getattr(model, "_is_stateful", False) and not self.carried:
             raise LoweringError("it keeps a state outside its cache")
