@@ -7,6 +7,7 @@ from torch import nn
 
 import pumice
 from pumice.frontend.quantization.dequantize_op import dequantize
+from pumice.weights.blocks import device_steps, packed_levels
 from tests.support import assert_matches, check
 from tests.targets import bare
 
@@ -167,6 +168,13 @@ def test_experts_are_quantized_along_the_axis_that_is_summed(name, quantize):
     got, want = (y.reshape(-1, 96) / sizes for y in (program(*inputs), want))
     assert 0 < relative_error(got, want) < 1.2 * ERROR[quantize]
     assert weight_bytes(program) < {"int4": 0.17, "int8": 0.28}[quantize] * model.weight.nbytes
+
+
+def test_a_device_packs_levels_as_the_host_does():
+    weight, scales = torch.randn(4, 64), torch.full((4, 2), 0.25)
+    steps = device_steps(lambda module, inputs, shapes: pumice.compile(module, inputs, dynamic_shapes=shapes))
+    given = weight, scales, torch.full_like(scales, 8)
+    assert torch.equal(steps[packed_levels.op](*given, True), packed_levels.function(*given, False))
 
 
 def test_levels_beyond_their_declared_bits_keep_their_numbers():

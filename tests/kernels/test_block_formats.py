@@ -130,6 +130,22 @@ def test_stacked_experts_stay_packed(use):
     assert stored_share(program, file) < 1.02 and set(kernels(program)) == {"check", "matvec"}
 
 
+def test_a_prompts_rows_go_to_their_experts_in_tiles():
+    def use(x, ends, w):
+        return [torch._grouped_mm(x.bfloat16(), w.bfloat16().mT, ends).float()]
+
+    file, ends = File(), torch.tensor([0, 40, 41, 50], dtype=torch.int32)
+    model = file.model(use, file.recipe("MXFP4", 4, 16, 512))
+    assert stored_share(compare(model, torch.randn(50, 512), ends, precision="bf16")[0], file) < 1.02
+
+
+@SLOW
+def test_a_table_that_is_larger_than_a_binding():
+    file = File()
+    model = file.model(every_use, file.recipe("Q6_K", 700, 512))
+    compare(model, torch.tensor([0, 699, 350]), *inputs_of(512)[1:], targets=bare(buffer_range=1 << 17))
+
+
 def test_what_is_not_rows_of_one_format_is_decoded_beforehand():
     file = File()
     mixed, plain = join([file.recipe(name, 8, 64) for name in ("Q4_0", "Q8_0")]), file.recipe("Q4_0", 64, 32)
