@@ -170,6 +170,7 @@ def test_experts_are_quantized_along_the_axis_that_is_summed(name, quantize):
     assert weight_bytes(program) < {"int4": 0.17, "int8": 0.28}[quantize] * model.weight.nbytes
 
 
+@pytest.mark.slow
 def test_a_device_packs_levels_as_the_host_does():
     weight, scales = torch.randn(4, 64), torch.full((4, 2), 0.25)
     steps = device_steps(lambda module, inputs, shapes: pumice.compile(module, inputs, dynamic_shapes=shapes))

@@ -130,6 +130,7 @@ def test_stacked_experts_stay_packed(use):
     assert stored_share(program, file) < 1.02 and set(kernels(program)) == {"check", "matvec"}
 
 
+@SLOW
 def test_a_prompts_rows_go_to_their_experts_in_tiles():
     def use(x, ends, w):
         return [torch._grouped_mm(x.bfloat16(), w.bfloat16().mT, ends).float()]

@@ -55,7 +55,8 @@ def _best_lines(groups: torch.Tensor) -> torch.Tensor:
 def paired_nibbles(levels: torch.Tensor) -> torch.Tensor:
     """Of each eight in a row, four go in the low halves of a word's bytes and four in the high halves."""
     low, high = levels.unflatten(1, (-1, 2, 4)).unbind(2)
-    return (low | high << 4).flatten(1)
+    paired: torch.Tensor = low | high << 4
+    return paired.flatten(1)
 
 
 def _nibbles(groups: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor) -> torch.Tensor:
