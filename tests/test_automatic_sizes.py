@@ -56,8 +56,8 @@ def test_every_size_is_served(name):
 
 
 def test_nested_and_keyword_inputs():
-    def model(pair, *, extra, scale, flag):
-        return {"sum": (pair[0] + pair[1]).sum(1) * scale + extra["bias"] * flag}
+    def model(pair, *, scale, **more):
+        return {"sum": (pair[0] + pair[1]).sum(1) * scale + more["extra"]["bias"] * more["flag"]}
 
     def arguments(n, m):
         return {"pair": tensors((n, m), (n, m)), "extra": {"bias": torch.randn(n)}, "scale": 2, "flag": True}
@@ -73,6 +73,22 @@ def test_what_weights_fix_or_bound_is_refused_clearly():
             program(torch.randn(shape))
 
 
+class Hooked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.hook = nn.Identity(), None
+
+    def forward(self, x):
+        self.hook = self.hook or self.layer.register_forward_hook(lambda *given: given[-1] + 1)
+        return self.layer(x) * (2 if x.shape[0] == 1 else 3)
+
+
+@pytest.mark.filterwarnings("ignore::pumice.PumiceWarning")
+def test_a_hook_that_is_installed_once_is_not_doubled_by_tracing_again():
+    program = serves(Hooked().eval(), tensors, [(4,)], [(1,)])
+    assert program(torch.zeros(1)) == 2
+
+
 def text(batch, length):
     mask = torch.arange(length) < torch.randint(1, length + 1, (batch, 1))
     return {"input_ids": torch.randint(99, (batch, length)), "attention_mask": mask.long()}
@@ -84,7 +100,11 @@ def images(**constants):
 
 SMALL = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 64}
 TRANSFORMERS = {  # The configuration, the arguments, and the sizes of the example and of other calls.
-    "Bert": (SMALL | {"max_position_embeddings": 40}, text, [(1, 8), (3, 40), (2, 1)]),
+    "Bert": (
+        SMALL | {"max_position_embeddings": 40},
+        lambda *x: text(*x) | {"output_hidden_states": True},
+        [(1, 8), (3, 40), (2, 1)],
+    ),
     "Llama": (SMALL | {"num_key_value_heads": 1, "use_cache": False}, text, [(2, 2), (1, 70), (3, 1)]),
     "ViT": (
         SMALL | {"image_size": 32, "patch_size": 8},

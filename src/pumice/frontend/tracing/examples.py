@@ -1,13 +1,15 @@
 """Example arguments as export needs them."""
 
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
-from torch.export import Dim, ShapesCollection
+from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.utils import _pytree as pytree
 
 from pumice.frontend import private
@@ -49,6 +51,27 @@ class Example:
         values = (sizes.get(number, size) for number, size in enumerate(extents(leaves)))
         args, kwargs = nesting.unflatten([_with_extents(leaf, values) for leaf in leaves])
         return replace(self, args=args, kwargs=kwargs)
+
+    def exported(self, module: torch.nn.Module, *, strict: bool) -> ExportedProgram:
+        """Export fails on dynamic shapes if `**kwargs` takes any argument, so it is shown parameters for those."""
+        export = functools.partial(torch.export.export, module, self.args, self.kwargs, strict=strict)
+        own, shapes = module.forward, self.dynamic_shapes
+        if not shapes or not self.kwargs:
+            return export(dynamic_shapes=shapes)
+        named, (*usual, last) = _by_name(module, self.args, self.kwargs), inspect.signature(own).parameters.values()
+        if last.kind is not last.VAR_KEYWORD or not (others := named.get(last.name)):
+            return export(dynamic_shapes=shapes)
+        shapes = dict(shapes) if isinstance(shapes, dict) else dict(zip(named, shapes, strict=True))
+        declared = shapes.pop(last.name, None) or dict.fromkeys(others)
+
+        @functools.wraps(own)
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            return own(*args, **kwargs)
+
+        added = (inspect.Parameter(name, last.KEYWORD_ONLY) for name in others)
+        vars(forward)["__signature__"] = inspect.Signature([*usual, *added])
+        with mock.patch.object(module, "forward", forward):
+            return export(dynamic_shapes=shapes | declared)
 
     def least(self, module: torch.nn.Module) -> list[int | None]:
         """The least size that was declared for each of the arguments' extents, if any."""

@@ -18,6 +18,7 @@ from pumice.frontend import private
 ABSENT = object()
 _TABLES = ("_parameters", "_buffers", "_modules")
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {*_TABLES, "training"}
+_HOOKS = frozenset(name for name in _BOOKKEEPING if name.startswith("_forward_"))
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,6 +109,19 @@ class Snapshot:
                 self._hold(path, value, is_attributes=True, registered=True)
             elif not (is_module and key in _BOOKKEEPING) and not isinstance(value, int | float | str | None):
                 self._visit(held.slot(key, value).path, value, **options)
+
+
+@contextlib.contextmanager
+def hooks_kept(module: nn.Module) -> Iterator[None]:
+    """A model may install hooks when it first runs, and note that it has. Undoing only the note would double them."""
+    tables = (table for x in module.modules() for name, table in vars(x).items() if name in _HOOKS)
+    before = [(table, set(table)) for table in tables]
+    try:
+        yield
+    finally:
+        for table, keys in before:
+            for key in table.keys() - keys:
+                del table[key]
 
 
 def _items(contents: Any) -> Iterator[tuple[Any, Any]]:

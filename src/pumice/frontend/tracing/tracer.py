@@ -22,7 +22,7 @@ from pumice.frontend.tracing.assignments import ADOPTED, Assignments
 from pumice.frontend.tracing.decisions import Decision, choosing_symbolically, is_model_code, watching
 from pumice.frontend.tracing.examples import Example
 from pumice.frontend.tracing.growth import Growth
-from pumice.frontend.tracing.module_snapshot import Contents, Snapshot, surroundings
+from pumice.frontend.tracing.module_snapshot import Contents, Snapshot, hooks_kept, surroundings
 from pumice.frontend.tracing.node_metadata import annotating_once
 from pumice.frontend.tracing.repeats import predicting_once
 from pumice.frontend.tracing.small_sizes import SmallSizes
@@ -144,6 +144,7 @@ class Tracer:
         assignments = Assignments(self.module, {id(tensor): name for name, tensor in self._adopted.items()})
         with (
             self._left_unchanged(attempt) as snapshot,
+            hooks_kept(self.module),
             warnings.catch_warnings(record=True, action="always") as attempt.warned,
             layers_kept_whole(),
             corrected_predictions(),
@@ -154,13 +155,7 @@ class Tracer:
             nullcontext() if self._strict else assignments.installed(),  # Dynamo would trace these hooks too.
         ):
             try:
-                program = torch.export.export(
-                    self.module,
-                    example.args,
-                    example.kwargs,
-                    dynamic_shapes=example.dynamic_shapes,
-                    strict=self._strict,
-                )
+                program = example.exported(self.module, strict=self._strict)
                 attempt.trace = Trace(program, self, tuple(decisions))
             except Exception as error:
                 attempt.error = error
