@@ -71,13 +71,7 @@ def compile(
         tune: Times candidate kernels on the device, or reuses stored timings.
         device: An index or part of a name. By default PUMICE_DEVICE, or else the best one.
     """
-    try:
-        from pumice.compiler import build_captured, capture_source, exported_sources
-    except ModuleNotFoundError as error:
-        raise LoweringError(f"compiling needs the package {error.name}: install it with pip.") from error
     from pumice import collecting, progress
-    from pumice.diagnostics.verify import Verifier
-    from pumice.runtime import Program
 
     options = _options(
         dynamic_shapes=dynamic_shapes,
@@ -91,12 +85,21 @@ def compile(
         tune=tune,
         device=device,
     )
-    with progress.task("Compiling"), collecting.seldom():
-        methods = capture_source(source, example_inputs, options)
-        binding = build_captured(methods, options)
-    if not (sources := exported_sources(methods)):  # Under torch.compile, which keeps the model itself.
-        return Program(binding.bundle, device)
-    return Program(binding.bundle, device, Verifier(sources, options), lazy=targets is not None, source=binding.source)
+    with collecting.seldom():
+        try:
+            from pumice.compiler import build_captured, capture_source, exported_sources
+        except ModuleNotFoundError as error:
+            raise LoweringError(f"compiling needs the package {error.name}: install it with pip.") from error
+        from pumice.diagnostics.verify import Verifier
+        from pumice.runtime import Program
+
+        with progress.task("Compiling"):
+            methods = capture_source(source, example_inputs, options)
+            binding = build_captured(methods, options)
+        if not (sources := exported_sources(methods)):  # Under torch.compile, which keeps the model itself.
+            return Program(binding.bundle, device)
+        verifier = Verifier(sources, options)
+        return Program(binding.bundle, device, verifier, lazy=targets is not None, source=binding.source)
 
 
 def from_pretrained(source: str | os.PathLike[str], *, max_length: int | None = None, **options: Any) -> Any:

@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 
 from pumice import progress, tuning
 from pumice.assembly.joining import with_strides
+from pumice.assembly.kernels import spirv_version
 from pumice.assembly.overflows import Blame
 from pumice.assembly.plans import OptimisedMethod, PlanBuilder
 from pumice.compilations import compiled_once, is_wanted
@@ -31,6 +32,7 @@ from pumice.frontend.variants import capture_with_variants
 from pumice.ir.graph import Check, Graph, Tensor
 from pumice.ir.printing import show_graph
 from pumice.kernels.generate import has_template
+from pumice.kernels.toolchain import slang
 from pumice.lowering.core.builder import Builder
 from pumice.lowering.core.registry import COMPLEX_LOWERINGS, DECOMPOSITIONS, LOWERINGS
 from pumice.lowering.guards import input_strides
@@ -151,7 +153,9 @@ def _compile(
 
     def afresh() -> Compiled:
         compilation = _Compilation(methods, constants, states, options, has_gpu)
-        plans = plans_for(_targets(options), compilation.plan)
+        targets = _targets(options)
+        with slang.starting_meanwhile(spirv_version(targets[0])):
+            plans = plans_for(targets, compilation.plan)
         _check(plans, compilation.kernels | {key: evaluator.stream(x) for key, x in compilation.recipes.items()})
         places = tuple(compilation.places[plan.target] for plan in plans)
         return Compiled(plans, compilation.kernels, compilation.recipes, tuple(assumptions), places)

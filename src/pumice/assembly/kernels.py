@@ -13,11 +13,16 @@ from pumice.plan import model
 from pumice.plan.target import Feature, Target
 
 
+def spirv_version(target: Target) -> tuple[int, int]:
+    """The oldest version serves all but NVIDIA's second matrix extension."""
+    return (1, 6) if target.has(Feature.MATRIX2) else (1, 3)
+
+
 def compile_kernels(
     launches: Sequence[Launch], target: Target, blobs: dict[str, model.Blob]
 ) -> tuple[model.Kernel, ...]:
-    # The oldest versions serve all but NVIDIA's second matrix extension.
-    version, vulkan = ((1, 6), (1, 3)) if target.has(Feature.MATRIX2) else ((1, 3), (1, 1))
+    version = spirv_version(target)
+    vulkan = (1, 3) if version > (1, 3) else (1, 1)
     kernels = []
     for launch, module in zip(launches, compile_all([x.source for x in launches], version), strict=True):
         if target.has(Feature.FLOAT_CONTROLS):

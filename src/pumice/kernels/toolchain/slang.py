@@ -6,9 +6,10 @@ the like. A kernel that wants a fused multiply-add writes `mad(a, b, c)`.
 
 import os
 import re
+import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from pumice import cache, progress
@@ -22,6 +23,7 @@ FOLDERS = sorted({path.parent for path in Path(__file__).parents[1].glob("*/*.sl
 _KERNELS_PER_THREAD = 8
 _MAX_THREADS = 8
 _KERNELS_PER_SESSION = 16  # A session never frees a source, so it is replaced now and then.
+_EMPTY_KERNEL = 'import math; [shader("compute")] [numthreads(1, 1, 1)] void main() {}'
 
 _DEPENDENCY = re.compile(
     r'^\s*(?:__exported\s+)?(?:import|__include|#\s*include)\s+"?([\w./-]+?)(?:\.slang)?[";]', re.M
@@ -58,18 +60,38 @@ class _Compiler:
 
 
 _idle: list[_Compiler] = []
+_starting = threading.Lock()
 
 
 @contextmanager
 def _borrowed_compiler() -> Iterator[_Compiler]:
     try:
-        compiler = _idle.pop()
+        with _starting:
+            compiler = _idle.pop()
     except IndexError:
         compiler = _Compiler()
     try:
         yield compiler
     finally:
         _idle.append(compiler)
+
+
+@contextmanager
+def starting_meanwhile(spirv_version: tuple[int, int]) -> Iterator[None]:
+    """Has the first compiler start and parse the library, while the caller works out what it will compile."""
+
+    def start() -> None:
+        with _starting, suppress(LoweringError):  # It is raised again where a compiler is wanted.
+            if not _idle:
+                _idle.append(compiler := _Compiler())
+                compiler.compile(_EMPTY_KERNEL, spirv_version, _dependencies(_EMPTY_KERNEL, {}))
+
+    thread = threading.Thread(target=start, name="pumice-slang")
+    thread.start()
+    try:
+        yield
+    finally:
+        thread.join()
 
 
 def _close_spare_compilers() -> None:
