@@ -37,5 +37,5 @@ def requiring(task: str) -> Iterator[None]:
         if (package := (error.name or "pumice").partition(".")[0]) == "pumice":
             raise
         raise LoweringError(
-            f'{task} needs {package}. Run `pip install "pumice[models]"`, which brings transformers and gguf.'
+            f"{task} needs {package}. Run `pip install transformers gguf`: they are the extra pumice[models]."
         ) from None
