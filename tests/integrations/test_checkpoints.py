@@ -192,5 +192,5 @@ def test_a_missing_extra_says_what_to_install(tmp_path, monkeypatch, package):
     monkeypatch.delattr(pumice.integrations, package, raising=False)
     monkeypatch.setitem(sys.modules, package, None)
     (tmp_path / "model.gguf").write_bytes(b"GGUF")
-    with pytest.raises(pumice.PumiceError, match=rf'needs {package}. Run `pip install "pumice\[models\]"`'):
+    with pytest.raises(pumice.PumiceError, match=rf"needs {package}. Run `pip install transformers gguf`"):
         pumice.from_pretrained(tmp_path / "model.gguf")
