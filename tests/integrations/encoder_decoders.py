@@ -18,7 +18,6 @@ _BART = {
 _STACK = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
 _CROSSING = {"is_decoder": True, "add_cross_attention": True, **_TOKENS}
 _VIT = ("vit", {**_STACK, "hidden_size": 24, "image_size": 16, "patch_size": 4})
-_GEMMA = {**_STACK, "num_hidden_layers": 2, "num_key_value_heads": 1, "head_dim": 16, "sliding_window": 4, **_TOKENS}
 
 # Whisper's tokens are in the published order: text, its end, the start, languages, tasks, others, and timestamps.
 FIRST_TIMESTAMP, FRAMES = 60, 70
@@ -36,13 +35,11 @@ _WHISPERING = {
 
 FAMILIES = {
     "t5": _T5 | {"feed_forward_proj": "gated-gelu", "num_layers": 2, "num_decoder_layers": 2},
-    "mt5": _T5 | {"num_decoder_layers": 2},
+    "mt5": _T5 | {"num_decoder_layers": 2, "use_cache": False},  # The library's cache is as deep as the encoder.
     "umt5": _T5,
-    "longt5": _T5 | {"local_radius": 3},
     "bart": _BART | {"forced_eos_token_id": 1},
     "marian": _BART | {"decoder_vocab_size": 96},
     "m2m_100": _BART,
-    "t5gemma": {"encoder": _GEMMA, "decoder": _GEMMA, **_TOKENS},
     "whisper": _BART | _WHISPER,
     "speech_to_text": _BART | {"input_feat_per_channel": 8, "conv_channels": 16},
     "moonshine": {

@@ -61,6 +61,12 @@ def _methods(pretrained: Pretrained, form: Form, rules: Mapping[str, Rule]) -> d
     return {method.name: method for method in (attend, *methods.values(), *ruled)}
 
 
+def _layers(model: Any) -> list[Any]:
+    """Some configurations give the encoder's depth for the decoder's."""
+    usual, numbers = usual_layers(model), (getattr(x, "layer_idx", None) or 0 for x in model.get_decoder().modules())
+    return [*usual, *(cache_utils.DynamicLayer() for _ in range(len(usual), max(numbers) + 1))]
+
+
 class _Crossing(cache_utils.DynamicLayer):  # type: ignore[misc]
     """A layer's cache of the source. It always seems empty, so the layer offers it keys and values to `exchange`."""
 
@@ -107,7 +113,7 @@ class _Projection(_Half):
         keep("source states", states, False)  # For a layer that caches nothing.
         keep("source mask", visible.int(), False)
         start = torch.zeros(states.shape[0], 1, dtype=torch.int64)
-        past = cache_utils.Cache(layers=usual_layers(self.model))
+        past = cache_utils.Cache(layers=_layers(self.model))
         self.decode(states, visible, past, exchange, decoder_input_ids=start, decoder_attention_mask=start + 1)
 
 
@@ -119,7 +125,7 @@ class _Network(_Half):
     def forward(self, feed: Feed) -> Tensor:
         read = functools.partial(kept, feed.tokens)
         shape = feed.sizes.rows, self.length or feed.sizes.source
-        past = TracedCache(feed, usual_layers(self.model), {})
+        past = TracedCache(feed, _layers(self.model), {})
         with contextlib.ExitStack() as stack:
             head = self.model.get_output_embeddings()
             stack.enter_context(head.register_forward_pre_hook(lambda _, x: (x[0][:, feed.scored], *x[1:])))
