@@ -10,7 +10,7 @@ from pumice.passes.fusion import legality
 from pumice.passes.graph import orientation
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", [*range(12), 2018])  # The last cuts the parts of a dynamic product to fit.
 def test_drawn_program(seed):
     result = run(seed)
     assert not result.verdict.fails, str(result)

@@ -27,7 +27,7 @@ class Apart(Tensor):
     @classmethod
     def of(cls, tensor: Tensor, start: Index, length: Index) -> Self:
         same = {field.name: getattr(tensor, field.name) for field in fields(tensor)}
-        return replace(cls(**same), shape=(length,), start=tensor.start + start)
+        return replace(cls(**same), shape=(length,), part_of=tensor.whole, start=tensor.start + start)
 
 
 def shares_bindings(limits: Limits) -> bool:
