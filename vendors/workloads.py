@@ -96,6 +96,7 @@ def _attention(heads: int, queries: int, keys: int, size: int, mask: str = "") -
 
 _ATTENTIONS = (
     (12, 1500, 1500, 64),
+    (12, 197, 197, 64),
     (8, 4096, 4096, 40),
     (8, 1024, 77, 80),
     (16, 197, 197, 96, "biased"),
