@@ -88,6 +88,11 @@ def _convolution(channels: tuple[int, int], side: int, *window: Any, **options: 
     return nn.Sequential(nn.Conv2d(*channels, *window, **options), nn.SiLU()), randn(1, channels[0], side, side)
 
 
+def _depthwise_after_a_product() -> tuple[Any, ...]:
+    layers = nn.Conv2d(32, 96, 1), nn.Conv2d(96, 96, 7, 1, 3, groups=96), nn.Conv2d(96, 32, 1)
+    return nn.Sequential(*layers), randn(1, 32, 56, 56)
+
+
 def _attention(heads: int, queries: int, keys: int, size: int, mask: str = "") -> tuple[Any, ...]:
     masks = {"masked": [randn(queries, keys) < 1], "biased": [randn(heads, queries, keys)]}.get(mask, [])
     attend = partial(F.scaled_dot_product_attention, is_causal=mask == "causal")
@@ -122,6 +127,7 @@ _SHAPES: dict[str, Callable[[], tuple[Any, ...]]] = {
     "7 x 7 convolution": partial(_convolution, (3, 64), 224, 7, 2, 3),
     "odd convolution": partial(_convolution, (37, 51), 45, 5, 1, 2, dilation=2),
     "7 x 7 depthwise convolution": partial(_convolution, (96, 96), 56, 7, 1, 3, groups=96),
+    "depthwise convolution, channels last": _depthwise_after_a_product,
     "transposed convolution": lambda: (nn.ConvTranspose2d(128, 64, 4, 2, 1), randn(1, 128, 32, 32)),
     "grouped convolution": partial(_convolution, (256, 256), 28, 3, 2, 1, groups=32),
     "3-d convolution": lambda: (nn.Conv3d(16, 32, 3, padding=1), randn(1, 16, 16, 32, 32)),

@@ -105,7 +105,7 @@ def _fastest(node: Loops, nest: Nest, target: Target) -> Schedule:
         along, across = 1, 1
     if target.lean and nest.reductions and length < _SHARED_FROM:
         # Compilers write a short reduction out, and start all its loads at once: for each row, a window's worth.
-        across = min(across, target.registers // 64 or 1)
+        across = min(across, target.registers // max(64, length * len(node.loads)) or 1)
     elif across > 1 and length < _SHARED_FROM and not nest.inner and (schedule := _sliding(node, nest, target)):
         return schedule
     most = min(256, target.most_threads)
