@@ -3,7 +3,7 @@
 import contextlib
 import importlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from pumice.errors import DeviceError, FileFormatError, InputError, LoweringError, PumiceError, PumiceWarning
@@ -86,10 +86,8 @@ def compile(
         device=device,
     )
     with collecting.seldom():
-        try:
+        with _importing_the_compiler():
             from pumice.compiler import build_captured, capture_source, exported_sources
-        except ModuleNotFoundError as error:
-            raise LoweringError(f"compiling needs the package {error.name}: install it with pip.") from error
         from pumice.diagnostics.verify import Verifier
         from pumice.runtime import Program
 
@@ -125,10 +123,8 @@ def optimize(thing: _Thing, **options: Any) -> _Thing:
         thing: An nn.Module, or whatever holds some, such as a pipeline of transformers or diffusers.
         options: Those of `compile`. Unset, `precision` is a 16-bit type, and a part that overflows it is widened.
     """
-    try:
+    with _importing_the_compiler():
         from pumice.integrations.optimizing import things
-    except ModuleNotFoundError as error:
-        raise LoweringError(f"compiling needs the package {error.name}: install it with pip.") from error
     things.optimize(thing, _options(**options))
     return thing
 
@@ -149,6 +145,14 @@ def report(thing: object) -> "Report":
     from pumice.integrations.optimizing import things
 
     return things.report(thing)
+
+
+@contextlib.contextmanager
+def _importing_the_compiler() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise LoweringError(f"compiling needs the package {error.name}: install it with pip.") from error
 
 
 def _options(*, host_ops: Any = (), keep_fp32: Any = (), targets: Any = None, **others: Any) -> "Options":
