@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from pumice.eager.programs import judged, outline, resident, run, torch_dtype, zeros
+from pumice.eager.programs import judged, outline, resident, run, zeros
+from pumice.lowering.core.value import torch_dtype
 from pumice.plan.dtypes import DType
 from pumice.runtime import DeviceTensor
 from pumice.runtime.arrays import as_tensor

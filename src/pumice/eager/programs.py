@@ -11,8 +11,8 @@ from torch.export import Dim
 
 from pumice.compiler import build
 from pumice.errors import InputError, PumiceError
+from pumice.lowering.core.value import torch_dtype
 from pumice.options import Options
-from pumice.plan.dtypes import DType
 from pumice.runtime import DeviceTensor, Program, upload
 from pumice.runtime.tensors import OperandError, PositionError
 from pumice.vulkan import Device
@@ -63,11 +63,6 @@ def judged() -> Iterator[None]:
         raise PositionError(str(error)) from None
     except (RuntimeError, ValueError, OverflowError) as error:
         raise OperandError(str(error)) from None
-
-
-def torch_dtype(dtype: DType) -> torch.dtype:
-    found: torch.dtype = getattr(torch, dtype.value)
-    return found
 
 
 def outline(x: DeviceTensor) -> torch.Tensor:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from pumice.eager.arithmetic import elementwise
-from pumice.eager.programs import judged, outline, run, torch_dtype
+from pumice.eager.programs import judged, outline, run
+from pumice.lowering.core.value import torch_dtype
 from pumice.runtime import DeviceTensor, upload
 
 
