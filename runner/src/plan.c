@@ -153,7 +153,7 @@ static bool list_segments(reader *r, plan *out)
 void pm_read_plan(reader *r, const json *source, plan *out, const bundle *files)
 {
     scope in = {.bundle = files, .plan = out};
-    pm_only(r, source, " target precision kernels weights state methods notes images ");
+    pm_only(r, source, " target precision kernels weights state methods notes images variables ");
     read_target(r, pm_required(r, source, "target", JSON_OBJECT), out);
     READ_LIST(r, out->kernels, pm_required(r, source, "kernels", JSON_ARRAY), read_kernel, in);
     READ_LIST(r, out->weights, pm_required(r, source, "weights", JSON_ARRAY), read_block, in);

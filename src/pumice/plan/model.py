@@ -1,6 +1,7 @@
 """A compiled program: buffers, sizes and dispatches. Nothing here knows an operator."""
 
 import hashlib
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
@@ -81,6 +82,21 @@ class Block:
     size: int
     contents: tuple[Placement, ...]
     grows: bool = False  # State that gets more zeros at its end whenever a window reaches past that.
+
+
+@dataclass(frozen=True)
+class Variable:
+    """A row-major tensor in the state, by the name under which a host reads and writes it."""
+
+    name: str
+    dtype: DType
+    shape: tuple[int, ...]
+    block: int
+    offset: int
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 @dataclass(frozen=True)
@@ -264,6 +280,7 @@ class Plan:
     methods: tuple[Method, ...]
     notes: tuple[str, ...] = ()  # What the compiler wants the user to know, for the report.
     images: tuple[Image, ...] = ()  # Weights.
+    variables: tuple[Variable, ...] = ()  # All of the state, or else none of it.
 
     @property
     def all_methods(self) -> tuple[Method, ...]:

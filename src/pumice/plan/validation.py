@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from pumice.errors import FileFormatError
 from pumice.plan.model import (
     MOST_LOOPS,
+    PADDING,
     SAMPLED_IMAGES,
     STATUS_BYTES,
     STORAGE_IMAGES,
@@ -20,6 +21,7 @@ from pumice.plan.model import (
     Plan,
     Segment,
     Space,
+    Variable,
     Window,
     loop_symbols,
 )
@@ -45,6 +47,9 @@ def validate(plan: Plan, blobs: Mapping[str, Blob | Streamed], *, trusted: bool 
         for placement in block.contents:
             end = placement.offset + _blob(blobs, placement.blob).size
             _require(placement.offset >= 0 and end <= block.size, f"the blob {placement.blob} leaves its buffer")
+    _require(len({x.name for x in plan.variables}) == len(plan.variables), "two of its variables have one name")
+    for variable in plan.variables:
+        _check_variable(variable, plan.state)
     for image in plan.images:
         fits = isinstance(image.size, int) and _blob(blobs, image.blob or "").size <= image.size
         _require(fits and image.texel in _TEXELS, f"the image of {image.blob} does not fit it")
@@ -65,6 +70,13 @@ def _require(holds: object, problem: str) -> None:
 def _blob(blobs: Mapping[str, Blob | Streamed], name: str) -> Blob | Streamed:
     _require(name in blobs, f"the blob {name!r} is missing")
     return blobs[name]
+
+
+def _check_variable(variable: Variable, state: tuple[Block, ...]) -> None:
+    room = state[variable.block].size if 0 <= variable.block < len(state) else -1
+    inside = min((variable.offset, *variable.shape)) >= 0 and variable.offset + variable.size <= room
+    is_tensor = variable.offset % PADDING == 0 and len(variable.shape) <= _MAX_RANK
+    _require(inside and is_tensor, f"the variable {variable.name!r:.40} has no place in the state")
 
 
 def _check_kernel(kernel: Kernel, blobs: Mapping[str, Blob | Streamed]) -> None:
