@@ -27,6 +27,7 @@ from pumice.ir.graph import (
     Store,
     Tensor,
 )
+from pumice.ir.handwritten import WRITE_AT, Handwritten, assigned
 from pumice.ir.index import Index, Var, free, is_size
 from pumice.ir.index_ranges import hint
 from pumice.ir.recurrence import FED_BACK, STATE, Recurrence
@@ -62,7 +63,7 @@ def _of_each_node(rule: Callable[[Node], Iterator[str]]) -> Rule:
 @_of_each_node
 def _axes(node: Node) -> Iterator[str]:
     """Axes are distinct, the host knows their extents, and a template has three."""
-    if len(set(node.axes)) < len(node.axes) or (node.operands and len(node.axes) != 3):
+    if len(set(node.axes)) < len(node.axes) or (node.OPERANDS and len(node.axes) != 3):
         yield f"has the axes {node.axes}"
     yield from (f"has an axis of {axis.extent}, which is no size" for axis in node.axes if not is_size(axis.extent))
 
@@ -93,6 +94,8 @@ def _in_scope(node: Node) -> tuple[dict[str, tuple[object, ...]], tuple[Placehol
             first, step = (sequence, unit), (*node.axes, *FED_BACK, *STATE)
             fields = {"first_hidden": first, "first_memory": first, "hidden": step, "memory": step}
             return {**fields, "weight": (*first, node.k, node.gate)}, STATE
+        case Handwritten():
+            return {}, (WRITE_AT, *(assigned(number, x.dtype) for number, x in enumerate(node.outputs)))
     return dict.fromkeys(node.EXPRESSIONS, node.axes), (RESULT,) if isinstance(node, Softmax) else ()
 
 
@@ -117,7 +120,7 @@ def _dtypes(node: Node) -> Iterator[str]:
 
 def _typed(node: Node) -> Iterator[tuple[str, Scalar, DType]]:
     integers = isinstance(node, MatMul) and node.precision is DType.I8
-    yield from (("an operand", x, DType.I8 if integers else DType.F32) for x in node.operands)
+    yield from (("an operand", x, DType.I8 if integers else DType.F32) for x in node.operands if node.OPERANDS)
     known = {"scale": DType.F32, "score": DType.F32, "visible": DType.I32, "failed": DType.BOOL}
     known["hidden"] = DType.I32 if isinstance(node, Attention) else DType.F32
     yield from ((f"its {field}", getattr(node, field), known[field]) for field in node.EXPRESSIONS if field in known)
@@ -189,7 +192,7 @@ def _uncut(graph: Graph, _: Limits) -> Faults:
     for node in graph.nodes:
         yield from ((node, f"shares the writing of {x}") for x in node.writes if stores[x] > 1)
         yield from ((node, f"has a part of {x}") for x in node.reads + node.writes if x.numel != x.whole.numel)
-        if len(node.stores) > 1 and any(store.base for store in node.stores):
+        if len(node.stores) > 1 and node.overwrites and not isinstance(node, Handwritten):
             yield node, "has other stores beside an update in place"
         if isinstance(node, MatMul) and node.paired:
             yield node, "is paired, and might yet be cut"

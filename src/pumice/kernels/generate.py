@@ -4,9 +4,11 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 from pumice.ir.graph import Attention, Loops, MatMul, Node
+from pumice.ir.handwritten import Handwritten
 from pumice.ir.recurrence import Recurrence, Workgroup
 from pumice.kernels.attention import kernel as attention
 from pumice.kernels.attention.tiling import Tiling as AttentionTiling
+from pumice.kernels.handwritten.kernel import AsWritten, generate_handwritten
 from pumice.kernels.launch import Launch
 from pumice.kernels.loops import kernel as loops
 from pumice.kernels.loops import schedules
@@ -24,6 +26,8 @@ def candidates(node: Node, target: Target) -> Iterator[Hashable]:
         return attention.tilings(node, target)
     if isinstance(node, Recurrence):
         return recurrence.workgroups(node, target)
+    if isinstance(node, Handwritten):
+        return iter([AsWritten()])
     assert isinstance(node, Loops)
     return schedules.schedules(node, target)
 
@@ -45,6 +49,8 @@ def generate(node: Node, target: Target, choice: Hashable) -> Launch:
         return attention.generate_attention(node, target, choice)
     if isinstance(node, Recurrence) and isinstance(choice, Workgroup):
         return recurrence.generate_recurrence(node, target, choice)
+    if isinstance(node, Handwritten):
+        return generate_handwritten(node, target)
     assert isinstance(node, Loops) and isinstance(choice, schedules.Schedule)
     return loops.generate_loops(node, target, choice)
 

@@ -136,6 +136,15 @@ class Storage:
             f"InterlockedOr({word}, {words[0]} << {shift});",
         ]
 
+    def as_written(self, tensor: Tensor, at: str) -> list[str]:
+        """The words of one element of a buffer, through the view that `write` uses for it."""
+        size = tensor.dtype.itemsize
+        if size < 4 and not self._target.has(*_NARROW_STORES[size]):
+            word = self._unit(tensor, 4, f"uint({at}) / {4 // size}", writes=True)
+            return [f"({word} >> (uint({at}) % {4 // size} * {8 * size}))"]
+        unit = self._unit(tensor, size, at, writes=True)
+        return [f"{unit}.x", f"{unit}.y"] if size == 8 else [unit if size == 4 else f"uint({unit})"]
+
     def declarations(self) -> Iterator[str]:
         if self._texels:
             yield "import images;"

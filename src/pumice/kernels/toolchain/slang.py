@@ -19,6 +19,9 @@ from pumice.kernels.toolchain import libslang, spirv
 FOLDERS = sorted({path.parent for path in Path(__file__).parents[1].glob("*/*.slang")})
 """Where imports and includes are sought. A file is known by its name alone."""
 
+AUTHOR = "// From "
+"""Begins a line that names the user's kernel in a source."""
+
 # A compiler takes as long to start as ten kernels take to compile, and holds about 150 MB.
 _KERNELS_PER_THREAD = 8
 _MAX_THREADS = 8
@@ -48,6 +51,8 @@ class _Compiler:
         try:
             return self._session.compile(source)
         except libslang.SlangError as error:
+            if author := re.search(f"^{AUTHOR}(.*)", source, re.M):
+                raise LoweringError(f"Slang rejected {author[1]}:\n{str(error).rstrip()}") from None
             raise LoweringError(
                 "Slang rejected a kernel that Pumice generated. That is a bug in Pumice: please report it with the "
                 f"folder that PUMICE_DEBUG=DIR writes.\n{str(error).rstrip()}"

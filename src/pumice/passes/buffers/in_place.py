@@ -34,7 +34,8 @@ def commit_state(graph: Graph) -> Graph:
 def _bases(tensor: Tensor | None, graph: Graph) -> Iterator[Tensor]:
     while tensor:
         yield tensor
-        tensor = graph.writer[tensor].stores[0].base if tensor in graph.writer else None
+        stores = graph.writer[tensor].stores if tensor in graph.writer else ()
+        tensor = next((store.base for store in stores if store.tensor is tensor), None)
 
 
 def replace_tensors(node: Node, others: Mapping[Tensor, Tensor]) -> Node:
@@ -73,10 +74,12 @@ def protect_bases(graph: Graph) -> Graph:
     snapshots: dict[Tensor, Tensor] = {}
     for original in graph.nodes:
         node = replace_tensors(original, snapshots)
-        store = node.stores[0] if node.stores else None
-        if store and (base := store.base):
-            readers = graph.readers[original.stores[0].base or base]
-            wanted_later = any(graph.order[reader] > graph.order[original] for reader in readers)
+        for number, given in enumerate(original.stores):
+            store = node.stores[number]
+            if not (base := store.base):
+                continue
+            wanted_later = any(graph.order[x] > graph.order[original] for x in graph.readers[given.base or base])
+            wanted_later |= any(other.base is base for other in node.stores[number + 1 :])
             read_elsewhere = any(load.tensor is base and load is not base[store.index] for load in node.loads)
             if wanted_later or read_elsewhere or base.role is not store.tensor.role:
                 copy = Tensor(f"{base}_copy", base.shape, base.dtype)
@@ -85,6 +88,7 @@ def protect_bases(graph: Graph) -> Graph:
                 if store.tensor.role is Role.STATE:  # The state must stay where it is, so its readers move.
                     snapshots[base] = copy
                     node, copy = replace_tensors(node, snapshots), base
-                node = node.replace(stores=(dataclasses.replace(node.stores[0], base=copy),))
+                store = dataclasses.replace(node.stores[number], base=copy)
+                node = node.replace(stores=(*node.stores[:number], store, *node.stores[number + 1 :]))
         nodes.append(node)
     return graph.with_nodes(nodes)

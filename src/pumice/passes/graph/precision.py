@@ -21,6 +21,7 @@ from pumice.ir.contents import (
     keeps_units,
 )
 from pumice.ir.graph import STATUS, Attention, Graph, MatMul, Node, Role, Store, Tensor
+from pumice.ir.handwritten import Handwritten
 from pumice.ir.index import Expr
 from pumice.ir.index_ranges import typical
 from pumice.ir.magnitudes import HUGE, PACKED_LEVEL, WIDE, Magnitudes
@@ -192,7 +193,8 @@ def _plain_sources(operand: Scalar) -> list[Tensor]:
 def _read_exactly(node: Node) -> list[Tensor]:
     sensitive = [x for step in walk(*node.expressions) for x in read_in_steps(step)]
     sensitive += node.operands if not _is_half(node) else ()
-    return [*(load.tensor for load in loads(*sensitive)), *(store.base for store in node.stores if store.base)]
+    read_back = node.writes if isinstance(node, Handwritten) else ()
+    return [*(load.tensor for load in loads(*sensitive)), *node.overwrites, *read_back]
 
 
 def _only_feeds(reader: Node, halves: set[Tensor]) -> bool:

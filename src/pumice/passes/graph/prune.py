@@ -1,6 +1,7 @@
 """Drops what nothing needs."""
 
 from pumice.ir.graph import Check, Graph, HostCall, Node, Role
+from pumice.ir.handwritten import Handwritten
 from pumice.ir.index import CommonAxes
 from pumice.ir.rewrite import substitute
 
@@ -14,7 +15,8 @@ def prune(graph: Graph) -> Graph:
             stores = tuple(x for x in node.stores if x.tensor in needed or x.tensor.role is not Role.TEMPORARY)
             if not stores:
                 continue
-            node = node if len(stores) == len(node.stores) else node.replace(stores=stores)
+            if len(stores) < len(node.stores) and not isinstance(node, Handwritten):
+                node = node.replace(stores=stores)
         needed.update(node.reads)
         kept.append(node)
     return graph.with_nodes(reversed(kept))

@@ -1,0 +1,1 @@
+"""Kernels whose bodies are given as text."""
