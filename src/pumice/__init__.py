@@ -3,7 +3,7 @@
 import contextlib
 import importlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from pumice.errors import DeviceError, FileFormatError, InputError, LoweringError, PumiceError, PumiceWarning
@@ -27,6 +27,7 @@ __all__ = [
     "from_pretrained",
     "load",
     "optimize",
+    "register",
     "report",
     "upload",
 ]
@@ -127,6 +128,38 @@ def optimize(thing: _Thing, **options: Any) -> _Thing:
         from pumice.integrations.optimizing import things
     things.optimize(thing, _options(**options))
     return thing
+
+
+def register(
+    op: object,
+    *,
+    decomposition: Callable[..., Any] | None = None,
+    slang: str | os.PathLike[str] | None = None,
+    header: str | os.PathLike[str] | None = None,
+    outputs: Sequence[str] | None = None,
+    threads: int | Callable[..., Any] | None = None,
+    groups: int | Callable[..., Any] | None = None,
+    workgroup: int | None = None,
+    initial: float | None = None,
+) -> None:
+    """Puts a custom operator on the GPU, in all that is compiled from now on. It replaces any earlier registration.
+
+    Args:
+        op: An overload or a packet, such as `torch.ops.my.op`, or what `torch.library.custom_op` has returned.
+        decomposition: A PyTorch function of the operator's arguments, which does what it does. Or else:
+        slang: The body of a kernel, or the path of a file that holds it. It knows the arguments by their names.
+        header: What goes before the body: functions, constants and `groupshared` memory.
+        outputs: The body's names for the results. By default the schema's, or else `out`, or `out0`, `out1`, ...
+        threads: How many run the body, or a function of the operator's arguments that says so. By default, one for
+            each element of the first result. Or else:
+        groups: How many whole workgroups do, in the same way.
+        workgroup: The threads in each workgroup. By default 128, which every device allows.
+        initial: What the results hold before the kernel runs. By default the body must write every element.
+    """
+    with _importing_the_compiler():
+        from pumice import registration
+    launch = {"header": header, "outputs": outputs, "threads": threads, "groups": groups, "workgroup": workgroup}
+    registration.register(op, decomposition, slang, {**launch, "initial": initial})
 
 
 def report(thing: object) -> "Report":

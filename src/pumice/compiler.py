@@ -21,6 +21,7 @@ from pumice.compilations import compiled_once, is_wanted
 from pumice.compilations.described import Described
 from pumice.debug import Dump
 from pumice.errors import FileFormatError, LoweringError, PumiceWarning
+from pumice.frontend.aten.custom import RULES
 from pumice.frontend.aten.origins import check_choices, names_operator
 from pumice.frontend.capture import Captured
 from pumice.frontend.constants.folding import share_repeats
@@ -102,7 +103,8 @@ def build_described(
     are what its weights are deferred to, or else, if they are `in_memory`, its whole state dict.
     """
     try:
-        known = Described(describe(), references, *_resolved(options)) if is_wanted(options) else None
+        # Only its graph says what a registered function does.
+        known = Described(describe(), references, *_resolved(options)) if is_wanted(options) and not RULES else None
     except Unwritable:
         known = None
     if known is None:
@@ -180,12 +182,12 @@ def decompositions(options: Options) -> dict[Any, Callable[..., Any]]:
 
     def whole(op: Any) -> bool:
         lowered = op in LOWERINGS or (op in COMPLEX_LOWERINGS and op not in DECOMPOSITIONS)
-        return lowered or any(names_operator(choice, str(op)) for choice in options.host_ops)
+        return (lowered and op not in RULES) or any(names_operator(choice, str(op)) for choice in options.host_ops)
 
     table = (
         dict(torch.export.default_decompositions().materialize()) | DECOMPOSITIONS | torchao_operators.decompositions()
     )
-    return {op: rule for op, rule in table.items() if not whole(op)}
+    return {op: rule for op, rule in (table | RULES).items() if not whole(op)}
 
 
 def _targets(options: Options) -> tuple[Target, ...]:

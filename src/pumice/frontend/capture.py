@@ -14,6 +14,7 @@ from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from pumice.errors import LoweringError
+from pumice.frontend.aten.custom import following_rules
 from pumice.frontend.aten.effects import drop_effect_tokens
 from pumice.frontend.aten.expansions import expanded
 from pumice.frontend.aten.operators import aten
@@ -122,7 +123,7 @@ def capture(name: str, source: ExportedProgram, program: ExportedProgram, like: 
 def functional(program: ExportedProgram, decompositions: Mapping[Any, Callable[..., Any]]) -> ExportedProgram:
     """The same program, changing nothing in place."""
     table = {**decompositions, aten.copy.default: _copy}
-    with Writes(program.graph_module).made_safe(), _untied(program):
+    with following_rules(table) as table, Writes(program.graph_module).made_safe(), _untied(program):
         try:
             with warnings.catch_warnings(), layers_kept_whole(), corrected_predictions():
                 warnings.simplefilter("ignore", FutureWarning)  # PyTorch's, about its own internals.

@@ -89,6 +89,11 @@ def schema(op: Any) -> Any:
     return op._schema
 
 
+def operator_of(definition: Any) -> Any:
+    """That of a function which `torch.library.custom_op` has decorated."""
+    return definition._opoverload
+
+
 def forget_dispatch(op: Any) -> None:
     """Makes an operator look for its Python kernels again."""
     op._dispatch_cache.clear()

@@ -10,6 +10,7 @@ from torch import fx
 
 from pumice.errors import LoweringError
 from pumice.frontend import private
+from pumice.frontend.aten.custom import following_rules
 from pumice.frontend.aten.operators import aten
 from pumice.frontend.aten.predictions import corrected_predictions
 from pumice.frontend.aten.recurrent import layers_kept_whole
@@ -77,6 +78,7 @@ def _decomposing(decompositions: Mapping[Any, Callable[..., Any]], whole_composi
     They have no derivatives then.
     """
     with ExitStack() as stack:
+        decompositions = stack.enter_context(following_rules(decompositions))
         if whole_composites:
             stack.enter_context(layers_kept_whole())
             composites, decompositions = private.split_decompositions(dict(decompositions))

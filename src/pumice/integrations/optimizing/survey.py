@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from pumice.frontend import private
+from pumice.frontend.aten.custom import RULES
 from pumice.frontend.weight_watch import WeightWatch
 from pumice.integrations import lora
 from pumice.integrations.optimizing.forms import CONSTANTS, is_plain_object
@@ -87,6 +88,8 @@ class Survey:
         self.shared: set[str] = set()  # The paths of what has another path too.
         self._fitting: dict[int, tuple[lora.Slots, bool]] = {}
         self._visit("", module, registered=True)
+        self._hold(RULES)
+        self.facts.update({f"the registration of {op}": Itself(rule) for op, rule in RULES.items()})
 
         self.stray = next((x for x in self.tensors if not x.is_cpu), None)
         numbers = {id(x): number for number, x in enumerate(self.tensors)}
