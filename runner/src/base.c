@@ -7,6 +7,14 @@
 #error "Files and devices are little-endian."
 #endif
 
+pumice_error *pm_enter(pumice_error *given, pumice_error *spare)
+{
+    pumice_error *error = given ? given : spare;
+    error->status = PUMICE_OK;
+    error->message[0] = '\0';
+    return error;
+}
+
 void pm_report(pumice_error *error, pumice_status status, const char *format, ...)
 {
     if (error->status != PUMICE_OK)

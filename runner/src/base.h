@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "os.h"
 #include "pumice.h"
 
 #define COUNT(array) (sizeof(array) / sizeof *(array))
@@ -19,14 +20,17 @@
             return false; \
     } while (0)
 
+/* Starts a public function: gives the error to fill in, cleared. */
+pumice_error *pm_enter(pumice_error *given, pumice_error *spare);
+
 /* Keeps the first error, which is the cause of any later one. */
-__attribute__((format(printf, 3, 4))) void pm_report(pumice_error *error, pumice_status status, const char *format,
-                                                     ...);
+PRINTF_LIKE(3) void pm_report(pumice_error *error, pumice_status status, const char *format, ...);
 #define FAIL(...) (pm_report(__VA_ARGS__), false)
 #define DAMAGED(error, ...) FAIL(error, PUMICE_FILE_ERROR, "The file is damaged: " __VA_ARGS__)
+#define OUT_OF_MEMORY(error) FAIL(error, PUMICE_DEVICE_ERROR, "The host is out of memory.")
 
 /* Appends as much as there is room for. */
-__attribute__((format(printf, 3, 4))) void pm_append(char *text, size_t size, const char *format, ...);
+PRINTF_LIKE(3) void pm_append(char *text, size_t size, const char *format, ...);
 
 typedef struct {
     struct chunk *last;

@@ -9,7 +9,6 @@ static const char BEFORE_VERSION[] = "\",\"version\":\"";
 
 enum {
     FORMAT_VERSION = 2, /* It only adds fields to version 1, with defaults, so one reader serves both. */
-    MAX_HEADER_BYTES = 100000000,
     CHECKSUM_AT = 8 + sizeof OPENING - 1,
     CHECKSUM_END = CHECKSUM_AT + 8,
     VERSION_AT = CHECKSUM_END + sizeof BEFORE_VERSION - 1,
@@ -74,6 +73,7 @@ bool pm_read_bundle(const uint8_t *data, size_t size, pool *memory, bundle *out,
         char key[32];
         snprintf(key, sizeof key, "plan.%ld", number);
         const json *text = pm_required(&r, metadata, key, JSON_STRING);
+        out->plans.at[out->plans.count].checksum = pm_crc32(0, (const uint8_t *)text->text, text->count);
         pm_read_plan(&r, pm_parse_json(&r, text->text, text->count), &out->plans.at[out->plans.count++], out);
     }
     return is_sound(&r);

@@ -2,6 +2,8 @@
 #ifndef PUMICE_GPU_H
 #define PUMICE_GPU_H
 
+#include <stdatomic.h>
+
 #define VK_NO_PROTOTYPES
 #include <vulkan/vulkan_core.h>
 
@@ -52,8 +54,27 @@ typedef struct {
     uint32_t extension_count;
 } feature_chain;
 
+/* What everything in the process that uses one GPU shares. All but `lost` is under the lock, and so is the queue. */
+typedef struct shared_device {
+    VkPhysicalDevice adapter;
+    VkDevice device;
+    size_t users;
+    atomic_bool lost;
+    struct shared_device *next;
+} shared_device;
+
 typedef struct {
-    void *library;
+    PFN_vkGetInstanceProcAddr address_of;
+    VkInstance instance;
+    long process; /* Vulkan does not survive a fork. */
+    size_t users;
+    shared_device *devices;
+} shared_instance;
+
+/* One user's view of a device. */
+typedef struct {
+    shared_instance *vulkan;
+    shared_device *shared;
     PFN_vkGetInstanceProcAddr address_of;
 #define DECLARE(name) PFN_vk##name name;
     VULKAN_FUNCTIONS(DECLARE)
@@ -69,13 +90,21 @@ typedef struct {
     uint32_t cores, most_subgroups;
     uint64_t largest_buffer;
     double piece_flops; /* The work in one submission. */
-    bool unified, addresses, lost;
+    bool unified, addresses;
     VkDevice device;
     VkQueue queue;
-    VkFence fence;
+    VkFence fence; /* From here on, each user has its own. */
     VkCommandPool transfer_pool;
-    VkCommandBuffer transfers;
+    VkCommandBuffer transfers, returns; /* Recorded anew for each use. */
+    bool lost;
 } gpu;
+
+enum {
+    COMPUTE = VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT,
+    INDIRECT = VK_PIPELINE_STAGE_DRAW_INDIRECT_BIT,
+    TRANSFER = VK_PIPELINE_STAGE_TRANSFER_BIT,
+    HOST = VK_PIPELINE_STAGE_HOST_BIT,
+};
 
 /* The host only reads the last kind, and calls pm_invalidate first. */
 typedef enum { DEVICE_MEMORY, HOST_MEMORY, READBACK_MEMORY } memory_kind;
@@ -115,6 +144,7 @@ typedef struct {
 bool pm_start_vulkan(gpu *g, pumice_error *error);
 void pm_stop_vulkan(gpu *g);
 bool pm_check(gpu *g, VkResult result, const char *action, pumice_error *error);
+bool pm_check_device(gpu *g, pumice_error *error); /* That it is not lost. */
 
 /* adapter.c */
 bool pm_choose_adapter(gpu *g, const char *selector, pool *memory, pumice_error *error);
@@ -124,21 +154,34 @@ void pm_query_features(const gpu *g, uint32_t wanted, feature_chain *chain);
 const plan *pm_best_plan(const gpu *g, const bundle *files, pumice_error *error);
 
 /* device.c */
-bool pm_open_device(gpu *g, uint32_t features, pumice_error *error);
+bool pm_open_device(gpu *g, pumice_error *error);
+bool pm_share_device(const gpu *from, gpu *to, pumice_error *error);
 void pm_close_device(gpu *g);
 bool pm_new_commands(gpu *g, VkCommandPool *commands_pool, VkCommandBuffer *commands, pumice_error *error);
 bool pm_begin(gpu *g, VkCommandBuffer commands, pumice_error *error);
-bool pm_submit(gpu *g, const VkCommandBuffer *pieces, size_t count, pumice_error *error); /* Each apart, and wait. */
+/* Each piece apart, and waits. `before` and `after` may be NULL, and go with the first and the last. */
+bool pm_submit(gpu *g, VkCommandBuffer before, const VkCommandBuffer *pieces, size_t count, VkCommandBuffer after,
+               pumice_error *error);
+bool pm_reset_transfers(gpu *g, pumice_error *error);
 bool pm_begin_transfers(gpu *g, pumice_error *error);
 bool pm_run_transfers(gpu *g, pumice_error *error);
 void pm_barrier(const gpu *g, VkCommandBuffer commands, VkPipelineStageFlags before, VkPipelineStageFlags after);
 
 /* memory.c */
 bool pm_create_buffer(gpu *g, uint64_t size, memory_kind kind, buffer *out, pumice_error *error);
+/* Makes a buffer at least so large, and may lose what it held. */
+bool pm_reserve(gpu *g, buffer *slot, uint64_t size, memory_kind kind, pumice_error *error);
 void pm_destroy_buffer(gpu *g, buffer *old);
 bool pm_invalidate(gpu *g, const buffer *written, pumice_error *error);
 bool pm_create_images(gpu *g, image *images, size_t count, bool writable, pumice_error *error); /* Given size, texel. */
 void pm_destroy_image(gpu *g, image *old);
+
+/* transfers.c. `staging` is the caller's to destroy, and serves either writing or reading. */
+void pm_copy(const gpu *g, VkCommandBuffer commands, const buffer *from, const buffer *to, uint64_t size);
+bool pm_write_buffer(gpu *g, const buffer *target, uint64_t offset, const void *data, size_t size, buffer *staging,
+                     pumice_error *error);
+bool pm_read_buffer(gpu *g, const buffer *source, uint64_t offset, void *data, size_t size, buffer *staging,
+                    pumice_error *error);
 bool pm_write_block(gpu *g, const block *source, const buffer *target, buffer *staging, pumice_error *error);
 bool pm_write_image(gpu *g, const blob *source, const image *target, buffer *staging, pumice_error *error);
 

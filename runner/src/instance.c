@@ -1,12 +1,13 @@
 /* Starting Vulkan, and its errors. */
 #include "gpu.h"
-#include "os.h"
 
 bool pm_check(gpu *g, VkResult result, const char *action, pumice_error *error)
 {
     if (result >= VK_SUCCESS)
         return true;
     g->lost |= result == VK_ERROR_DEVICE_LOST;
+    if (g->lost && g->shared)
+        g->shared->lost = true;
     const char *advice = "Update the GPU's driver, or choose another device.";
     if (result == VK_ERROR_DEVICE_LOST)
         advice = "The device was lost. Most often the driver's watchdog has reset a GPU that was busy for too long. "
@@ -19,20 +20,18 @@ bool pm_check(gpu *g, VkResult result, const char *action, pumice_error *error)
     return FAIL(error, PUMICE_DEVICE_ERROR, "Vulkan could not %s (error %d). %s", action, (int)result, advice);
 }
 
-static bool open_loader(gpu *g, pumice_error *error)
+bool pm_check_device(gpu *g, pumice_error *error)
 {
-    g->library = pm_open_loader(getenv("PUMICE_VULKAN_LOADER"));
-    void *entry = g->library ? pm_find_symbol(g->library, "vkGetInstanceProcAddr") : NULL;
-    memcpy(&g->address_of, &entry, sizeof entry);
-    return entry || FAIL(error, PUMICE_DEVICE_ERROR,
-                         "There is no Vulkan loader. Install it and a driver, as with "
-                         "`apt install libvulkan1 mesa-vulkan-drivers`.");
+    return pm_check(g, g->shared->lost ? VK_ERROR_DEVICE_LOST : VK_SUCCESS, "use the device", error);
 }
 
-bool pm_start_vulkan(gpu *g, pumice_error *error)
+static shared_instance *current;
+
+static bool create_instance(gpu *g, shared_instance *out, pumice_error *error)
 {
-    TRY(open_loader(g, error));
-    PFN_vkCreateInstance create = (PFN_vkCreateInstance)g->address_of(NULL, "vkCreateInstance");
+    if (!(out->address_of = (PFN_vkGetInstanceProcAddr)pm_open_loader()))
+        return FAIL(error, PUMICE_DEVICE_ERROR, "There is no Vulkan loader. %s", pm_loader_advice);
+    PFN_vkCreateInstance create = (PFN_vkCreateInstance)out->address_of(NULL, "vkCreateInstance");
     const char *portability = "VK_KHR_portability_enumeration"; /* Without it the loader hides MoltenVK. */
     VkApplicationInfo application = {
         .sType = VK_STRUCTURE_TYPE_APPLICATION_INFO, .pEngineName = "Pumice", .apiVersion = VK_API_VERSION_1_3};
@@ -43,18 +42,41 @@ bool pm_start_vulkan(gpu *g, pumice_error *error)
         .enabledExtensionCount = 1,
         .ppEnabledExtensionNames = &portability,
     };
-    VkInstance instance = VK_NULL_HANDLE;
-    VkResult result = create ? create(&info, NULL, &instance) : VK_ERROR_INCOMPATIBLE_DRIVER;
+    VkResult result = create ? create(&info, NULL, &out->instance) : VK_ERROR_INCOMPATIBLE_DRIVER;
     if (result == VK_ERROR_EXTENSION_NOT_PRESENT) {
         info.flags = info.enabledExtensionCount = 0;
-        result = create(&info, NULL, &instance);
+        result = create(&info, NULL, &out->instance);
     }
     if (result == VK_ERROR_INCOMPATIBLE_DRIVER)
         return FAIL(error, PUMICE_DEVICE_ERROR, "There is no driver for Vulkan 1.1 or newer. Install the GPU's.");
-    TRY(pm_check(g, result, "start", error));
-    g->instance = instance;
-#define FIND(name)                                                      \
-    if (!(g->name = (PFN_vk##name)g->address_of(instance, "vk" #name))) \
+    return pm_check(g, result, "start", error);
+}
+
+static bool join_instance(gpu *g, pumice_error *error)
+{
+    if (!current || current->process != pm_process_id()) {
+        shared_instance *fresh = calloc(1, sizeof *fresh);
+        if (!(fresh ? create_instance(g, fresh, error) : OUT_OF_MEMORY(error))) {
+            free(fresh);
+            return false;
+        }
+        fresh->process = pm_process_id();
+        current = fresh;
+    }
+    (g->vulkan = current)->users++;
+    g->address_of = current->address_of;
+    g->instance = current->instance;
+    return true;
+}
+
+bool pm_start_vulkan(gpu *g, pumice_error *error)
+{
+    pm_lock();
+    bool joined = join_instance(g, error);
+    pm_unlock();
+    TRY(joined);
+#define FIND(name)                                                         \
+    if (!(g->name = (PFN_vk##name)g->address_of(g->instance, "vk" #name))) \
         return FAIL(error, PUMICE_DEVICE_ERROR, "The Vulkan loader has no %s. Update it.", "vk" #name);
     VULKAN_FUNCTIONS(FIND)
 #undef FIND
@@ -63,7 +85,12 @@ bool pm_start_vulkan(gpu *g, pumice_error *error)
 
 void pm_stop_vulkan(gpu *g)
 {
-    if (g->DestroyInstance)
-        g->DestroyInstance(g->instance, NULL);
-    pm_close_library(g->library);
+    pm_lock();
+    if (g->vulkan && !--g->vulkan->users) {
+        if (g->DestroyInstance)
+            g->DestroyInstance(g->instance, NULL);
+        current = current == g->vulkan ? NULL : current;
+        free(g->vulkan);
+    }
+    pm_unlock();
 }

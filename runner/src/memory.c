@@ -1,4 +1,4 @@
-/* Buffers and images, and filling them from a file's blobs. */
+/* Buffers and images. */
 #include <inttypes.h>
 
 #include "gpu.h"
@@ -8,7 +8,6 @@ enum {
     VISIBLE = VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT,
     MAPPED = VISIBLE | VK_MEMORY_PROPERTY_HOST_COHERENT_BIT,
     CACHED = VK_MEMORY_PROPERTY_HOST_CACHED_BIT,
-    STAGING_BYTES = 8 << 20,
     IMAGE_BLOCK_BYTES = 256 << 20,
 };
 
@@ -75,6 +74,18 @@ bool pm_create_buffer(gpu *g, uint64_t size, memory_kind kind, buffer *out, pumi
         return true;
     pm_destroy_buffer(g, out);
     return false;
+}
+
+bool pm_reserve(gpu *g, buffer *slot, uint64_t size, memory_kind kind, pumice_error *error)
+{
+    if (slot->size && slot->size >= size)
+        return true;
+    /* Room to spare, so that a size that creeps up does not reallocate on every call. */
+    uint64_t welcome = slot->size + slot->size / 2;
+    pumice_error ignored = {0};
+    pm_destroy_buffer(g, slot);
+    return (welcome > size && pm_create_buffer(g, welcome, kind, slot, &ignored)) ||
+           pm_create_buffer(g, size, kind, slot, error);
 }
 
 void pm_destroy_buffer(gpu *g, buffer *old)
@@ -188,55 +199,4 @@ void pm_destroy_image(gpu *g, image *old)
     g->DestroyImage(g->device, old->handle, NULL);
     g->FreeMemory(g->device, old->memory, NULL);
     *old = (image){0};
-}
-
-/* Writes `size` of a block's bytes, from `start` on. */
-static void assemble(const block *source, uint64_t start, uint64_t size, uint8_t *out)
-{
-    memset(out, 0, (size_t)size);
-    FOR (const placement, each, source->contents) {
-        uint64_t low = MAX(start, each->offset), high = MIN(start + size, each->offset + each->blob->size);
-        if (low < high)
-            memcpy(out + (low - start), each->blob->data + (low - each->offset), (size_t)(high - low));
-    }
-}
-
-static bool stage(gpu *g, const block *source, uint64_t start, uint64_t size, buffer *staging, pumice_error *error)
-{
-    if (!staging->size)
-        TRY(pm_create_buffer(g, STAGING_BYTES, HOST_MEMORY, staging, error));
-    assemble(source, start, size, staging->mapped);
-    return pm_begin_transfers(g, error);
-}
-
-bool pm_write_block(gpu *g, const block *source, const buffer *target, buffer *staging, pumice_error *error)
-{
-    if (target->mapped) {
-        assemble(source, 0, target->size, target->mapped);
-        return true;
-    }
-    for (uint64_t start = 0; start < target->size; start += STAGING_BYTES) {
-        VkBufferCopy region = {0, start, MIN(STAGING_BYTES, target->size - start)};
-        TRY(stage(g, source, start, region.size, staging, error));
-        g->CmdCopyBuffer(g->transfers, staging->handle, target->handle, 1, &region);
-        TRY(pm_run_transfers(g, error));
-    }
-    return true;
-}
-
-bool pm_write_image(gpu *g, const blob *source, const image *target, buffer *staging, pumice_error *error)
-{
-    const block whole = {source->size, {&(placement){source, 0}, 1}, false};
-    const uint32_t row = target->width * target->texel, step = STAGING_BYTES / row;
-    for (uint32_t first = 0; first < target->height; first += step) {
-        VkBufferImageCopy region = {
-            .imageSubresource = {VK_IMAGE_ASPECT_COLOR_BIT, 0, 0, 1},
-            .imageOffset = {0, (int32_t)first, 0},
-            .imageExtent = {target->width, MIN(step, target->height - first), 1},
-        };
-        TRY(stage(g, &whole, (uint64_t)first * row, (uint64_t)region.imageExtent.height * row, staging, error));
-        g->CmdCopyBufferToImage(g->transfers, staging->handle, target->handle, VK_IMAGE_LAYOUT_GENERAL, 1, &region);
-        TRY(pm_run_transfers(g, error));
-    }
-    return true;
 }

@@ -163,6 +163,7 @@ void pm_read_method(reader *r, const json *source, method *out, scope in)
     READ_LIST(r, out->values, values, read_value, in);
     READ_LIST(r, out->inputs, pm_required(r, source, "inputs", JSON_ARRAY), read_index, in);
     READ_LIST(r, out->outputs, pm_required(r, source, "outputs", JSON_ARRAY), read_index, in);
+    pm_name_outputs(r, pm_member(source, "results"), out);
     if (!out->host_operator)
         READ_LIST(r, out->segments, stages, read_segment, in);
     READ_LIST(r, out->conditions, pm_optional(r, source, "conditions", JSON_ARRAY), read_check, in);

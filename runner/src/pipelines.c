@@ -2,7 +2,6 @@
 #include <stdio.h>
 
 #include "gpu.h"
-#include "os.h"
 
 const VkDescriptorType pm_descriptor_types[3] = {
     [STORAGE_BUFFER] = VK_DESCRIPTOR_TYPE_STORAGE_BUFFER,
@@ -79,7 +78,7 @@ static uint32_t cache_checksum(const gpu *g, const uint8_t *data, size_t size)
 
 static size_t read_cache(const gpu *g, const char *path, pool *scratch, const void **out)
 {
-    FILE *file = path ? fopen(path, "rb") : NULL;
+    FILE *file = path ? pm_open_file(path, "rb") : NULL;
     if (!file)
         return 0;
     long size = fseek(file, 0, SEEK_END) ? 0 : ftell(file) - 4;
@@ -94,6 +93,11 @@ static size_t read_cache(const gpu *g, const char *path, pool *scratch, const vo
     return sound ? (size_t)size : 0;
 }
 
+static bool write_blob(FILE *file, void *contents)
+{
+    return fwrite(((blob *)contents)->data, ((blob *)contents)->size, 1, file);
+}
+
 static void write_cache(const gpu *g, VkPipelineCache cache, const char *path, size_t old_size, pool *scratch)
 {
     pumice_error ignored = {0};
@@ -104,7 +108,8 @@ static void write_cache(const gpu *g, VkPipelineCache cache, const char *path, s
         g->GetPipelineCacheData(g->device, cache, &size, data + 16) != VK_SUCCESS)
         return;
     uint32_t checksum = cache_checksum(g, data + 16, size);
-    pm_replace_file(path, memcpy(data + 12, &checksum, 4), 4 + size); /* So the driver's data is aligned. */
+    memcpy(data + 12, &checksum, 4); /* So the driver's data is aligned. */
+    pm_replace_file(path, write_blob, &(blob){"", data + 12, 4 + size});
 }
 
 bool pm_create_pipelines(gpu *g, const plan *chosen, const char *cache_path, pipeline *out, pumice_error *error)

@@ -158,6 +158,7 @@ void pm_read_plan(reader *r, const json *source, plan *out, const bundle *files)
     READ_LIST(r, out->kernels, pm_required(r, source, "kernels", JSON_ARRAY), read_kernel, in);
     READ_LIST(r, out->weights, pm_required(r, source, "weights", JSON_ARRAY), read_block, in);
     READ_LIST(r, out->state, pm_required(r, source, "state", JSON_ARRAY), read_block, in);
+    READ_LIST(r, out->variables, pm_optional(r, source, "variables", JSON_ARRAY), pm_read_variable, in);
     READ_LIST(r, out->images, pm_optional(r, source, "images", JSON_ARRAY), pm_read_image, in);
     READ_LIST(r, out->methods, pm_required(r, source, "methods", JSON_ARRAY), pm_read_method, in);
     FOR (const kernel, each, out->kernels)

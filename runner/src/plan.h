@@ -23,7 +23,7 @@
 
 enum { IMAGE_WIDTH = 4096, MAX_BINDINGS = 256, MAX_CONSTANTS = 256, SAMPLED_IMAGES = 16, STORAGE_IMAGES = 4 };
 
-enum { MAX_LOOPS = 6, MAX_ROUNDS = 1 << 20 };
+enum { MAX_HEADER_BYTES = 100000000, MAX_LOOPS = 6, MAX_ROUNDS = 1 << 20 };
 
 #define MAX_BYTES ((int64_t)1 << 48) /* More than any device has, and little enough to add up without overflow. */
 
@@ -81,6 +81,20 @@ typedef struct {
     LIST(placement) contents;
     bool grows;
 } block;
+
+typedef struct {
+    const char *name;
+    pumice_tensor form;
+    size_t block;
+    uint64_t offset;
+} variable;
+
+typedef LIST(variable) variables;
+
+typedef struct {
+    int64_t plan;      /* The checksum of the one whose state it was, or -1. */
+    variables tensors; /* Each form has data, in the file. */
+} saved_state;
 
 typedef struct {
     expression size;
@@ -164,6 +178,7 @@ typedef struct method {
     LIST(symbol) symbols;
     LIST(value) values;
     LIST(size_t) inputs, outputs;
+    const char **output_names;
     LIST(segment) segments;
     LIST(check) conditions;
     LIST(write_back) write_backs;
@@ -172,6 +187,7 @@ typedef struct method {
 
 typedef struct {
     const char *name;
+    uint32_t checksum; /* Of its text, which names its blobs by their contents. */
     uint32_t minor_version, target_features, needed_features;
     uint64_t offset_alignment;
     bool software;
@@ -179,6 +195,7 @@ typedef struct {
     matrix_shapes matrix_shapes;
     LIST(kernel) kernels;
     LIST(block) weights, state;
+    variables variables;
     LIST(image_form) images;
     LIST(method) methods;
     LIST(const segment *) segments; /* Of all methods and their variants. */
@@ -202,6 +219,14 @@ typedef struct {
 bool pm_read_bundle(const uint8_t *data, size_t size, pool *memory, bundle *out, pumice_error *error);
 void pm_read_plan(reader *r, const json *source, plan *out, const bundle *files);
 void pm_read_method(reader *r, const json *source, method *out, scope in);
+
+/* variables.c */
+extern const char *const pm_safetensors_dtypes[PUMICE_DTYPE_COUNT];
+void pm_read_variable(reader *r, const json *source, variable *out, scope in);
+bool pm_read_state(const uint8_t *data, size_t size, pool *memory, saved_state *out, pumice_error *error);
+
+/* names.c */
+void pm_name_outputs(reader *r, const json *results, method *out);
 
 /* parts.c */
 int pm_compare_blobs(const void *a, const void *b); /* By name. */

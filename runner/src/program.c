@@ -1,24 +1,8 @@
 /* Loading and freeing a program. */
 #include "program.h"
 
-#include "os.h"
-
 #define SIZE_LIST(p, list, length, error) \
     (TAKE((list).at, &(p)->memory, length, error) && ((list).count = (length), true))
-
-pumice_error *pm_enter(pumice_error *given, pumice_error *spare)
-{
-    pumice_error *error = given ? given : spare;
-    error->status = PUMICE_OK;
-    error->message[0] = '\0';
-    return error;
-}
-
-static bool map_file(pumice_program *p, const char *path, pumice_error *error)
-{
-    const char *problem = pm_map_file(path, &p->mapping, &p->mapping_size);
-    return !problem || FAIL(error, PUMICE_FILE_ERROR, "Cannot read %s: %s.", path, problem);
-}
 
 static bool size_lists(pumice_program *p, pumice_error *error)
 {
@@ -63,76 +47,64 @@ static bool write_images(pumice_program *p, pumice_error *error)
     return written;
 }
 
-static bool load(pumice_program *p, const void *data, size_t size, const pumice_options *options, pumice_error *error)
+static bool load(pumice_program *p, const mapping *file, const pumice_options *options, pumice_error *error)
 {
     gpu *g = &p->gpu;
     const char *selector = options && options->device ? options->device : getenv("PUMICE_DEVICE");
-    TRY(pm_read_bundle(data, size, &p->memory, &p->bundle, error));
+    TRY(pm_read_bundle(file->data, file->size, &p->memory, &p->bundle, error));
     TRY(pm_start_vulkan(g, error) && pm_choose_adapter(g, selector ? selector : "", &p->memory, error));
 #ifdef PUMICE_TESTING /* Lets tests take a discrete GPU's paths on a software driver. */
     g->unified &= !getenv("PUMICE_STAGE_ALL");
 #endif
     TRY((p->plan = pm_best_plan(g, &p->bundle, error)) && size_lists(p, error));
-    TRY(pm_open_device(g, p->plan->needed_features | (g->features & BIT(FEATURE_SUBGROUP_PINNING)), error));
+    TRY(pm_open_device(g, error));
     TRY(pm_create_pipelines(g, p->plan, options ? options->pipeline_cache : NULL, p->pipelines.at, error));
     TRY(pm_create_buffer(g, 16, HOST_MEMORY, &p->status, error) && write_images(p, error));
     TRY(write_blocks(g, p->plan->weights.at, p->weights.at, p->weights.count, error));
     return write_blocks(g, p->plan->state.at, p->state.at, p->state.count, error);
 }
 
-static bool copy_blob(pumice_program *p, const blob *borrowed, pumice_error *error)
+static bool copy_blob(pumice_program *p, const mapping *file, const blob *borrowed, pumice_error *error)
 {
     blob *own = &p->bundle.blobs.at[borrowed - p->bundle.blobs.at];
     uint8_t *copy;
-    if ((uintptr_t)own->data - (uintptr_t)p->mapping >= p->mapping_size)
+    if ((uintptr_t)own->data - (uintptr_t)file->data > file->size)
         return true;
     TRY(TAKE(copy, &p->memory, own->size, error));
     own->data = memcpy(copy, own->data, own->size);
     return true;
 }
 
-static bool copy_constants(pumice_program *p, const method *owner, pumice_error *error)
+static bool copy_constants(pumice_program *p, const mapping *file, const method *owner, pumice_error *error)
 {
     FOR (const value, each, owner->values)
-        TRY(!each->blob || owner->host_operator || copy_blob(p, each->blob, error));
+        TRY(!each->blob || owner->host_operator || copy_blob(p, file, each->blob, error));
     FOR (const method, variant, owner->variants)
-        TRY(copy_constants(p, variant, error));
+        TRY(copy_constants(p, file, variant, error));
     return true;
-}
-
-static void unmap_file(pumice_program *p)
-{
-    if (p->mapping_size)
-        pm_unmap_file(p->mapping, p->mapping_size);
-    p->mapping_size = 0;
 }
 
 /* Keeps the little that calls and resets read, so that nothing that becomes of the file can harm them. */
-static bool leave_file(pumice_program *p, pumice_error *error)
+static bool leave_file(pumice_program *p, const mapping *file, pumice_error *error)
 {
     FOR (const block, each, p->plan->state)
         FOR (const placement, part, each->contents)
-            TRY(copy_blob(p, part->blob, error));
+            TRY(copy_blob(p, file, part->blob, error));
     FOR (const method, owner, p->plan->methods)
-        TRY(copy_constants(p, owner, error));
-    unmap_file(p);
+        TRY(copy_constants(p, file, owner, error));
     return true;
 }
 
-static pumice_status create(const char *path, const void *data, size_t size, const pumice_options *options,
-                            pumice_program **program, pumice_error *given)
+/* Goes on from an error in finding the file, if there was one. */
+static pumice_status create(const mapping *file, const pumice_options *options, pumice_program **program,
+                            pumice_error *error)
 {
-    pumice_error spare, *error = pm_enter(given, &spare);
     pumice_program *p = NULL;
-    if (!program || !(path || data))
+    if (!program || !file->data)
         pm_report(error, PUMICE_INPUT_ERROR, "The file to load, or the place for the program, is NULL.");
     else if (!(p = calloc(1, sizeof *p)))
-        pm_report(error, PUMICE_DEVICE_ERROR, "The host is out of memory.");
-    else if (!path)
-        load(p, data, size, options, error);
-    else if (map_file(p, path, error) && load(p, p->mapping, p->mapping_size, options, error))
-        leave_file(p, error);
-    if (error->status != PUMICE_OK)
+        (void)OUT_OF_MEMORY(error);
+    else if (!load(p, file, options, error) || !leave_file(p, file, error))
         pumice_free(p);
     if (program)
         *program = error->status == PUMICE_OK ? p : NULL;
@@ -140,23 +112,42 @@ static pumice_status create(const char *path, const void *data, size_t size, con
 }
 
 pumice_status pumice_load(const char *path, const pumice_options *options, pumice_program **program,
-                          pumice_error *error)
+                          pumice_error *given)
 {
-    return create(path, NULL, 0, options, program, error);
+    pumice_error spare, *error = pm_enter(given, &spare);
+    mapping file = {0};
+    const char *problem = path ? pm_map_file(path, &file) : NULL;
+    if (problem)
+        pm_report(error, PUMICE_FILE_ERROR, "Cannot read %s: %s.", path, problem);
+    create(&file, options, program, error);
+    pm_unmap(&file);
+    return error->status;
+}
+
+pumice_status pumice_load_fd(int descriptor, uint64_t offset, uint64_t size, const pumice_options *options,
+                             pumice_program **program, pumice_error *given)
+{
+    pumice_error spare, *error = pm_enter(given, &spare);
+    mapping file = {0};
+    const char *problem = pm_map_descriptor(descriptor, offset, size, &file);
+    if (problem)
+        pm_report(error, PUMICE_FILE_ERROR, "Cannot read the file with descriptor %d: %s.", descriptor, problem);
+    create(&file, options, program, error);
+    pm_unmap(&file);
+    return error->status;
 }
 
 pumice_status pumice_load_memory(const void *data, size_t size, const pumice_options *options, pumice_program **program,
-                                 pumice_error *error)
+                                 pumice_error *given)
 {
-    return create(NULL, data, size, options, program, error);
+    pumice_error spare;
+    return create(&(mapping){data, size, 0}, options, program, pm_enter(given, &spare));
 }
 
 pumice_status pumice_reset(pumice_program *p, pumice_error *given)
 {
     pumice_error spare, *error = pm_enter(given, &spare);
-    if (!p)
-        pm_report(error, PUMICE_INPUT_ERROR, "The program is NULL.");
-    else if (pm_check(&p->gpu, p->gpu.lost ? VK_ERROR_DEVICE_LOST : VK_SUCCESS, "reset the state", error))
+    if (pm_is_ready(p, error))
         write_blocks(&p->gpu, p->plan->state.at, p->state.at, p->state.count, error);
     return error->status;
 }
@@ -170,8 +161,8 @@ static void destroy_buffers(gpu *g, buffer *buffers, size_t count)
 static void destroy_edges(gpu *g, edge *edges, size_t count)
 {
     while (count--) {
-        pm_destroy_buffer(g, &edges[count].host);
-        pm_destroy_buffer(g, &edges[count].device);
+        pm_destroy_buffer(g, &edges[count].bound);
+        pm_destroy_buffer(g, &edges[count].staging);
     }
 }
 
@@ -186,6 +177,8 @@ void pumice_free(pumice_program *p)
 {
     if (!p)
         return;
+    pumice_interrupt(p);
+    pumice_wait(p, NULL);
     gpu *g = &p->gpu;
     if (g->device) {
         pm_forget_recordings(p);
@@ -206,43 +199,5 @@ void pumice_free(pumice_program *p)
     pm_stop_vulkan(g);
     pm_release(&p->results);
     pm_release(&p->memory);
-    unmap_file(p);
     free(p);
 }
-
-const method *pm_find_method(const pumice_program *p, const char *name, pumice_error *error)
-{
-    char names[512] = "";
-    FOR (const method, each, p->plan->methods)
-        if ((!name && p->plan->methods.count == 1) || !strcmp(each->name, name ? name : "forward"))
-            return each;
-    FOR (const method, each, p->plan->methods)
-        pm_append(names, sizeof names, "%s%s", *names ? ", " : "", each->name);
-    pm_report(error, PUMICE_INPUT_ERROR, "The program has no method '%s'. Name one of: %s.", name ? name : "forward",
-              names);
-    return NULL;
-}
-
-const char *pumice_input(const pumice_program *p, const char *name, size_t index, pumice_tensor *input)
-{
-    pumice_error ignored = {0};
-    const method *owner = p ? pm_find_method(p, name, &ignored) : NULL;
-    if (!owner || index >= owner->inputs.count)
-        return NULL;
-    const value *spec = &owner->values.at[owner->inputs.at[index]];
-    if (input) {
-        *input = (pumice_tensor){.dtype = spec->dtype, .rank = (int)spec->shape.count};
-        for (int dim = 0; dim < input->rank; dim++)
-            input->shape[dim] = MAX(pm_evaluate(&spec->shape.at[dim], NULL), -1);
-    }
-    return spec->name;
-}
-
-const char *pumice_method_name(const pumice_program *p, size_t index)
-{
-    return p && index < p->plan->methods.count ? p->plan->methods.at[index].name : NULL;
-}
-
-const char *pumice_device_name(const pumice_program *p) { return p ? p->gpu.properties.deviceName : NULL; }
-
-const char *pumice_target_name(const pumice_program *p) { return p ? p->plan->name : NULL; }

@@ -6,9 +6,9 @@
 
 enum { RECORDINGS = 16 };
 
-/* An input or an output of a segment. Kernels use `device` where the host cannot reach what is near them. */
+/* An input or an output of a segment. Where the host cannot reach what kernels bind, it goes through `staging`. */
 typedef struct {
-    buffer host, device;
+    buffer bound, staging;
 } edge;
 
 /* A segment at one set of sizes. */
@@ -21,9 +21,27 @@ typedef struct {
     LIST(VkCommandBuffer) pieces;
 } recording;
 
+/* A call's arguments, as the host gave them. */
+typedef struct {
+    const method *method;
+    const pumice_binding *inputs;
+    size_t input_count;
+    pumice_binding *outputs;
+    size_t output_count;
+} request;
+
+/* A call on another thread, from its start until it has been waited for. */
+typedef struct {
+    void (*work)(pumice_program *p, const request *asked, pumice_error *error);
+    request asked;
+    void (*done)(void *context);
+    void *context;
+    thread *thread; /* Under the lock. Whoever takes it is the one who waits. */
+    atomic_bool started, running;
+    pumice_error error;
+} task;
+
 struct pumice_program {
-    void *mapping;
-    size_t mapping_size;
     pool memory;
     bundle bundle;
     gpu gpu;
@@ -41,16 +59,36 @@ struct pumice_program {
     recording recordings[RECORDINGS]; /* The most recently used comes first. */
     pool results;
     char warning[1024]; /* From the last successful run. */
+    task task;
+    atomic_bool interrupted;
 };
 
-/* `tensors` holds each of the method's values, with shapes for the segment's inputs and outputs. */
+struct pumice_buffer {
+    gpu gpu;
+    pumice_tensor tensor;
+    bool is_filled;
+    buffer now, next; /* A call writes `next`, and they change places if it succeeds. */
+    buffer uploads, downloads;
+};
+
+/* record.c. `tensors` holds each of the method's values, with shapes for the segment's inputs and outputs. */
 const recording *pm_recording(pumice_program *p, const method *owner, const segment *stage, const int64_t *symbols,
                               const pumice_tensor *tensors, pumice_error *error);
 void pm_forget_recordings(pumice_program *p);
 
-const method *pm_find_method(const pumice_program *p, const char *name, pumice_error *error);
+/* task.c */
+bool pm_is_ready(pumice_program *p, pumice_error *error); /* It exists, has its device, and has no task. */
+bool pm_start_task(pumice_program *p, pumice_error *error);
+bool pm_uninterrupted(pumice_program *p, pumice_error *error);
 
-/* Starts a public function: gives the error to fill in, cleared. */
-pumice_error *pm_enter(pumice_error *given, pumice_error *spare);
+/* describe.c. The places are SIZE_MAX if nothing has that name. */
+const method *pm_find_method(const pumice_program *p, const char *name, pumice_error *error);
+const char *pm_input_name(const method *owner, size_t place);
+size_t pm_input_place(const method *owner, const char *name);
+size_t pm_output_place(const method *owner, const char *name);
+
+/* buffers.c */
+bool pm_fill_next(pumice_buffer *target, const void *data, size_t size, pumice_error *error);
+void pm_take_next(pumice_buffer *target, const pumice_tensor *form);
 
 #endif

@@ -4,7 +4,6 @@
 #include "program.h"
 
 enum { PIECE_DISPATCHES = 2048 };
-enum { COMPUTE = VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT, TRANSFER = VK_PIPELINE_STAGE_TRANSFER_BIT };
 
 typedef struct {
     pumice_program *p;
@@ -160,7 +159,7 @@ static bool check_limits(const recorder *r, const dispatch *step)
 
 static bool survey(recorder *r, const dispatch *step)
 {
-    r->kernels |= step->indirect ? VK_PIPELINE_STAGE_DRAW_INDIRECT_BIT : 0;
+    r->kernels |= step->indirect ? INDIRECT : 0;
     r->sets++;
     for (size_t i = 0; i < step->windows.count; i++)
         r->descriptors[r->p->plan->kernels.at[step->kernel].kinds[i]].descriptorCount++;
@@ -169,16 +168,9 @@ static bool survey(recorder *r, const dispatch *step)
 
 static bool grow(const recorder *r, buffer *slot, uint64_t size, memory_kind kind)
 {
-    if (slot->size && slot->size >= size)
-        return true;
-    /* Room to spare, so that a size that creeps up does not reallocate on every call. */
-    uint64_t welcome = slot->size + slot->size / 2;
-    pumice_error ignored = {0};
-    if (slot->size)
+    if (slot->size && slot->size < size)
         pm_forget_recordings(r->p);
-    pm_destroy_buffer(&r->p->gpu, slot);
-    return (welcome > size && pm_create_buffer(&r->p->gpu, welcome, kind, slot, &ignored)) ||
-           pm_create_buffer(&r->p->gpu, size, kind, slot, r->error);
+    return pm_reserve(&r->p->gpu, slot, size, kind, r->error);
 }
 
 /* State that grows keeps what it holds, and gets zeros after that. */
@@ -213,8 +205,7 @@ static bool reserve_state(recorder *r, const dispatch *step)
 
 static bool grow_edge(const recorder *r, edge *slot, size_t index, memory_kind kind)
 {
-    TRY(grow(r, &slot->host, edge_bytes(r, index), kind));
-    return r->p->gpu.unified || grow(r, &slot->device, edge_bytes(r, index), DEVICE_MEMORY);
+    return grow(r, &slot->bound, edge_bytes(r, index), r->p->gpu.unified ? kind : DEVICE_MEMORY);
 }
 
 static image *image_slot(const recorder *r, size_t number)
@@ -259,8 +250,7 @@ static bool resolve(const recorder *r, const window *view, uint64_t alignment, u
     uint64_t offset, size, extent = 0;
     TRY(bytes_of(r, &view->offset, &offset) && bytes_of(r, &view->size, &size));
     if (view->space == INPUT || view->space == OUTPUT) {
-        const edge *slot = &(view->space == INPUT ? p->inputs.at : p->outputs.at)[view->buffer];
-        whole = p->gpu.unified ? &slot->host : &slot->device;
+        whole = &(view->space == INPUT ? p->inputs.at : p->outputs.at)[view->buffer].bound;
         extent = edge_bytes(r, (view->space == INPUT ? r->stage->inputs.at : r->stage->outputs.at)[view->buffer]);
     } else if (view->space == ARENA) {
         whole = &p->arenas.at[view->buffer];
@@ -435,28 +425,10 @@ static bool create_descriptor_pool(recorder *r)
 
 static bool record(recorder *r)
 {
-    pumice_program *p = r->p;
-    gpu *g = &p->gpu;
-    const segment *stage = r->stage;
-    TRY(create_descriptor_pool(r) && next_piece(r));
-    if (!g->unified) {
-        for (size_t i = 0; i < stage->inputs.count; i++) {
-            VkBufferCopy region = {0, 0, edge_bytes(r, stage->inputs.at[i])};
-            g->CmdCopyBuffer(r->commands, p->inputs.at[i].host.handle, p->inputs.at[i].device.handle, 1, &region);
-        }
-        pm_barrier(g, r->commands, TRANSFER, r->kernels);
-    }
-    TRY(each_step(r, record_dispatch));
-    VkCommandBuffer commands = r->commands;
-    if (!g->unified) {
-        pm_barrier(g, commands, COMPUTE, TRANSFER);
-        for (size_t i = 0; i < stage->outputs.count; i++) {
-            VkBufferCopy region = {0, 0, edge_bytes(r, stage->outputs.at[i])};
-            g->CmdCopyBuffer(commands, p->outputs.at[i].device.handle, p->outputs.at[i].host.handle, 1, &region);
-        }
-    }
-    pm_barrier(g, commands, COMPUTE | TRANSFER, VK_PIPELINE_STAGE_HOST_BIT);
-    return pm_check(g, g->EndCommandBuffer(commands), "record commands", r->error);
+    gpu *g = &r->p->gpu;
+    TRY(create_descriptor_pool(r) && next_piece(r) && each_step(r, record_dispatch));
+    pm_barrier(g, r->commands, COMPUTE, HOST);
+    return pm_check(g, g->EndCommandBuffer(r->commands), "record commands", r->error);
 }
 
 static bool prepare(recorder *r, const int64_t *symbols)

@@ -5,12 +5,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 #include <time.h>
-#include <unistd.h>
 
 #include "generate.h"
 #include "npy.h"
+#include "os.h"
 #include "pumice.h"
 
 enum { USAGE_ERROR = 64, MAX_PATH_BYTES = 4096 };
@@ -33,6 +32,8 @@ static const char USAGE[] =
     "For the program:\n"
     "  --device NAME     an index or part of a name; by default PUMICE_DEVICE, or else the best one\n"
     "  --cache FILE      keep the driver's compiled kernels here\n"
+    "  --load-state FILE start from the state in this file\n"
+    "  --save-state FILE write the state there after the last call, unless one stopped the run\n"
     "  --keep-going      go on to the next call after one fails\n";
 
 typedef struct {
@@ -45,14 +46,14 @@ typedef struct {
 } request;
 
 typedef struct {
-    const char *model;
+    const char *model, *state_in, *state_out;
     pumice_options options;
     bool keep_going;
     request *requests;
     size_t count;
 } command;
 
-__attribute__((format(printf, 2, 3))) static int complain(int status, const char *format, ...)
+PRINTF_LIKE(2) static int complain(int status, const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);
@@ -80,6 +81,10 @@ static bool set_option(command *c, request *r, const char *name, const char *val
         c->options.device = value;
     else if (!strcmp(name, "--cache"))
         c->options.pipeline_cache = value;
+    else if (!strcmp(name, "--load-state"))
+        c->state_in = value;
+    else if (!strcmp(name, "--save-state"))
+        c->state_out = value;
     else if (!strcmp(name, "--seed"))
         return *(r->seed = value) && value[strspn(value, "0123456789")] == '\0';
     else
@@ -124,7 +129,10 @@ static size_t input_named(const pumice_program *program, const request *r, const
 
 static void warn_of_a_slip(const pumice_program *program, const request *r, const char *path, size_t place)
 {
-    const char *stem = strrchr(path, '/') ? strrchr(path, '/') + 1 : path, *dot = strrchr(stem, '.');
+    const char *stem = path + strlen(path);
+    while (stem > path && !pm_is_separator(stem[-1]))
+        stem--;
+    const char *dot = strrchr(stem, '.');
     const char *name = pumice_input(program, r->method, place, NULL);
     size_t namesake = input_named(program, r, stem, dot ? (size_t)(dot - stem) : strlen(stem));
     if (name && namesake != SIZE_MAX && namesake != place)
@@ -138,7 +146,7 @@ static int place_inputs(const pumice_program *program, const request *r, const c
 {
     for (int pass = 0; pass < 2; pass++) {
         for (size_t i = 0, next = 0; i < r->input_count; i++) {
-            const char *word = r->paths[i], *equals = access(word, F_OK) ? strchr(word, '=') : NULL;
+            const char *word = r->paths[i], *equals = pm_file_size(word) < 0 ? strchr(word, '=') : NULL;
             if (equals && pass == 0) {
                 size_t place = input_named(program, r, word, (size_t)(equals - word));
                 if (place == SIZE_MAX)
@@ -179,9 +187,9 @@ static int write_outputs(const char *folder, const pumice_tensor *outputs, size_
     if (strlen(folder) + 32 > sizeof path)
         return complain(PUMICE_FILE_ERROR, "the output folder's name is too long.");
     for (size_t length = 1; length <= strlen(folder); length++) {
-        if (folder[length] == '/' || !folder[length]) {
+        if (pm_is_separator(folder[length]) || !folder[length]) {
             snprintf(path, sizeof path, "%.*s", (int)length, folder);
-            mkdir(path, 0777); /* If it fails for any reason but being there, writing will say so. */
+            pm_make_folder(path); /* If it fails for any reason but being there, writing will say so. */
         }
     }
     for (size_t i = 0; i < count; i++) {
@@ -203,13 +211,6 @@ static void print_outputs(const pumice_tensor *outputs, size_t count)
     }
 }
 
-static double milliseconds(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec * 1e3 + (double)now.tv_nsec / 1e6;
-}
-
 static int ascending(const void *a, const void *b)
 {
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
@@ -224,9 +225,9 @@ static int time_calls(pumice_program *program, const request *r, const pumice_te
     for (long i = 0; i < r->timed && !error.status; i++) {
         const pumice_tensor *outputs;
         size_t count;
-        double start = milliseconds();
+        double start = pm_milliseconds();
         pumice_run(program, r->method, inputs, r->input_count, &outputs, &count, &error);
-        times[i] = milliseconds() - start;
+        times[i] = pm_milliseconds() - start;
     }
     qsort(times, (size_t)r->timed, sizeof *times, ascending);
     if (!error.status)
@@ -277,7 +278,7 @@ static int generate_tokens(pumice_program *program, const request *r)
         return complain(PUMICE_INPUT_ERROR, "cannot read %s: %s.", r->paths[0], problem);
     }
     npy_convert(&prompt, PUMICE_INT64);
-    uint64_t now = (uint64_t)time(NULL) << 32 ^ (uint64_t)(milliseconds() * 1e6);
+    uint64_t now = (uint64_t)time(NULL) << 32 ^ (uint64_t)(pm_milliseconds() * 1e6);
     uint64_t seed = r->seed ? strtoull(r->seed, NULL, 10) : now;
     pumice_error error;
     int status = (int)generate(program, &prompt, &(generation){r->generated, seed, print_tokens}, &result, &error);
@@ -309,23 +310,37 @@ static int serve(pumice_program *program, const request *r)
     return status;
 }
 
+static int serve_all(pumice_program *program, const command *c)
+{
+    int first_failure = 0;
+    for (size_t i = 0; i < c->count && (!first_failure || c->keep_going); i++) {
+        int status = serve(program, &c->requests[i]);
+        first_failure = first_failure ? first_failure : status;
+    }
+    return first_failure;
+}
+
 static int execute(const command *c)
 {
     pumice_program *program;
     pumice_error error;
     if (pumice_load(c->model, &c->options, &program, &error))
         return complain((int)error.status, "%s: %s", c->model, error.message);
-    int first_failure = 0;
-    for (size_t i = 0; i < c->count && (!first_failure || c->keep_going); i++) {
-        int status = serve(program, &c->requests[i]);
-        first_failure = first_failure ? first_failure : status;
-    }
+    int status = 0;
+    if (c->state_in && pumice_load_state(program, c->state_in, &error))
+        status = complain((int)error.status, "%s: %s", c->state_in, error.message);
+    bool loaded = !status;
+    status = loaded ? serve_all(program, c) : status;
+    if (loaded && (!status || c->keep_going) && c->state_out && pumice_save_state(program, c->state_out, &error))
+        status = complain((int)error.status, "%s", error.message);
     pumice_free(program);
-    return first_failure;
+    return status;
 }
 
 int main(int argc, char **argv)
 {
+    if (!(argv = pm_arguments(&argc, argv)))
+        return complain(PUMICE_DEVICE_ERROR, "out of memory.");
     for (int i = 1; i < argc; i++)
         if (!strcmp(argv[i], "--help") || !strcmp(argv[i], "-h"))
             return fputs(USAGE, stdout) < 0;

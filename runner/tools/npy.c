@@ -6,7 +6,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
+
+#include "os.h"
 
 enum { MAX_HEADER = 4096 };
 
@@ -82,7 +83,7 @@ static bool to_row_major(pumice_tensor *tensor, size_t bytes)
     return (tensor->data = out) != NULL;
 }
 
-static const char *read_from(FILE *file, pumice_tensor *tensor)
+static const char *read_from(FILE *file, int64_t file_size, pumice_tensor *tensor)
 {
     char start[8], header[MAX_HEADER] = "";
     uint32_t length = 0;
@@ -94,8 +95,7 @@ static const char *read_from(FILE *file, pumice_tensor *tensor)
     const char *problem = parse_header(header, tensor, &bytes);
     if (problem)
         return problem;
-    struct stat status;
-    if (fstat(fileno(file), &status) || (uint64_t)status.st_size < bytes)
+    if (file_size < 0 || (uint64_t)file_size < bytes)
         return "it is shorter than its shape says";
     if (!(tensor->data = malloc(bytes + 1)))
         return "there is no memory for it";
@@ -109,10 +109,10 @@ static const char *read_from(FILE *file, pumice_tensor *tensor)
 const char *npy_read(const char *path, pumice_tensor *tensor)
 {
     *tensor = (pumice_tensor){0};
-    FILE *file = fopen(path, "rb");
+    FILE *file = pm_open_file(path, "rb");
     if (!file)
         return strerror(errno);
-    const char *problem = read_from(file, tensor);
+    const char *problem = read_from(file, pm_file_size(path), tensor);
     fclose(file);
     return problem;
 }
@@ -127,7 +127,7 @@ const char *npy_write(const char *path, const pumice_tensor *tensor)
         length += sprintf(header + length, "%" PRId64 ",", tensor->shape[dim]);
     length += sprintf(header + length, ")}%*s\n", 63 - (length + 12) % 64, "");
 
-    FILE *file = fopen(path, "wb");
+    FILE *file = pm_open_file(path, "wb");
     if (!file)
         return strerror(errno);
     fprintf(file, "%s%c%c%c%c%s", MAGIC, 1, 0, length & 255, length >> 8, header);

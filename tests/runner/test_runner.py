@@ -241,7 +241,7 @@ def test_each_file_calls_only_those_before_it(executable):
         ["nm", "-g", executable.with_name("libpumice.a")], capture_output=True, text=True, check=True
     )
     defined, members = set(), listed.stdout.strip().split("\n\n")
-    assert len(members) == len([*SOURCE.glob("src/*.c"), *SOURCE.glob("os/*.c")])
+    assert len(members) == len([*SOURCE.glob("src/*.c"), "os/posix.c"])
     for member in members:
         symbols = re.findall(r"(\w) (p(?:m|umice)_\w+)", member)
         assert {name for kind, name in symbols if kind == "U"} <= defined, member.splitlines()[0]

@@ -1,0 +1,27 @@
+# The header, the library, a CMake package and a pkg-config file. The installed tree may be moved.
+include(CMakePackageConfigHelpers)
+include(GNUInstallDirs)
+set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/pumice)
+
+install(TARGETS pumice EXPORT pumice-targets INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+install(FILES include/pumice.h TYPE INCLUDE)
+install(EXPORT pumice-targets NAMESPACE pumice:: DESTINATION ${package_folder})
+write_basic_package_version_file(pumice-config-version.cmake COMPATIBILITY SameMajorVersion)
+install(FILES cmake/pumice-config.cmake ${PROJECT_BINARY_DIR}/pumice-config-version.cmake DESTINATION ${package_folder})
+
+file(RELATIVE_PATH prefix_from_pkgconfig ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig ${CMAKE_INSTALL_PREFIX})
+file(RELATIVE_PATH includedir_from_prefix ${CMAKE_INSTALL_PREFIX} ${CMAKE_INSTALL_FULL_INCLUDEDIR})
+if(NOT PUMICE_SHARED AND NOT WIN32)
+  list(TRANSFORM CMAKE_DL_LIBS PREPEND -l OUTPUT_VARIABLE system_flags)
+  string(JOIN " " system_flags -pthread ${system_flags})
+endif()
+configure_file(cmake/pumice.pc.in pumice.pc @ONLY)
+install(FILES ${PROJECT_BINARY_DIR}/pumice.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+
+if(TARGET pumice-run)
+  if(PUMICE_SHARED)
+    file(RELATIVE_PATH libraries ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
+    set_target_properties(pumice-run PROPERTIES INSTALL_RPATH "$<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>/${libraries}")
+  endif()
+  install(TARGETS pumice-run)
+endif()
