@@ -5,6 +5,7 @@ An estimate only chooses where halves are not even tried. Whatever does become a
 
 import math
 
+from pumice.ir.chained import ChainedProduct
 from pumice.ir.contents import LARGEST_HALF, size_of
 from pumice.ir.graph import RESULT, Attention, Graph, MatMul, Node, Role, Tensor
 from pumice.ir.index import is_size
@@ -106,5 +107,5 @@ def bounded_results(graph: Graph) -> set[Tensor]:
     """What is of an ordinary size however large the inputs and products are, as the result of a norm is."""
     magnitudes = Magnitudes(WIDE)
     for node in graph.nodes:
-        magnitudes.enter(node, WIDE if isinstance(node, MatMul | Attention) else 1.0)
+        magnitudes.enter(node, WIDE if isinstance(node, MatMul | Attention | ChainedProduct) else 1.0)
     return {x for x in graph.writer if magnitudes[x] < HUGE}

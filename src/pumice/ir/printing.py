@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from pumice.ir import ops
+from pumice.ir.chained import ChainedProduct
 from pumice.ir.graph import Attention, Graph, MatMul, Node
 from pumice.ir.index import Var
 from pumice.ir.scalar import Apply, Const, Fold, IndexValue, Load, Placeholder, Reduce, Scalar, walk
@@ -24,6 +25,7 @@ def show_graph(graph: Graph) -> str:
 
 def _show_node(node: Node) -> Iterator[str]:
     inner = (node.k,) if isinstance(node, MatMul) else (node.j, node.d) if isinstance(node, Attention) else ()
+    inner = (node.j, node.d, node.c) if isinstance(node, ChainedProduct) else inner
     sources = " ".join(dict.fromkeys(origin.op for origin in node.origins))
     yield f"{type(node).__name__} {', '.join(map(_declared, node.axes + inner))}  # {sources}"
     names: dict[Scalar, str] = {}

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
 from pumice.ir import ops
+from pumice.ir.chained import SECOND_SCORE, ChainedProduct
 from pumice.ir.graph import (
     NEXT_RESULT,
     PEAK,
@@ -90,6 +91,11 @@ def _in_scope(node: Node) -> tuple[dict[str, tuple[object, ...]], tuple[Placehol
             operands = {"query": (batch, i, d), "key": (batch, j, d), "value": (batch, j, e)}
             bounds = dict.fromkeys(("visible", "hidden"), (batch, i))
             return {**operands, "score": (batch, i, j, SCORE), **bounds}, (RESULT, PEAK, WEIGHTS)
+        case ChainedProduct(axes=(batch, i, e), j=j, d=d, c=c):
+            operands = {"query": (batch, i, d), "key": (batch, j, d), "value": (batch, j, e)}
+            second = {"second_query": (batch, i, c), "second_key": (batch, j, c)}
+            weight = batch, i, j, SCORE, SECOND_SCORE
+            return {**operands, **second, "weight": weight, "first": (i,), "end": (i,)}, (RESULT,)
         case Recurrence(axes=(sequence, _, unit)):
             first, step = (sequence, unit), (*node.axes, *FED_BACK, *STATE)
             fields = {"first_hidden": first, "first_memory": first, "hidden": step, "memory": step}

@@ -3,11 +3,13 @@
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
+from pumice.ir.chained import ChainedProduct
 from pumice.ir.graph import Attention, Loops, MatMul, Node
 from pumice.ir.handwritten import Handwritten
 from pumice.ir.recurrence import Recurrence, Workgroup
 from pumice.kernels.attention import kernel as attention
 from pumice.kernels.attention.tiling import Tiling as AttentionTiling
+from pumice.kernels.chained import kernel as chained
 from pumice.kernels.handwritten.kernel import AsWritten, generate_handwritten
 from pumice.kernels.launch import Launch
 from pumice.kernels.loops import kernel as loops
@@ -24,6 +26,8 @@ def candidates(node: Node, target: Target) -> Iterator[Hashable]:
         return matmul.tilings(node, target)
     if isinstance(node, Attention):
         return attention.tilings(node, target)
+    if isinstance(node, ChainedProduct):
+        return chained.tilings(node, target)
     if isinstance(node, Recurrence):
         return recurrence.workgroups(node, target)
     if isinstance(node, Handwritten):
@@ -47,6 +51,8 @@ def generate(node: Node, target: Target, choice: Hashable) -> Launch:
         return matmul.generate_matmul(node, target, choice)
     if isinstance(node, Attention) and isinstance(choice, AttentionTiling):
         return attention.generate_attention(node, target, choice)
+    if isinstance(node, ChainedProduct) and isinstance(choice, chained.ChainedTiling):
+        return chained.generate_chained(node, target, choice)
     if isinstance(node, Recurrence) and isinstance(choice, Workgroup):
         return recurrence.generate_recurrence(node, target, choice)
     if isinstance(node, Handwritten):

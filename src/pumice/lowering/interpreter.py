@@ -125,12 +125,12 @@ class Interpreter:
                 raise Declined(f"uses float64, which {builder.target.name} does not have")
             args, kwargs = fx.map_arg((node.args, node.kwargs), self._in_float64)
         builder.results = tuple(self._spec(x) if isinstance(x, torch.Tensor) else None for x in examples)
+        builder.used = used = {user.args[1] for user in node.users if user.target is operator.getitem}
         builder.views = lambda: list(self._views(node.args[0]))
         builder.keep_fp32 = stays_fp32(node, builder.options.keep_fp32)
         lowered = _dispatch(node.target, args, kwargs, complex_=any(dtype.is_complex for dtype in dtypes))
         if not isinstance(example, tuple | list):
             return self._finish(lowered, builder.results[0])
-        used = {user.args[1] for user in node.users if user.target is operator.getitem}
         wanted = [x if i in used else None for i, x in enumerate(lowered)]
         if any(lowered[i] is None for i in used if isinstance(i, int)):
             raise Declined("has a result that kernels do not compute")

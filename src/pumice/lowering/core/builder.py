@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -58,6 +58,7 @@ class Builder:
     notes: list[str] = field(default_factory=list)
     origin: Origin = field(default_factory=lambda: Origin(""))
     results: tuple[Spec | None, ...] = ()
+    used: Collection[object] = ()  # The numbers of those that anything reads, if there are several.
     views: Callable[[], Sequence[Placed]] = tuple  # The first argument, and then each tensor that it is a view of.
     active: Scalar = ops.TRUE  # False inside the branch that is not taken, whose checks must not fire.
     keep_fp32: bool = False
@@ -71,8 +72,8 @@ class Builder:
         finally:
             _CURRENT.reset(token)
 
-    def temporary(self, shape: Sequence[Index], dtype: DType) -> Tensor:
-        return Tensor(f"t{len(self.nodes)}", tuple(shape), dtype, origin=self.origin)
+    def temporary(self, shape: Sequence[Index], dtype: DType, suffix: str = "") -> Tensor:
+        return Tensor(f"t{len(self.nodes)}{suffix}", tuple(shape), dtype, origin=self.origin)
 
     def add(self, kind: type[Node], **fields: Any) -> None:
         exact = fields.pop("exact", False) or self.keep_fp32
@@ -172,7 +173,7 @@ def contract(
         return settle(Value((b.extent, m.extent, n.extent), first.dtype, element)).reshape(shape)
     builder = current()
     if not (integers or exact):
-        precision = _own_precision(given)
+        precision = own_precision(given)
     tensor = builder.temporary((b.extent, m.extent, n.extent), DType.F32)
     factor = ops.scalar(factor, DType.F32)
     inside, outside = (factor, UNSCALED) if k in factor.free else (UNSCALED, factor)
@@ -183,7 +184,7 @@ def contract(
     return stored(tensor).reshape(shape)
 
 
-def _own_precision(operands: set[DType]) -> DType:
+def own_precision(operands: set[DType]) -> DType:
     """With no precision asked for, a product of 16-bit operands goes to the matrix units, as it does in PyTorch.
 
     One operand is enough if the operator's result has its type: the other is then attention's weights, or levels.

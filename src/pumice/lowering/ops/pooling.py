@@ -1,4 +1,4 @@
-"""Pools of any rank. Plain, adaptive and fractional ones differ only in where each output's window lies."""
+"""Pools of any rank, and their gradients. Plain, adaptive and fractional ones differ only in where windows lie."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,13 +7,14 @@ from typing import Any
 
 from pumice.ir import ops
 from pumice.ir.algebra import ceil_div, flatten, unflatten
-from pumice.ir.index import INT32_MAX, Index, product
+from pumice.ir.index import INT32_MAX, Index, Shape, product
 from pumice.ir.index_ranges import maximum, minimum
 from pumice.ir.scalar import Scalar
 from pumice.lowering.core.builder import require, result
 from pumice.lowering.core.registry import aten, lowers
 from pumice.lowering.core.sliding import over_window, per_axis
 from pumice.lowering.core.value import Declined, Position, Value, generate
+from pumice.lowering.ops.scatter import scatter_add
 from pumice.plan.dtypes import DType
 
 
@@ -73,14 +74,23 @@ def _covered(spans: Sequence[_Span]) -> Index:
     return product(minimum(span.start + span.taps, span.stop) - maximum(span.start, 0) for span in spans)
 
 
+def _divisor(padding: Sequence[Index], count_padding: bool, given: int | None) -> Callable[[list[_Span]], Index]:
+    def padded(spans: list[_Span]) -> Index:
+        """With ceil_mode a window can overhang even the padding, and that part never counts."""
+        margins = zip(spans, per_axis(padding, len(spans)), strict=True)
+        return product(minimum(span.taps, span.stop + margin - span.start) for span, margin in margins)
+
+    return lambda spans: given or (padded if count_padding else _covered)(spans)
+
+
 def _sliding(x: Value, axes: int, *settings: Sequence[Index] | Index) -> _Windows:
     kernel, stride, padding, dilation = (per_axis(values, axes) for values in settings)
     along = list(zip(x.shape[-axes:], kernel, stride or kernel, padding, dilation, strict=True))
     return lambda at: [_Span(i * s - p, n, k, d) for i, (n, k, s, p, d) in zip(at[-axes:], along, strict=True)]
 
 
-def _adaptive(x: Value, axes: int) -> _Windows:
-    along = [_shares(*sizes) for sizes in zip(x.shape[-axes:], result().shape[-axes:], strict=True)]
+def _adaptive(x: Value, axes: int, pooled: Shape) -> _Windows:
+    along = [_shares(*sizes) for sizes in zip(x.shape[-axes:], pooled[-axes:], strict=True)]
     return lambda at: [span(i) for span, i in zip(along, at[-axes:], strict=True)]
 
 
@@ -128,21 +138,15 @@ def _register(axes: int, plain_max: Any, plain_average: Any, adaptive_max: Any, 
     def avg_pool(
         x: Value, kernel: Any, stride: Any, padding: Any, _ceil: bool, count_padding: bool, divisor: int | None
     ) -> Value:
-        def padded(spans: list[_Span]) -> Index:
-            """With ceil_mode a window can overhang even the padding, and that part never counts."""
-            margins = zip(spans, per_axis(padding, axes), strict=True)
-            return product(minimum(span.taps, span.stop + margin - span.start) for span, margin in margins)
-
-        count = padded if count_padding else _covered
-        return _average(x, _sliding(x, axes, kernel, stride, padding, 1), lambda spans: divisor or count(spans))
+        return _average(x, _sliding(x, axes, kernel, stride, padding, 1), _divisor(padding, count_padding, divisor))
 
     @lowers(adaptive_max)
     def adaptive_max_pool(x: Value, _size: object) -> tuple[Value, Value]:
-        return _largest(x, _adaptive(x, axes))
+        return _largest(x, _adaptive(x, axes, result().shape))
 
     @lowers(adaptive_average)
     def adaptive_avg_pool(x: Value, _size: object) -> Value:
-        return _average(x, _adaptive(x, axes), _covered)
+        return _average(x, _adaptive(x, axes, result().shape), _covered)
 
 
 _register(2, aten.max_pool2d_with_indices, aten.avg_pool2d, aten.adaptive_max_pool2d, aten._adaptive_avg_pool2d)
@@ -157,3 +161,97 @@ def fractional_max_pool2d(x: Value, kernel: Sequence[Index], _size: object, samp
 @lowers(aten.fractional_max_pool3d)
 def fractional_max_pool3d(x: Value, kernel: Sequence[Index], _size: object, samples: Value) -> tuple[Value, Value]:
     return _largest(x, _fractional(x, kernel, samples, (0, 1, 2)))
+
+
+# Gradients. Each input gathers from the few outputs whose windows can cover it.
+
+_Reach = tuple[Callable[[Index], Index], Index]
+"""Along one axis: the last output that can cover an input, and how many up to that one can."""
+
+
+def _sliding_reach(axes: int, *settings: Sequence[Index] | Index) -> list[_Reach]:
+    def reach(kernel: Index, stride: Index, padding: Index, dilation: Index) -> _Reach:
+        return lambda i: (i + padding) // stride, ceil_div((kernel - 1) * dilation + 1, stride)
+
+    kernel, stride, padding, dilation = (per_axis(values, axes) for values in settings)
+    return list(map(reach, kernel, stride or kernel, padding, dilation))
+
+
+def _adaptive_reach(axes: int, x: Value, gradient: Value) -> list[_Reach]:
+    def reach(size: Index, count: Index) -> _Reach:
+        if size % count == 0:
+            return lambda i: i // (size // count), 1
+        require(size * (count + 1), INT32_MAX, "an adaptive pool's gradient has windows that need more than 32 bits")
+        return lambda i: ((i + 1) * count - 1) // size, ceil_div(count, size) + 1
+
+    return list(map(reach, x.shape[-axes:], gradient.shape[-axes:])) if gradient.numel != 0 else []
+
+
+def _gathered(gradient: Value, reach: Sequence[_Reach], part: Callable[[Position, Position, Scalar], Scalar]) -> Value:
+    """`part(input, output, gradient)` is what an input gets of an output's gradient."""
+    axes, gradient = len(reach), gradient.widened()
+
+    def element(at: Position) -> Scalar:
+        def term(back: Position) -> Scalar:
+            output = (*at[:-axes], *(last(i) - n for (last, _), i, n in zip(reach, at[-axes:], back, strict=True)))
+            exists = ops.all_of(list(map(ops.within, output[-axes:], gradient.shape[-axes:])))
+            return ops.where(exists, part(at, output, gradient[output]), 0)
+
+        return over_window("add", [count for _, count in reach], term)
+
+    return generate(result().shape, gradient.dtype, element if gradient.numel != 0 else lambda _: 0)
+
+
+def _of_largest(gradient: Value, offsets: Value, reach: Sequence[_Reach]) -> Value:
+    def part(at: Position, output: Position, whole: Scalar) -> Scalar:
+        own = flatten(at[-len(reach) :], result().shape[-len(reach) :])
+        return ops.where(ops.eq(ops.cast(offsets[output], DType.I32), own), whole, 0)
+
+    return _gathered(gradient, reach, part)
+
+
+def _of_average(
+    gradient: Value, windows: _Windows, divisor: Callable[[list[_Span]], Index], reach: Sequence[_Reach]
+) -> Value:
+    def part(at: Position, output: Position, whole: Scalar) -> Scalar:
+        spans = windows(output)
+        along = zip(at[-len(spans) :], spans, strict=True)
+        covered = ops.all_of([ops.within(i - span.start, span.taps) & ops.less(i, span.stop) for i, span in along])
+        return ops.where(covered, whole / divisor(spans), 0)
+
+    return _gathered(gradient, reach, part)
+
+
+def _register_gradients(axes: int) -> None:
+    def backward_of(name: str) -> Any:
+        return lowers(getattr(aten, name.format(axes) + "_backward").default)
+
+    @backward_of("max_pool{}d_with_indices")
+    def max_pool(gradient: Value, _x: Value, *settings: Any) -> Value:
+        *window, _ceil, offsets = settings
+        return _of_largest(gradient, offsets, _sliding_reach(axes, *window))
+
+    @backward_of("avg_pool{}d")
+    def avg_pool(gradient: Value, x: Value, *settings: Any) -> Value:
+        *window, _ceil, count_padding, given = settings
+        divisor = _divisor(window[-1], count_padding, given)
+        return _of_average(gradient, _sliding(x, axes, *window, 1), divisor, _sliding_reach(axes, *window, 1))
+
+    @backward_of("adaptive_max_pool{}d")
+    def adaptive_max_pool(gradient: Value, x: Value, offsets: Value) -> Value:
+        return _of_largest(gradient, offsets, _adaptive_reach(axes, x, gradient))
+
+    @backward_of("_adaptive_avg_pool{}d")
+    def adaptive_avg_pool(gradient: Value, x: Value) -> Value:
+        return _of_average(gradient, _adaptive(x, axes, gradient.shape), _covered, _adaptive_reach(axes, x, gradient))
+
+    @backward_of("fractional_max_pool{}d")
+    def fractional_max_pool(gradient: Value, x: Value, _kernel: object, _size: object, offsets: Value) -> Value:
+        """It is not told where the windows were."""
+        zeros = generate((*x.shape[:-axes], product(x.shape[-axes:])), x.dtype, lambda _: 0)
+        flat = (*x.shape[:-axes], product(gradient.shape[-axes:]))
+        return scatter_add(zeros, -1, offsets.reshape(flat), gradient.reshape(flat)).reshape(x.shape)
+
+
+_register_gradients(2)
+_register_gradients(3)

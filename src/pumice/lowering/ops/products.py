@@ -100,7 +100,7 @@ def attention(
 ) -> Value:
     """Written out as product, softmax and product. The pass that recognises attention in any model fuses it."""
     if enable_gqa:
-        key, value = _for_each_head(key, query), _for_each_head(value, query)
+        key, value = for_each_head(key, query), for_each_head(value, query)
     scores = times_transposed(query, key)
     dtype = scores.dtype
     if scale is None:
@@ -127,7 +127,7 @@ def _dropped(x: Value, p: float) -> Value:
     return generate(x.shape, x.dtype, lambda at: ops.where(streams[at].uniform(DType.F32) >= p, x[at] * scale, 0))
 
 
-def _for_each_head(x: Value, query: Value) -> Value:
+def for_each_head(x: Value, query: Value) -> Value:
     """Keys or values that groups of query heads share."""
     dim, heads = x.rank - 3, query.shape[-3]
     group = heads // x.shape[dim]

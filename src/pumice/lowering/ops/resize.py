@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
+import torch
 
 from pumice.ir import ops
 from pumice.ir.algebra import ceil_div
-from pumice.ir.index import Index
+from pumice.ir.index import Index, Shape
 from pumice.ir.index_ranges import clamp, interval, maximum
 from pumice.ir.scalar import Scalar
 from pumice.lowering.core.builder import current, result, settle
@@ -29,7 +30,7 @@ _CHECKED_SIZE = 1 << 16
 
 
 @dataclass(frozen=True)
-class _Axis:
+class Axis:
     """`size` inputs become `count` outputs. A scale factor, if there is one, places them instead of that ratio."""
 
     size: Index
@@ -56,26 +57,30 @@ class _Axis:
         return first, ops.minimum(coordinate - ops.cast(first, coordinate.dtype), 1.0)
 
 
-def _axes(x: Value, align_corners: bool, scales: Sequence[Any]) -> list[_Axis]:
+def axes_between(given: Shape, made: Shape, align_corners: bool, scales: Sequence[Any]) -> list[Axis]:
     """`scales` is a factor for each axis or, from an operator's `vec` form, one list of them."""
     if len(scales) == 1 and not isinstance(scales[0], float):
-        scales = scales[0] or [None] * (x.rank - 2)
+        scales = scales[0] or [None] * (len(given) - 2)
     factors = (factor if isinstance(factor, float | int) and factor > 0 else None for factor in scales)
-    return [_Axis(*axis, align_corners) for axis in zip(x.shape[2:], result().shape[2:], factors, strict=True)]
+    return [Axis(*axis, align_corners) for axis in zip(given[2:], made[2:], factors, strict=True)]
 
 
-def _nearest(x: Value, axes: Sequence[_Axis], offset: float) -> Value:
-    dtype = DType.F64 if x.dtype is DType.F64 else DType.F32
+def _axes(x: Value, align_corners: bool, scales: Sequence[Any]) -> list[Axis]:
+    return axes_between(x.shape, result().shape, align_corners, scales)
 
-    def source(axis: _Axis, i: Index) -> Index:
-        if copies := _whole_ratio(axis, offset):
-            return i // copies
-        return ops.to_index((ops.scalar(i, dtype) + offset) * axis.pitch(dtype), axis.size)
 
+def nearest_source(axis: Axis, i: Index, offset: float, dtype: DType) -> Index:
+    if copies := whole_ratio(axis, offset):
+        return i // copies
+    return ops.to_index((ops.scalar(i, dtype) + offset) * axis.pitch(dtype), axis.size)
+
+
+def _nearest(x: Value, axes: Sequence[Axis], offset: float) -> Value:
+    source = functools.partial(nearest_source, offset=offset, dtype=DType.F64 if x.dtype is DType.F64 else DType.F32)
     return x.reindex(result().shape, lambda at: (*at[:2], *map(source, axes, at[2:])))
 
 
-def _whole_ratio(axis: _Axis, offset: float) -> int | None:
+def whole_ratio(axis: Axis, offset: float) -> int | None:
     """How many outputs each input becomes, where integer division picks what float32 would. Then it is a view."""
     ratio = axis.count // axis.size
     if not isinstance(ratio, int) or axis.count != axis.size * ratio or axis.factor not in (None, ratio):
@@ -91,7 +96,7 @@ def _whole_ratio(axis: _Axis, offset: float) -> int | None:
 def nearest(x: Value, _size: object, *scales: Any) -> Value:
     axes = _axes(x, False, scales)
     if len(axes) == 2 and interval(axes[0].count + axes[1].count)[1] <= _SMALL_IMAGE:
-        axes = [_Axis(a.size, a.count) if a.count in (a.size, 2 * a.size) else a for a in axes]
+        axes = [Axis(a.size, a.count) if a.count in (a.size, 2 * a.size) else a for a in axes]
     return _nearest(x, axes, 0.0)
 
 
@@ -108,6 +113,19 @@ def cubic_weights(t: Scalar) -> list[Scalar]:
     """Of the four inputs around a point that lies `t` past the second."""
     a = -0.75
     return [_cubic_outer(t + 1.0, a), _cubic_inner(t, a), _cubic_inner(1.0 - t, a), _cubic_outer(2.0 - t, a)]
+
+
+def cubic_slopes(t: Scalar) -> list[Scalar]:
+    """The derivatives of `cubic_weights`."""
+    a = -0.75
+
+    def inner(x: Scalar) -> Scalar:
+        return (3 * (a + 2) * x - 2 * (a + 3)) * x
+
+    def outer(x: Scalar) -> Scalar:
+        return (3 * a * x - 10 * a) * x + 8 * a
+
+    return [outer(t + 1.0), inner(t), -inner(1.0 - t), -outer(2.0 - t)]
 
 
 def _cubic_inner(x: Scalar, a: float) -> Scalar:
@@ -129,7 +147,7 @@ def blended(taps: Sequence[Sequence[tuple[T, Scalar]]], read: Callable[[tuple[T,
     return along(())
 
 
-def _neighbours(axis: _Axis, i: Index, dtype: DType, *, cubic: bool) -> list[tuple[Index, Scalar]]:
+def _neighbours(axis: Axis, i: Index, dtype: DType, *, cubic: bool) -> list[tuple[Index, Scalar]]:
     """The inputs that an output lies among, and their weights."""
     if axis.size == axis.count and (not cubic or axis.factor in (None, 1)):
         return [(i, ops.const(1, dtype))]
@@ -142,9 +160,9 @@ def _neighbours(axis: _Axis, i: Index, dtype: DType, *, cubic: bool) -> list[tup
     return [(ops.to_index(first + tap, axis.size), weight) for tap, weight in weights]
 
 
-def _interpolated(x: Value, axes: Sequence[_Axis], *, cubic: bool) -> Value:
+def _interpolated(x: Value, axes: Sequence[Axis], *, cubic: bool) -> Value:
     if x.dtype is DType.U8:
-        return _filtered(x, axes, functools.partial(_interpolation_filter, cubic=cubic))
+        return _filtered(x, axes, functools.partial(interpolation_filter, cubic=cubic))
     x = x.widened()
 
     def element(at: Position) -> Scalar:
@@ -165,14 +183,14 @@ def bicubic(x: Value, _size: object, align_corners: bool, *scales: Any) -> Value
 
 
 @dataclass(frozen=True)
-class _Filter:
+class Filter:
     """Output i is the sum over taps of weights[i, tap] * input[first(i) + tap]. Past the input, weights are zero."""
 
     first: Callable[[Index], Index]
     weights: Value
 
 
-def _interpolation_filter(axis: _Axis, dtype: DType, *, cubic: bool) -> _Filter:
+def interpolation_filter(axis: Axis, dtype: DType, *, cubic: bool) -> Filter:
     """Taps that fall off an edge are merged into the one on it, before any rounding."""
     neighbours = functools.partial(_neighbours, axis, dtype=dtype, cubic=cubic)
 
@@ -181,10 +199,10 @@ def _interpolation_filter(axis: _Axis, dtype: DType, *, cubic: bool) -> _Filter:
         shares = (ops.where(ops.eq(i, found[0][0] + at[1]), share, 0) for i, share in found)
         return functools.reduce(operator.add, shares)
 
-    return _Filter(lambda i: neighbours(i)[0][0], settle(generate((axis.count, 4 if cubic else 2), dtype, weight)))
+    return Filter(lambda i: neighbours(i)[0][0], settle(generate((axis.count, 4 if cubic else 2), dtype, weight)))
 
 
-def _antialiasing_filter(axis: _Axis, dtype: DType, *, radius: int, curve: Callable[[Scalar], Scalar]) -> _Filter:
+def _antialiasing_filter(axis: Axis, dtype: DType, *, radius: int, curve: Callable[[Scalar], Scalar]) -> Filter:
     """When shrinking, the curve is stretched to cover every input."""
     stretch = ops.maximum(axis.pitch(dtype), 1.0)
     if axis.factor and not axis.align_corners:
@@ -207,10 +225,10 @@ def _antialiasing_filter(axis: _Axis, dtype: DType, *, radius: int, curve: Calla
     raw = settle(generate(shape, dtype, weight))
     sums = settle(generate(shape[:1], dtype, lambda i: ops.reduce("add", shape[1:], lambda tap: raw[i + tap])))
     weights = generate(shape, dtype, lambda at: ops.where(ops.eq(sums[at[:1]], 0), 0, raw[at] / sums[at[:1]]))
-    return _Filter(first, settle(weights, pinned=True))
+    return Filter(first, settle(weights, pinned=True))
 
 
-def _filtered(x: Value, axes: Sequence[_Axis], make: Callable[[_Axis, DType], _Filter]) -> Value:
+def _filtered(x: Value, axes: Sequence[Axis], make: Callable[[Axis, DType], Filter]) -> Value:
     """One pass for each axis that changes, the last axis first."""
     dtype = ops.computed_in(x.dtype)
     if x.dtype is DType.U8:
@@ -222,7 +240,7 @@ def _filtered(x: Value, axes: Sequence[_Axis], make: Callable[[_Axis, DType], _F
     return x
 
 
-def _filtered_along(x: Value, dim: int, window: _Filter) -> Value:
+def _filtered_along(x: Value, dim: int, window: Filter) -> Value:
     count, taps = window.weights.shape
     shape = replaced(x.shape, dim, count)
 
@@ -264,17 +282,23 @@ def _sinc(x: Scalar) -> Scalar:
     return ops.where(ops.eq(x, 0), 1, sin(x * math.pi) / (x * math.pi))
 
 
-def _register_antialiased(name: str, radius: int, curve: Callable[[Scalar], Scalar]) -> None:
+_CURVES: dict[str, tuple[int, Callable[[Scalar], Scalar]]] = {
+    "_upsample_bilinear2d_aa": (1, lambda x: 1.0 - x),
+    "_upsample_bicubic2d_aa": (2, lambda x: ops.where(x < 1, _cubic_inner(x, -0.5), _cubic_outer(x, -0.5))),
+    "_upsample_lanczos2d_aa": (3, lambda x: _sinc(x) * _sinc(x / 3.0)),
+}
+ANTIALIASING = {
+    name: functools.partial(_antialiasing_filter, radius=radius, curve=curve)
+    for name, (radius, curve) in _CURVES.items()
+    if hasattr(torch.ops.aten, name)  # Lanczos is newer than the oldest PyTorch that Pumice supports.
+}
+
+
+def _register_antialiased(name: str) -> None:
+    @lowers(getattr(aten, name))
     def antialiased(x: Value, _size: object, align_corners: bool, *scales: Any) -> Value:
-        make = functools.partial(_antialiasing_filter, radius=radius, curve=curve)
-        return _filtered(x, _axes(x, align_corners, scales), make)
-
-    if hasattr(aten, name):  # Lanczos is newer than the oldest PyTorch that Pumice supports.
-        lowers(getattr(aten, name))(antialiased)
+        return _filtered(x, _axes(x, align_corners, scales), ANTIALIASING[name])
 
 
-_register_antialiased("_upsample_bilinear2d_aa", 1, lambda x: 1.0 - x)
-_register_antialiased(
-    "_upsample_bicubic2d_aa", 2, lambda x: ops.where(x < 1, _cubic_inner(x, -0.5), _cubic_outer(x, -0.5))
-)
-_register_antialiased("_upsample_lanczos2d_aa", 3, lambda x: _sinc(x) * _sinc(x / 3.0))
+for _name in ANTIALIASING:
+    _register_antialiased(_name)

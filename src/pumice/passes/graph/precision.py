@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from pumice.ir import ops
+from pumice.ir.chained import ChainedProduct
 from pumice.ir.contents import (
     LARGEST_HALF,
     SMALLEST_NORMAL,
@@ -46,7 +47,7 @@ def choose_half_products(graph: Graph, half: DType) -> Graph:
     halves: set[Tensor] = set()
     kept: set[Tensor] = set()
     for node in graph.nodes:
-        if isinstance(node, MatMul | Attention):
+        if isinstance(node, MatMul | Attention | ChainedProduct):
             exact = node.exact or not spectral.isdisjoint(node.writes)
             fits = _constants_fit(node, half)
             if half is DType.F16:
@@ -73,7 +74,7 @@ def _constants(operand: Scalar) -> tuple[list[Tensor], float]:
     return [x for x in read if x.dtype.is_float], max((_LEVELS.get(x.dtype, 0.0) for x in read), default=0.0)
 
 
-def _constants_fit(node: MatMul | Attention, half: DType) -> bool:
+def _constants_fit(node: MatMul | Attention | ChainedProduct, half: DType) -> bool:
     # A faint row or column is usually a unit that died in training, so it is only worth float32 where that is free.
     small = isinstance(node, MatMul) and _multiplications(node) <= _SMALL_PRODUCT
     return all(
@@ -83,7 +84,7 @@ def _constants_fit(node: MatMul | Attention, half: DType) -> bool:
     )
 
 
-def _judge_range(node: MatMul | Attention, magnitudes: Magnitudes) -> tuple[bool, float]:
+def _judge_range(node: MatMul | Attention | ChainedProduct, magnitudes: Magnitudes) -> tuple[bool, float]:
     """Whether float16 can be expected to hold the operands, and the magnitude of the result."""
     half, factors = True, []
     for operand in node.operands:
@@ -93,7 +94,7 @@ def _judge_range(node: MatMul | Attention, magnitudes: Magnitudes) -> tuple[bool
             return False, WIDE
         half &= size == 0 or SMALLEST_NORMAL <= size < HUGE
         factors.append(size if size < _ORDINARY or constants else 1.0)
-    if isinstance(node, Attention):
+    if not isinstance(node, MatMul):
         return half, factors[-1]
     return half, math.prod(factors) * math.sqrt(typical(node.k.extent)) * magnitudes.of(node.scale)
 
@@ -181,7 +182,7 @@ def _with_finite_state(graph: Graph) -> Graph:
 
 
 def _is_half(node: Node) -> bool:
-    return isinstance(node, MatMul | Attention) and node.precision in (DType.F16, DType.BF16)
+    return isinstance(node, MatMul | Attention | ChainedProduct) and node.precision in (DType.F16, DType.BF16)
 
 
 def _plain_sources(operand: Scalar) -> list[Tensor]:
@@ -193,6 +194,7 @@ def _plain_sources(operand: Scalar) -> list[Tensor]:
 def _read_exactly(node: Node) -> list[Tensor]:
     sensitive = [x for step in walk(*node.expressions) for x in read_in_steps(step)]
     sensitive += node.operands if not _is_half(node) else ()
+    sensitive += [node.weight] if isinstance(node, ChainedProduct) else ()  # It subtracts a peak from a logit.
     read_back = node.writes if isinstance(node, Handwritten) else ()
     return [*(load.tensor for load in loads(*sensitive)), *node.overwrites, *read_back]
 

@@ -1,0 +1,1 @@
+"""Products of products, as in the gradients of attention."""

@@ -1,0 +1,203 @@
+"""The gradients of convolutions of any rank, as matrix products whose operands are gathered by index arithmetic."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pumice.ir import ops
+from pumice.ir.algebra import ceil_div, round_up, unflatten
+from pumice.ir.index import Index, Shape, product
+from pumice.ir.index_ranges import hint
+from pumice.ir.scalar import Scalar
+from pumice.lowering.core.along_dims import reduced
+from pumice.lowering.core.builder import contract, current
+from pumice.lowering.core.registry import aten, lowers
+from pumice.lowering.core.sliding import per_axis
+from pumice.lowering.core.value import Position, Value, generate
+from pumice.lowering.ops.convolution import convolution
+
+_FEW_CHANNELS = 8  # Fewer fill neither a matrix tile nor a wide load.
+_TILE = 128  # The side of a product's tile, at its fastest.
+_GRAIN, _SHORTEST_PART = 64, 512  # Of a product's depth.
+
+
+@dataclass(frozen=True)
+class _Axis:
+    """Output o meets tap t at the input o * stride + t * dilation - padding."""
+
+    size: Index
+    kernel: Index
+    stride: Index
+    padding: Index
+    dilation: Index
+
+
+@lowers(aten.convolution_backward.default)
+def convolution_backward(
+    gradient: Value,
+    x: Value,
+    weight: Value,
+    _bias_sizes: object,
+    stride: Sequence[Index],
+    padding: Sequence[Index],
+    dilation: Sequence[Index],
+    transposed: bool,
+    _output_padding: object,
+    groups: Index,
+    wanted: Sequence[bool],
+) -> list[Value | None]:
+    """A transposed convolution is the gradient of an ordinary one, whose input and output have changed places."""
+    image, made = (gradient, x) if transposed else (x, gradient)
+    settings = [per_axis(values, x.rank - 2) for values in (stride, padding, dilation)]
+    axes = [_Axis(*axis) for axis in zip(image.shape[2:], weight.shape[2:], *settings, strict=True)]
+
+    def of_input() -> Value:
+        if transposed or _is_depthwise(x, groups) or not _has_uneven_phases(axes) or gradient.numel == 0:
+            return convolution(gradient, weight, None, stride, padding, dilation, not transposed, None, groups)
+        return _by_phases(gradient, weight, x.shape, axes, groups)
+
+    def of_weight() -> Value:
+        if image.numel == 0 or made.numel == 0:
+            return generate(weight.shape, weight.dtype, lambda _: 0)
+        return _of_weight(image, made, weight.shape, axes, groups)
+
+    def of_bias() -> Value:
+        return reduced("add", gradient, [0, *range(2, x.rank)]).reshape(gradient.shape[1:2])
+
+    return [make() if want else None for make, want in zip((of_input, of_weight, of_bias), wanted, strict=True)]
+
+
+def _is_depthwise(x: Value, groups: Index) -> bool:
+    """Or nearly."""
+    return groups != 1 and hint(x.shape[1] // groups) < _FEW_CHANNELS
+
+
+def _has_uneven_phases(axes: Sequence[_Axis]) -> bool:
+    """Whether a stride leaves some inputs with fewer taps than others."""
+    static = all(isinstance(n, int) for a in axes for n in (a.kernel, a.stride, a.padding, a.dilation))
+    return static and any(a.stride != 1 and (a.kernel % a.stride != 0 or a.dilation != 1) for a in axes)
+
+
+@dataclass(frozen=True)
+class _Phases:
+    """Inputs that lie a stride apart meet the same taps, every `period`-th from one that is their phase.
+
+    These are `count` phases from `first` on, which all have as many taps.
+    """
+
+    axis: _Axis
+    period: int
+    first: int
+    count: int
+    taps: int
+
+    @classmethod
+    def along(cls, axis: _Axis) -> list["_Phases"]:
+        period = hint(axis.stride) // math.gcd(hint(axis.stride), hint(axis.dilation))
+        taps, longer = divmod(hint(axis.kernel), period)
+        kinds = cls(axis, period, 0, longer, taps + 1), cls(axis, period, longer, period - longer, taps)
+        return [kind for kind in kinds if kind.count and kind.taps]
+
+    def tap(self, phase: Index, number: Index) -> Index:
+        return self.first + phase + number * self.period
+
+    def output(self, step: Index, phase: Index, number: Index) -> Index:
+        """That meets this tap at the phase's input in this stride of the axis."""
+        a = self.axis
+        return (
+            step
+            - (self.tap(phase, 0) * a.dilation - a.padding) // a.stride
+            - number * self.period * a.dilation // a.stride
+        )
+
+    def phase(self, i: Index) -> tuple[Index, Scalar]:
+        """Of an input, and whether it is one of these."""
+        place, common = i + self.axis.padding, hint(self.axis.stride) // self.period
+        inverse = pow(hint(self.axis.dilation) // common, -1, self.period)
+        phase = place // common * inverse % self.period - self.first
+        return phase, ops.less(place % common, 1) & ops.within(phase, self.count)
+
+
+def _by_phases(gradient: Value, weight: Value, shape: Shape, axes: Sequence[_Axis], groups: Index) -> Value:
+    """The input's gradient, with a product for each size of window, so that none multiplies a zero of the stride."""
+    inputs, outputs = shape[1] // groups, gradient.shape[1] // groups
+    weight = weight.laid_out([1, *range(2, weight.rank), 0])
+
+    def product_of(kinds: Sequence[_Phases]) -> Value:
+        def left(batch: Position, row: Position, at: Position) -> Scalar:
+            place = [kind.output(*where) for kind, *where in zip(kinds, row[1:], batch[1:], at[:-1], strict=True)]
+            inside = ops.all_of([ops.within(i, n) for i, n in zip(place, gradient.shape[2:], strict=True)])
+            return ops.where(inside, gradient[row[0], batch[0] * outputs + at[-1], *place], 0)
+
+        def right(batch: Position, column: Position, at: Position) -> Scalar:
+            taps = (kind.tap(*where) for kind, *where in zip(kinds, batch[1:], at[:-1], strict=True))
+            return weight[batch[0] * outputs + at[-1], *column, *taps]
+
+        batch, depth = (groups, *(kind.count for kind in kinds)), (*(kind.taps for kind in kinds), outputs)
+        return contract(batch, (shape[0], *(ceil_div(a.size, a.stride) for a in axes)), (inputs,), depth, left, right)
+
+    products = {kinds: product_of(kinds) for kinds in itertools.product(*map(_Phases.along, axes))}
+    dtype = ops.computed_in(gradient.dtype)
+
+    def element(at: Position) -> Scalar:
+        steps = [i // axis.stride for i, axis in zip(at[2:], axes, strict=True)]
+        found: Scalar = ops.const(0, dtype)
+        for kinds, sums in products.items():
+            phases, are_own = zip(*map(_Phases.phase, kinds, at[2:]), strict=True)
+            found = ops.where(ops.all_of(are_own), sums[at[1] // inputs, *phases, at[0], *steps, at[1] % inputs], found)
+        return found
+
+    return Value(shape, dtype, element)
+
+
+def _of_weight(image: Value, made: Value, shape: Shape, axes: Sequence[_Axis], groups: Index) -> Value:
+    """Rows are output channels, columns are taps and input channels, and the depth is every output pixel."""
+    outputs, inputs, kernel = shape[0] // groups, shape[1], shape[2:]
+    pixels = (made.shape[0], *made.shape[2:])
+
+    def met(pixel: Position, channel: Index, taps: Position) -> Scalar:
+        place = [i * a.stride + t * a.dilation - a.padding for a, i, t in zip(axes, pixel[1:], taps, strict=True)]
+        inside = ops.all_of([ops.within(i, a.size) for i, a in zip(place, axes, strict=True)])
+        return ops.where(inside, image[pixel[0], channel, *place], 0)
+
+    if _is_depthwise(made, groups) and _is_depthwise(image, groups):
+        wide = ops.computed_in(made.dtype)
+
+        def directly(at: Position) -> Scalar:
+            def term(pixel: Position) -> Scalar:
+                other = met(pixel, at[0] // outputs * inputs + at[1], at[2:])
+                return made.widened()[pixel[0], at[0], *pixel[1:]] * ops.cast(other, wide)
+
+            return ops.reduce("add", pixels, term)
+
+        return Value(shape, wide, directly)
+
+    # Activations lie channels last. A few channels are an image as its caller laid it out, a plane after a plane.
+    planar = hint(inputs) < _FEW_CHANNELS
+    columns = (inputs, *kernel) if planar else (*kernel, inputs)
+    parts, length = _parts(groups, outputs, product(columns), product(pixels))
+
+    def left(batch: Position, row: Position, at: Position) -> Scalar:
+        pixel = unflatten(number := batch[1] * length + at[0], pixels)
+        return ops.where(ops.less(number, product(pixels)), made[pixel[0], batch[0] * outputs + row[0], *pixel[1:]], 0)
+
+    def right(batch: Position, column: Position, at: Position) -> Scalar:
+        channel, taps = (column[0], column[1:]) if planar else (column[-1], column[:-1])
+        pixel = unflatten(number := batch[1] * length + at[0], pixels)
+        return ops.where(ops.less(number, product(pixels)), met(pixel, batch[0] * inputs + channel, taps), 0)
+
+    sums = reduced("add", contract((groups, parts), (outputs,), columns, (length,), left, right), [1])
+    return sums.reindex(
+        shape, lambda at: (at[0] // outputs, 0, at[0] % outputs, *(at[1:] if planar else (*at[2:], at[1])))
+    )
+
+
+def _parts(batch: Index, rows: Index, columns: Index, depth: Index) -> tuple[int, Index]:
+    """A weight is too few tiles to fill a device, so its long depth is cut. Gives how many parts, and their length."""
+    tiles = hint(batch * ceil_div(rows, _TILE) * ceil_div(columns, _TILE))
+    most = max(min(2 * current().target.cores // max(tiles, 1), hint(depth) // _SHORTEST_PART), 1)
+    if isinstance(depth, int):  # Parts that come out even need no test for the end.
+        even = (parts for parts in range(most, most * 2 // 3, -1) if depth % (parts * _GRAIN) == 0)
+        most = next(even, most)
+    return (1, depth) if most == 1 else (most, round_up(ceil_div(depth, most), _GRAIN))
