@@ -128,7 +128,7 @@ def _prepared(methods: Sequence[Captured], options: Options, *, cached: bool = T
 
 def _resolved(options: Options) -> tuple[Options, bool]:
     """With its targets, and whether there is a GPU to help. A file for any other target must not depend on that."""
-    targets = _targets(options)
+    targets = targets_of(options)
     return replace(options, targets=targets), options.targets == ("local",) and not targets[0].software
 
 
@@ -155,7 +155,7 @@ def _compile(
 
     def afresh() -> Compiled:
         compilation = _Compilation(methods, constants, states, options, has_gpu)
-        targets = _targets(options)
+        targets = targets_of(options)
         with slang.starting_meanwhile(spirv_version(targets[0])):
             plans = plans_for(targets, compilation.plan)
         _check(plans, compilation.kernels | {key: evaluator.stream(x) for key, x in compilation.recipes.items()})
@@ -190,7 +190,7 @@ def decompositions(options: Options) -> dict[Any, Callable[..., Any]]:
     return {op: rule for op, rule in (table | RULES).items() if not whole(op)}
 
 
-def _targets(options: Options) -> tuple[Target, ...]:
+def targets_of(options: Options) -> tuple[Target, ...]:
     choices = (each for choice in options.targets for each in (DESKTOP if choice == "desktop" else (choice,)))
     return tuple(_target(choice, options) for choice in choices)
 

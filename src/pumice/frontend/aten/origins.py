@@ -63,7 +63,7 @@ def names_origin(choice: object, origin: Origin) -> bool:
 def stays_fp32(node: fx.Node, choices: Iterable[object]) -> bool:
     """Whether `keep_fp32` names the operator, or autocast would leave what the model called there as it is."""
     origin, result = origin_of(node), node.meta.get("val")
-    called = (origin.op, str(node.meta.get("original_aten")), *_traced_from(node.meta.get("from_node") or ()))
+    called = (origin.op, str(node.meta.get("original_aten")), *traced_from(node.meta.get("from_node") or ()))
     dtype = result.dtype if isinstance(result, torch.Tensor) else torch.bool
     # Inside `torch.autocast`, a product is still float32 only where the model has turned it off.
     in_region = "wrap_with_autocast" in called or "within_autocast" in node.meta.get("custom", {})
@@ -71,10 +71,10 @@ def stays_fp32(node: fx.Node, choices: Iterable[object]) -> bool:
     return left_alone or any(names_origin(choice, origin) for choice in choices)
 
 
-def _traced_from(sources: Iterable[NodeSource]) -> Iterator[str]:
+def traced_from(sources: Iterable[NodeSource]) -> Iterator[str]:
     for source in sources:
         yield source.target
-        yield from _traced_from(source.from_node)
+        yield from traced_from(source.from_node)
 
 
 def check_choices(programs: Iterable[ExportedProgram | fx.GraphModule], options: Options) -> None:
