@@ -177,7 +177,7 @@ class Fold(Scalar, metaclass=Interned):
     """One result of a sequential loop: `carried` starts as `initial` and becomes `updated`, `count` times over."""
 
     var: Var
-    count: Index  # May be data. Never more than the variable's extent.
+    count: Index  # May be data. Never more than the extent of a variable that is used; else that is only an estimate.
     carried: tuple[Placeholder, ...]
     initial: tuple[Scalar, ...]
     updated: tuple[Scalar, ...]
