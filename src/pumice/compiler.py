@@ -43,7 +43,7 @@ from pumice.options import Options
 from pumice.passes.graph.specialization import step_length
 from pumice.passes.pipeline import optimise, optimise_together
 from pumice.plan.desktop import DESKTOP, plans_for
-from pumice.plan.model import Blob, Bundle, HostCall, Method, Plan
+from pumice.plan.model import Blob, Bundle, HostCall, Method, Plan, leaves
 from pumice.plan.streams import Streamed
 from pumice.plan.target import Target
 from pumice.plan.validation import validate
@@ -291,7 +291,7 @@ class _Compilation:
 
 
 def _warn_of_host_calls(plans: Sequence[Plan], options: Options) -> None:
-    stages = (stage for plan in plans for method in plan.all_methods for stage in method.stages)
+    stages = (stage for plan in plans for method in plan.all_methods for stage in leaves(method.stages))
     calls = {(x.origin, x.reason): x for x in stages if isinstance(x, HostCall)}.values()
     unasked = [x for x in calls if not any(names_operator(choice, x.origin.op) for choice in options.host_ops)]
     if unasked:

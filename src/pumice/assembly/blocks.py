@@ -62,7 +62,7 @@ class Blocks:
         if tensor.pieces:
             return self._place_in_a_row(tensor.pieces)
         if tensor.grows:
-            return self._place_apart(tensor.name)
+            return self.place_apart(tensor.name)
         if tensor not in self._places:
             key = recipe_of(tensor) if self._shared else tensor
             if key not in self._places:
@@ -82,7 +82,8 @@ class Blocks:
             self._lay_down([piece for tensor in tensors for piece in tensor.pieces or (tensor,)])
         return [self.place(tensor) for tensor in tensors]
 
-    def _place_apart(self, name: str) -> tuple[int, int]:
+    def place_apart(self, name: str) -> tuple[int, int]:
+        """A block that grows."""
         if name not in self._places:
             self._places[name] = len(self._blocks), 0
             self._blocks.append(Block(0, (), grows=True))

@@ -17,13 +17,12 @@ from dataclasses import dataclass
 from pumice.assembly.reach import Reach, at_bounds, ends_of, is_bounded
 from pumice.ir import ops
 from pumice.ir.algebra import flatten, unflatten
-from pumice.ir.graph import Node, Role, Store, Tensor
+from pumice.ir.graph import Node, Role, Store, Tensor, replace_tensors
 from pumice.ir.index import INT32_MAX, Div, Expr, Index, Mod, Symbol, Var, free, polynomial, product, terms
 from pumice.ir.index_ranges import clamp, hint, known_within, longest, maximum, minimum
 from pumice.ir.rewrite import Rewriter
 from pumice.ir.scalar import Load, loads
 from pumice.ir.shared_bindings import Apart, fits_bindings, grows_large, longest_part, spare_bindings
-from pumice.passes.buffers.in_place import replace_tensors
 from pumice.passes.buffers.limits import in_parts, independent_axes
 from pumice.plan.model import MOST_LOOPS, PADDING, loop_symbols
 from pumice.plan.target import Limits, Target

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from pumice.frontend.aten.origins import spelled
+from pumice.ir.control import with_inner
 from pumice.ir.graph import Graph, Loops, MatMul, Node, Role, Tensor
 from pumice.ir.magnitudes import bounded_results
 from pumice.ir.scalar import loads
@@ -25,7 +26,7 @@ class Blame:
     @staticmethod
     def together(methods: Sequence["Blame"]) -> "Blame":
         """What one method leaves in a state, another may read."""
-        nodes = tuple(node for method in methods for node in method._graph.nodes)
+        nodes = tuple(node for method in methods for node in with_inner(method._graph.nodes))
         return Blame(Graph(nodes, tuple(x for method in methods for x in method._graph.updates)), methods[0]._kept)
 
     def overflow(self, node: Node, site: Site) -> Overflow:

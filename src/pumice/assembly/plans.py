@@ -6,17 +6,20 @@ from functools import partial
 
 from pumice.assembly.alternatives import Variant, variants
 from pumice.assembly.blocks import Blocks, WeightImages
+from pumice.assembly.held import share_blocks
 from pumice.assembly.joining import either, host_pattern, host_tensors
 from pumice.assembly.kernels import compile_kernels
 from pumice.assembly.overflows import Blame
 from pumice.assembly.resuming import in_runs
 from pumice.assembly.sizes import plan_size
+from pumice.assembly.turns import turns_at_once
 from pumice.assembly.values import HostValues
 from pumice.assembly.windows import Windows
 from pumice.debug import Dump
 from pumice.errors import LoweringError
+from pumice.ir.control import Branch, ReadSize, Repeat, Stages, segments_in, with_segments
 from pumice.ir.forms import OncePerForm
-from pumice.ir.graph import Check, Condition, Graph, HostCall, Node, Role, Signature, Tensor
+from pumice.ir.graph import Check, Condition, Graph, Held, HostCall, Node, Role, Signature, Tensor
 from pumice.ir.index import INT32_MAX, Symbol
 from pumice.ir.index_ranges import interval, known_le
 from pumice.kernels.generate import candidates
@@ -36,19 +39,17 @@ from pumice.weights.recipes import Recipe
 @dataclass(frozen=True)
 class OptimisedMethod:
     signature: Signature
-    stages: Sequence[Graph | HostCall]
+    stages: Stages
     blame: Blame
     step: "tuple[Symbol, OptimisedMethod] | None" = None  # What runs instead when that size is one.
 
     @property
     def segments(self) -> list[Graph]:
-        return [stage for stage in self.stages if isinstance(stage, Graph)] + (
-            self.step[1].segments if self.step else []
-        )
+        return [*segments_in(self.stages), *(self.step[1].segments if self.step else ())]
 
     def with_segments(self, segments: Iterator[Graph]) -> "OptimisedMethod":
         """Takes as many as it has, in their order."""
-        stages = [next(segments) if isinstance(stage, Graph) else stage for stage in self.stages]
+        stages = with_segments(self.stages, lambda _: [next(segments)])
         return replace(self, stages=stages, step=self.step and (self.step[0], self.step[1].with_segments(segments)))
 
     def with_step(self, length: Symbol, step: "OptimisedMethod") -> "OptimisedMethod":
@@ -56,6 +57,16 @@ class OptimisedMethod:
         alike = host_pattern(self.signature) == host_pattern(step.signature)
         single = all(len(x.stages) == 1 and isinstance(x.stages[0], Graph) for x in (self, step))
         return replace(self, step=(length, step)) if alike and single else self
+
+
+@dataclass(frozen=True)
+class _Scope:
+    """What the stages of one method share."""
+
+    blame: Blame
+    values: HostValues
+    conditions: list[Condition]
+    held: Mapping[Held, int]
 
 
 class PlanBuilder:
@@ -93,19 +104,14 @@ class PlanBuilder:
         signature, values = method.signature, HostValues(self.recipes)
         inputs = values.supplied(signature.inputs)
         conditions = list(signature.conditions)
-        stages: list[model.Segment | model.HostCall] = []
-        for stage in method.stages:
-            if isinstance(stage, HostCall):
-                numbers = tuple(map(values.number, stage.inputs)), values.supplied(stage.outputs)
-                stages.append(model.HostCall(stage.origins[0], stage.reason, stage.arguments, *numbers, stage.function))
-            else:
-                stages.append(self._segment(stage, blame, values, conditions))
+        scope = _Scope(blame, values, conditions, share_blocks(method.stages))
+        stages = tuple(self._stages(method.stages, scope))
         if method.step:
             length, step = method.step
             (general,), (graph,) = stages, step.stages
             assert isinstance(general, model.Segment) and isinstance(graph, Graph)
             values.alias(host_tensors(step.signature), host_tensors(signature))
-            stages = [either(plan_size(length), general, self._segment(graph, blame, values, conditions, general))]
+            stages = (either(plan_size(length), general, self._segment(graph, scope, general)),)
         outputs = tuple(map(values.number, signature.outputs))
         write_backs = tuple(
             model.WriteBack(values.number(old), values.number(new)) for old, new in signature.write_backs
@@ -120,20 +126,32 @@ class PlanBuilder:
             inputs,
             signature.results,
             outputs,
-            tuple(stages),
+            stages,
             tuple(values.symbols.values()),
             tuple(required),
             write_backs,
         )
 
-    def _segment(
-        self,
-        graph: Graph,
-        blame: Blame,
-        values: HostValues,
-        conditions: list[Condition],
-        sibling: model.Segment | None = None,
-    ) -> model.Segment:
+    def _stages(self, stages: Stages, scope: _Scope) -> Iterator[model.Stage]:
+        values = scope.values
+        for stage in stages:
+            match stage:
+                case Graph():
+                    yield self._segment(stage, scope)
+                case HostCall():
+                    numbers = tuple(map(values.number, stage.inputs)), values.supplied(stage.outputs)
+                    yield model.HostCall(stage.origins[0], stage.reason, stage.arguments, *numbers, stage.function)
+                case ReadSize():  # A symbol is bound as soon as a segment has made its value.
+                    values.supplied(stage.inputs)
+                case Branch():
+                    then, otherwise = (tuple(self._stages(body, scope)) for body in stage.bodies)
+                    yield model.If(plan_size(stage.turns), then, otherwise)
+                case Repeat():
+                    body = tuple(self._stages(stage.bodies[0], scope))
+                    more, at_once = values.number(stage.more), turns_at_once(body, self._target)
+                    yield model.While(plan_size(stage.turns), body, more, stage.origins[0], at_once)
+
+    def _segment(self, graph: Graph, scope: _Scope, sibling: model.Segment | None = None) -> model.Segment:
         """With a `sibling`, inputs, outputs, checks and overflows are numbered on from that segment's."""
         ordered = waves(graph)
         texels = self._texels(graph) if self._textures else {}
@@ -146,7 +164,7 @@ class PlanBuilder:
         if sibling:
             edges, checks = {Role.INPUT: [*sibling.inputs], Role.OUTPUT: [*sibling.outputs]}, [*sibling.checks]
         state_written = late_checks = False
-        windows = Windows(self._weights, self.state, memory, values, edges, self._images, len(images))
+        windows = Windows(self._weights, self.state, memory, scope.values, edges, self._images, len(images), scope.held)
         for wave in ordered:
             apart = True
             for node in wave:
@@ -161,9 +179,9 @@ class PlanBuilder:
                 spans = any(x.neighbours and x.tensor.role is not Role.CONSTANT for x in bindings)
                 barrier, apart = (apart or spans) and bool(dispatches), spans
                 for way in ways:
-                    conditions += self._conditions(way.launch, node)
+                    scope.conditions.extend(self._conditions(way.launch, node))
                     way = replace(way, launch=_numbered(way.launch, len(overflows)))
-                    overflows += (blame.overflow(node, site) for site in way.launch.sites)
+                    overflows += (scope.blame.overflow(node, site) for site in way.launch.sites)
                     dispatches.append(replace(self._dispatch(way, windows), barrier=barrier))
         arenas = tuple(map(plan_size, memory.arenas))
         inputs, outputs = tuple(edges[Role.INPUT]), tuple(edges[Role.OUTPUT])
@@ -254,7 +272,7 @@ def _blame(check: Check, graph: Graph) -> str:
     sources: list[Tensor] = []
     while waiting:
         tensor = waiting.pop()
-        sources += [tensor] if tensor.role in (Role.INPUT, Role.STATE) else []
+        sources += [tensor] if tensor.role in (Role.INPUT, Role.STATE) and not tensor.held else []
         fresh = [x for x in graph.writer[tensor].reads if x not in seen] if tensor in graph.writer else []
         seen.update(fresh)
         waiting += fresh

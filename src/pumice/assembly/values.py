@@ -13,28 +13,30 @@ from pumice.weights.recipes import Recipe
 class HostValues:
     def __init__(self, recipes: dict[str, Recipe]) -> None:
         self._recipes = recipes
-        self._numbers: dict[Tensor, int] = {}
+        self._numbers: dict[Tensor | Symbol, int] = {}
         self.values: list[model.HostValue] = []
         self.symbols: dict[Symbol, model.Symbol] = {}
 
     def number(self, tensor: Tensor) -> int:
         tensor = tensor.whole
-        if tensor not in self._numbers:
-            form = tensor.host
-            assert form is not None
-            self._numbers[tensor] = len(self.values)
+        form = tensor.host
+        assert form is not None
+        # Both sides of a branch may work out one size.
+        key = form.size if tensor.role is Role.OUTPUT and isinstance(form.size, Symbol) else tensor
+        if key not in self._numbers:
+            self._numbers[key] = len(self.values)
             size = None if form.size is None else plan_size(form.size)
             blob = add_recipe(self._recipes, recipe_of(tensor)) if tensor.role is Role.CONSTANT else None
             shape = tuple(map(plan_size, form.shape))
             self.values.append(model.HostValue(tensor.name, form.dtype, shape, form.number, size, blob))
-        return self._numbers[tensor]
+        return self._numbers[key]
 
     def alias(self, tensors: Sequence[Tensor], known: Sequence[Tensor]) -> None:
         """Makes each tensor another name for its counterpart's value."""
         self._numbers.update({x.whole: self.number(other) for x, other in zip(tensors, known, strict=True)})
 
     def supplied(self, tensors: tuple[Tensor, ...]) -> tuple[int, ...]:
-        """Numbers values that the caller or a host call supplies, and binds the sizes that first show in them."""
+        """Numbers values that the caller or a stage supplies, and binds the sizes that first show in them."""
         extents: list[tuple[Tensor, int | None, Index]] = []
         for tensor in tensors:
             assert tensor.host is not None

@@ -1,13 +1,13 @@
 """Where a segment's tensors lie, as the windows that its kernels bind."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from pumice.assembly.blocks import Blocks, WeightImages
 from pumice.assembly.sizes import plan_size
 from pumice.assembly.values import HostValues
-from pumice.ir.graph import Role, Tensor
+from pumice.ir.graph import Held, Role, Tensor
 from pumice.ir.index import Index
 from pumice.ir.index_ranges import maximum, minimum
 from pumice.kernels.launch import Binding, Launch
@@ -25,6 +25,7 @@ class Windows:
     edges: dict[Role, list[int]]  # The values that the segment takes and gives, added to as they are met.
     weight_images: WeightImages
     first_image: int  # The number in the segment of the first of the memory's images.
+    held: Mapping[Held, int]
 
     def bind(self, launch: Launch) -> tuple[tuple[Window, ...], tuple[Size, ...]] | None:
         """A launch's windows and push constants, or None if tensors that must share a window lie too far apart."""
@@ -55,6 +56,8 @@ class Windows:
             space, found = Space.WEIGHT_IMAGE, [(self.weight_images.place(wholes[0]), 0)]
         elif binding.image:
             space, found = Space.IMAGE, [(self.first_image + self.memory.places[wholes[0]][0], 0)]
+        elif held := binding.tensor.held:
+            space, found = Space.STATE, [self.state.place_apart(f"held between stages {self.held[held]}")]
         elif role is Role.TEMPORARY:
             space, found = Space.ARENA, [*map(self.memory.place, tensors)]
         elif role is Role.CONSTANT:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
-from pumice.plan.model import Dispatch, HostCall, Method, Origin, Plan, Segment, Space, Window
+from pumice.plan.model import Dispatch, HostCall, Method, Origin, Plan, Segment, Space, Window, leaves
 from pumice.plan.sizes import evaluate
 
 _WHOLE = 0, 1 << 62
@@ -60,7 +60,7 @@ def dataflow(plan: Plan, method: Method, sizes: Mapping[str, int]) -> list[Step]
     for value in method.inputs:
         memory.write(len(steps), value, *_WHOLE)
         steps.append(Step("input", method.values[value].name))
-    for number, stage in enumerate(method.stages):
+    for number, stage in enumerate(leaves(method.stages)):
         if isinstance(stage, HostCall):
             step = Step("host", stage.origin.op, (stage.origin,), sources=writers(stage.inputs))
             for value in stage.outputs:

@@ -8,7 +8,7 @@ from rich.console import RenderableType
 
 from pumice.cli.arrays import output_names, type_text
 from pumice.cli.text import byte_size, counted, operators, table
-from pumice.plan.model import HostCall, Method, Origin, Plan, Segment
+from pumice.plan.model import HostCall, Method, Origin, Plan, Segment, leaves
 from pumice.plan.needs import needed_features
 from pumice.plan.sizes import evaluate, size_text
 from pumice.plan.steps import steps
@@ -81,7 +81,7 @@ class PlanSummary:
 
 
 def _segments(method: Method) -> list[Segment]:
-    return [stage for stage in method.stages if isinstance(stage, Segment)]
+    return [stage for stage in leaves(method.stages) if isinstance(stage, Segment)]
 
 
 def _method(method: Method, sizes: Mapping[str, int]) -> MethodSummary:
@@ -90,7 +90,7 @@ def _method(method: Method, sizes: Mapping[str, int]) -> MethodSummary:
         shape = [extent if isinstance(extent, int) else size_text(extent) for extent in spec.shape]
         return Value(name or spec.name, str(spec.dtype), shape, type_text(spec))
 
-    segments, calls = _segments(method), [stage for stage in method.stages if isinstance(stage, HostCall)]
+    segments, calls = _segments(method), [x for x in leaves(method.stages) if isinstance(x, HostCall)]
     in_buffers = max((sum(evaluate(a, sizes) for a in segment.arenas) for segment in segments), default=0)
     in_images = max((sum(evaluate(i.size, sizes) for i in segment.images) for segment in segments), default=0)
     return MethodSummary(

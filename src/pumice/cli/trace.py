@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pumice.cli.text import operators
 from pumice.errors import FileFormatError
-from pumice.plan.model import Method, Plan, Segment
+from pumice.plan.model import Method, Plan, Segment, leaves
 from pumice.runtime.profiling import Profile
 
 _HOST, _GPU = 1, 2  # The trace's two tracks.
@@ -16,7 +16,7 @@ _HOST, _GPU = 1, 2  # The trace's two tracks.
 
 def _places(method: Method) -> dict[int, tuple[int, int]]:
     """The numbers of each dispatch's stage and of the dispatch in it, by its identity."""
-    segments = ((number, stage) for number, stage in enumerate(method.stages) if isinstance(stage, Segment))
+    segments = ((number, stage) for number, stage in enumerate(leaves(method.stages)) if isinstance(stage, Segment))
     return {id(each): (number, at) for number, segment in segments for at, each in enumerate(segment.dispatches)}
 
 
@@ -58,7 +58,7 @@ class TracedTimes:
             (number, at): plan.kernels[dispatch.kernel].name
             for method in plan.methods
             if method.name == self.method
-            for number, stage in enumerate(method.stages)
+            for number, stage in enumerate(leaves(method.stages))
             if isinstance(stage, Segment)
             for at, dispatch in enumerate(stage.dispatches)
         }

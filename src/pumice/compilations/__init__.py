@@ -13,7 +13,7 @@ from pumice.compilations.keys import key_of, source_files
 from pumice.frontend.capture import Captured
 from pumice.ir.graph import Tensor
 from pumice.options import Options
-from pumice.plan.model import HostCall, Method
+from pumice.plan.model import HostCall, Method, leaves
 from pumice.weights import codec
 from pumice.weights.binding import Compiled
 from pumice.weights.evaluation import Evaluator
@@ -66,7 +66,7 @@ class Entries:
         return None
 
     def add(self, compiled: Compiled) -> None:
-        stages = (stage for plan in compiled.plans for method in plan.all_methods for stage in method.stages)
+        stages = (stage for plan in compiled.plans for method in plan.all_methods for stage in leaves(method.stages))
         if not any(isinstance(stage, HostCall) and stage.function for stage in stages):
             with contextlib.suppress(codec.Unwritable):
                 source_files()  # An edit while compiling must not poison the cache.

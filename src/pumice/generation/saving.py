@@ -10,7 +10,7 @@ from pumice.generation.decoder import CHUNK_TOKENS, Decoder
 from pumice.generation.settings import Settings
 from pumice.plan.container import write_bundle
 from pumice.plan.dtypes import DType
-from pumice.plan.model import Bundle, HostCall, HostValue, Method, Plan, Segment, blob_name
+from pumice.plan.model import Bundle, HostCall, HostValue, If, Method, Plan, Stage, While, blob_name
 from pumice.plan.tree import positional_tree, tuple_tree
 
 
@@ -41,7 +41,11 @@ def _without_spare_kernels(plan: Plan) -> Plan:
     used = sorted({dispatch.kernel for segment in plan.segments for dispatch in segment.dispatches})
     numbers = {old: new for new, old in enumerate(used)}
 
-    def stage(old: Segment | HostCall) -> Segment | HostCall:
+    def stage(old: Stage) -> Stage:
+        if isinstance(old, If):
+            return replace(old, then=tuple(map(stage, old.then)), otherwise=tuple(map(stage, old.otherwise)))
+        if isinstance(old, While):
+            return replace(old, body=tuple(map(stage, old.body)))
         if isinstance(old, HostCall):
             return old
         return replace(old, dispatches=tuple(replace(x, kernel=numbers[x.kernel]) for x in old.dispatches))

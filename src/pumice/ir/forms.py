@@ -15,7 +15,7 @@ from pumice.ir.scalar_bounds import may_overflow, noting_contents
 T = TypeVar("T")
 N = TypeVar("N", bound=Node)
 
-_NOT_OF_THE_FORM = {"name", "data", "pieces", "host", "origin", "origins"}
+_NOT_OF_THE_FORM = {"name", "data", "pieces", "host", "held", "origin", "origins"}
 
 
 @dataclass(frozen=True)

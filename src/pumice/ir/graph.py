@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, IntEnum
 from functools import cached_property
@@ -49,10 +49,10 @@ class Stage(IntEnum):
 
 class Role(Enum):
     TEMPORARY = "temporary"
-    INPUT = "input"  # Comes from the host: an argument, or a host call's result.
-    OUTPUT = "output"  # Goes to the host. Kernels only write it.
+    INPUT = "input"  # Comes from the host, as an argument or a host call's result does, or is held.
+    OUTPUT = "output"  # Goes to the host, or is held. Kernels only write it.
     CONSTANT = "constant"
-    STATE = "state"  # A mutable buffer, as the call finds it.
+    STATE = "state"  # A mutable buffer, as the call finds it. If held, what a loop carries, as the turn finds it.
     STATUS = "status"
 
 
@@ -64,6 +64,13 @@ class HostForm:
     shape: Shape
     number: bool = False
     size: Index | None = None  # What a number equals.
+
+
+class Held:
+    """Device memory in which one stage leaves a row-major tensor for later ones. Each has its own `Tensor` for it."""
+
+    def tensor(self, shape: Sequence[Index], dtype: DType, role: Role, name: str = "held") -> Tensor:
+        return Tensor(name, tuple(shape), dtype, role, grows=True, held=self)
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +86,7 @@ class Tensor:
     pieces: tuple[Tensor, ...] = ()  # A constant may have no data of its own, and be these laid end to end.
     origin: Origin | None = None  # The operator that a temporary is the result of.
     grows: bool = False  # State that each method knows by name and gives a shape. Its memory is as large as any asks.
+    held: Held | None = None
 
     @property
     def whole(self) -> Tensor:
@@ -288,14 +296,11 @@ class Check(Node):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class HostCall(Node):
-    """An operator left to PyTorch. The leaves of `arguments` are `inputs`."""
+class HostNode(Node):
+    """It is no kernel, so it ends a segment. `control` has those that are not calls."""
 
-    reason: str
-    arguments: Tree
     inputs: tuple[Tensor, ...]
-    outputs: tuple[Tensor, ...]
-    function: Callable[..., Any] | None = None  # What to call, where the operator's name does not say.
+    outputs: tuple[Tensor, ...] = ()
     axes: tuple[Var, ...] = ()
     stores: tuple[Store, ...] = ()
 
@@ -306,6 +311,15 @@ class HostCall(Node):
     @property
     def writes(self) -> tuple[Tensor, ...]:
         return self.outputs
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class HostCall(HostNode):
+    """An operator left to PyTorch. The leaves of `arguments` are `inputs`."""
+
+    reason: str
+    arguments: Tree
+    function: Callable[..., Any] | None = None  # What to call, where the operator's name does not say.
 
 
 @dataclass(frozen=True)
@@ -361,6 +375,17 @@ class Condition:
 
 def define(tensor: Tensor, axes: tuple[Var, ...], value: Scalar, origins: tuple[Origin, ...] = ()) -> Loops:
     return Loops(axes=axes, stores=(Store(tensor, axes, value),), origins=origins)
+
+
+def replace_tensors(node: Node, others: Mapping[Tensor, Tensor]) -> Node:
+    if not any(x in others for x in node.reads + node.writes):
+        return node
+    node = node.rewritten(Rewriter(on_load=lambda load: Load(others.get(load.tensor, load.tensor), load.index)))
+    stores = (
+        dataclasses.replace(x, tensor=others.get(x.tensor, x.tensor), base=x.base and others.get(x.base, x.base))
+        for x in node.stores
+    )
+    return node.replace(stores=tuple(stores))
 
 
 def joint_origins(*nodes: Node) -> tuple[Origin, ...]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from pumice.ir import ops
 from pumice.ir.chained import ChainedProduct
+from pumice.ir.control import Nest, segments_in
 from pumice.ir.graph import Attention, Graph, MatMul, Node
 from pumice.ir.index import Var
 from pumice.ir.scalar import Apply, Const, Fold, IndexValue, Load, Placeholder, Reduce, Scalar, walk
@@ -39,6 +40,9 @@ def _show_node(node: Node) -> Iterator[str]:
         yield f"    {tensor}{list(store.index)}: {tensor.dtype}{list(tensor.shape)} = {names[store.value]}{guard}{base}"
     if not node.expressions:
         yield f"    {list(node.writes)} from {list(node.reads)}"
+    if isinstance(node, Nest):
+        yield f"    turns = {node.turns}"
+        yield from (f"    {line}" for body in segments_in([node]) for line in show_graph(body).splitlines())
 
 
 def _declared(var: Var) -> str:

@@ -20,6 +20,7 @@ from pumice.ir.graph import (
     Check,
     Graph,
     HostCall,
+    HostNode,
     MatMul,
     Node,
     Role,
@@ -149,8 +150,10 @@ def _pairing(node: Node) -> Iterator[str]:
 @_of_each_node
 def _roles(node: Node) -> Iterator[str]:
     """Kernels read no output, and write nothing that is given to them. State changes only in place."""
-    if isinstance(node, HostCall):
-        yield from (f"takes {x}, which the host does not have" for x in node.reads if x.host is None)
+    if isinstance(node, HostNode):
+        for tensor in node.reads:
+            if tensor.host is None and (isinstance(node, HostCall) or not (tensor.held or tensor.role is Role.STATE)):
+                yield f"takes {tensor}, which it cannot reach"
         return
     yield from (f"reads the output {x}" for x in node.reads if x.role is Role.OUTPUT)
     for store in node.stores:
@@ -209,7 +212,7 @@ def _uncut(graph: Graph, _: Limits) -> Faults:
 
 @_of_each_node
 def _dispatchable(node: Node) -> Iterator[str]:
-    if isinstance(node, Softmax | HostCall):
+    if isinstance(node, Softmax | HostNode):
         yield "is no kernel"
 
 

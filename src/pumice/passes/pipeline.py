@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from pumice.errors import LoweringError
+from pumice.ir.control import Stages, with_segments
 from pumice.ir.forms import OncePerForm
-from pumice.ir.graph import Graph, HostCall, Node, Signature, Stage
+from pumice.ir.graph import Graph, HostNode, Node, Signature, Stage
 from pumice.ir.verify import InvalidGraph, verify
 from pumice.options import Options
 from pumice.passes.buffers.in_place import checks_first, commit_state, protect_bases
@@ -86,7 +87,7 @@ def optimise(
     options: Options,
     has_template: Callable[[Node], bool],
     observe: Callable[[str, Graph], None],
-) -> list[Graph | HostCall]:
+) -> Stages:
     """A method's stages, each segment with one node for each dispatch. `observe` sees the result of every pass."""
 
     def run(graph: Graph, passes: Iterator[Pass | Stage], after: str) -> Graph:
@@ -100,11 +101,14 @@ def optimise(
                 _check_pass(name, graph, target)
         return graph
 
-    stages = partition(run(graph, method_passes(target, options, has_template), "lowering"), signature.inputs)
-    return [
-        run(x, segment_passes(target, options, has_template), "partition") if isinstance(x, Graph) else x
-        for x in stages
-    ]
+    def staged(graph: Graph) -> Iterator[Graph | HostNode]:
+        for stage in partition(run(graph, method_passes(target, options, has_template), "lowering"), signature.inputs):
+            if isinstance(stage, Graph):
+                yield run(stage, segment_passes(target, options, has_template), "partition")
+            else:
+                yield from with_segments((stage,), staged)
+
+    return tuple(staged(graph))
 
 
 def optimise_together(segments: list[Graph], options: Options, target: Target) -> list[Graph]:

@@ -13,7 +13,7 @@ from pumice.plan.codec import MAX_DEPTH, from_json, nesting_depth, parse_json, t
 from pumice.plan.files import replacing
 from pumice.plan.foreign import FileKind, require_kind
 from pumice.plan.mapping import CHECKSUM, OPENING, MappedBlobs, checksum_of, let_go_of
-from pumice.plan.model import Blob, Bundle, HostCall, Plan
+from pumice.plan.model import Blob, Bundle, HostCall, Plan, leaves
 from pumice.plan.operators import is_allowed
 from pumice.plan.streams import Streamed, pieces_of
 from pumice.plan.tree import Kind, Tree
@@ -128,7 +128,7 @@ def _plan_texts(metadata: Any) -> list[str]:
 
 def _check_savable(plan: Plan, blobs: Mapping[str, Blob | Streamed]) -> None:
     for method in plan.all_methods:
-        for stage in method.stages:
+        for stage in leaves(method.stages):
             if isinstance(stage, HostCall) and (stage.function or not is_allowed(stage.origin.op)):
                 where = " at ".join(filter(None, (stage.origin.op, stage.origin.source)))
                 raise FileFormatError(

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pumice.plan.dtypes import DType
-from pumice.plan.sizes import Size
+from pumice.plan.sizes import Size, evaluate
 from pumice.plan.target import Feature, MatrixShape, Target
 from pumice.plan.tree import Tree
 
@@ -32,6 +32,9 @@ FIRST_OVERFLOW = 0xFFFFFFFF
 
 MOST_LOOPS, MOST_ROUNDS = 6, 1 << 20
 """Around one dispatch."""
+
+MOST_AT_ONCE = 1024
+"""Turns of a `While` in one recording."""
 
 IMAGE_WIDTH = 4096
 """Texels in each row of an image that holds a tensor. Every device allows this many."""
@@ -81,7 +84,8 @@ class Block:
 
     size: int
     contents: tuple[Placement, ...]
-    grows: bool = False  # State that gets more zeros at its end whenever a window reaches past that.
+    # State that gets more zeros at its end whenever a window reaches past that. Stages hand tensors on in these too.
+    grows: bool = False
 
 
 @dataclass(frozen=True)
@@ -212,6 +216,41 @@ class HostCall:
 
 
 @dataclass(frozen=True)
+class If:
+    """Runs one of two lists of stages. Afterwards only the values and symbols that both of them make exist."""
+
+    condition: Size
+    then: "tuple[Stage, ...]"  # If it is not zero.
+    otherwise: "tuple[Stage, ...]"
+
+
+@dataclass(frozen=True)
+class While:
+    """Repeats its body while any turns are left. The values and symbols that a turn makes end with it."""
+
+    turns: Size  # How many are sure to be left at the start.
+    body: "tuple[Stage, ...]"
+    more: int  # A number that the body makes: how many are sure to be left after this turn.
+    origin: Origin
+    at_once: Size = 1  # So many turns of a body that is one segment may run before `more` is read.
+
+    def most_at_once(self, sizes: Mapping[str, int]) -> int:
+        return min(max(evaluate(self.at_once, sizes), 1), MOST_AT_ONCE)
+
+
+Stage: TypeAlias = Segment | HostCall | If | While
+
+
+def leaves(stages: Iterable[Stage]) -> Iterator[Segment | HostCall]:
+    """With those of every branch and loop, in the order in which they are written."""
+    for stage in stages:
+        if isinstance(stage, Segment | HostCall):
+            yield stage
+        else:
+            yield from leaves(stage.body if isinstance(stage, While) else stage.then + stage.otherwise)
+
+
+@dataclass(frozen=True)
 class HostValue:
     """Something that a method holds on the host: an argument, a result, or a value between two stages."""
 
@@ -261,7 +300,7 @@ class Method:
     inputs: tuple[int, ...]
     results: Tree  # Its leaves are `outputs`, in order.
     outputs: tuple[int, ...]  # May repeat a value, or name an input.
-    stages: tuple[Segment | HostCall, ...]
+    stages: tuple[Stage, ...]
     symbols: tuple[Symbol, ...] = ()
     conditions: tuple[Condition, ...] = ()
     write_backs: tuple[WriteBack, ...] = ()
@@ -289,7 +328,7 @@ class Plan:
 
     @property
     def segments(self) -> list[Segment]:
-        return [stage for method in self.all_methods for stage in method.stages if isinstance(stage, Segment)]
+        return [stage for method in self.all_methods for stage in leaves(method.stages) if isinstance(stage, Segment)]
 
 
 @dataclass(frozen=True)

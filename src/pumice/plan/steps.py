@@ -18,7 +18,7 @@ from pumice.plan.model import (
     Window,
     loop_symbols,
 )
-from pumice.plan.sizes import Evaluator, evaluate
+from pumice.plan.sizes import Evaluator, evaluate, symbols_in
 
 _LARGE = 1 << 20
 
@@ -101,6 +101,17 @@ def padded(size: int) -> int:
 def largest_sizes(method: Method) -> dict[str, int]:
     """Each symbol at its upper bound, or at a large number where it has none."""
     return {s.name: max(s.low, _LARGE) if s.high is None else s.high for s in method.symbols}
+
+
+def symbols_used(segment: Segment, values: Sequence[HostValue]) -> frozenset[str]:
+    """Those that a recording of it depends on."""
+    sizes = [*segment.arenas, *(x.size for x in segment.images), *(x.bound for x in segment.checks)]
+    sizes += (extent for index in segment.inputs + segment.outputs for extent in values[index].shape)
+    for each in segment.dispatches:
+        sizes += (each.guard, each.flops, each.work or 0, *each.groups, *each.constants)
+        sizes += (size for x in each.loops for size in (x.end, x.step))
+        sizes += (size for x in (*each.windows, each.indirect) if x for size in (x.offset, x.size))
+    return frozenset().union(*map(symbols_in, sizes))
 
 
 def written_state(segment: Segment) -> frozenset[int]:

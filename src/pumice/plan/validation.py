@@ -15,13 +15,16 @@ from pumice.plan.model import (
     Dispatch,
     HostCall,
     HostValue,
+    If,
     Image,
     Kernel,
     Method,
     Plan,
     Segment,
     Space,
+    Stage,
     Variable,
+    While,
     Window,
     loop_symbols,
 )
@@ -138,6 +141,7 @@ class _MethodChecker:
         self._plan, self._method, self._blobs, self._trusted = plan, method, blobs, trusted
         self._made: set[int] = set()
         self._bound: set[str] = set()
+        self._ever_bound: set[str] = set()
 
     def check(self) -> None:
         method = self._method
@@ -165,20 +169,12 @@ class _MethodChecker:
 
         _check_call(method.arguments, len(method.inputs))
         self._make(method.inputs)
-        for stage in method.stages:
-            self._use(stage.inputs)
-            if isinstance(stage, HostCall):
-                allowed = self._trusted or is_allowed(stage.origin.op)
-                _require(allowed, f"{stage.origin.op!r} is not an operator that a file may call")
-                _check_call(stage.arguments, len(stage.inputs))
-            else:
-                self._check_segment(stage)
-            self._make(stage.outputs)
+        self._check_stages(method.stages)
         _check_tree(method.results)
         _require(method.results.leaves == len(method.outputs), "the results do not fit their tree")
         self._use(method.outputs)
-        _require(self._bound == names, "a size is never bound")
-        self._sizes(condition.holds for condition in method.conditions)
+        _require(self._ever_bound == names, "a size is never bound")
+        self._sizes((condition.holds for condition in method.conditions), names)
         for write_back in method.write_backs:
             self._use([write_back.value])
             _require(write_back.input in method.inputs, "something that is no input is written back")
@@ -194,6 +190,34 @@ class _MethodChecker:
             alike = _interface(variant) == _interface(method) and not variant.variants
             _require(alike, f"the variant {variant.name!r} takes or gives something else, or has variants")
 
+    def _check_stages(self, stages: Iterable[Stage]) -> None:
+        for stage in stages:
+            if isinstance(stage, If):
+                self._sizes([stage.condition])
+                (made, bound), (also_made, also_bound) = map(self._check_body, (stage.then, stage.otherwise))
+                self._made, self._bound = made & also_made, bound & also_bound
+            elif isinstance(stage, While):
+                self._sizes([stage.turns, stage.at_once])
+                made, more = self._check_body(stage.body)[0] - self._made, self._value(stage.more)
+                _require(stage.more in made and more.number and not more.dtype.is_float, "a loop does not say its end")
+            else:
+                self._use(stage.inputs)
+                if isinstance(stage, HostCall):
+                    allowed = self._trusted or is_allowed(stage.origin.op)
+                    _require(allowed, f"{stage.origin.op!r} is not an operator that a file may call")
+                    _check_call(stage.arguments, len(stage.inputs))
+                else:
+                    self._check_segment(stage)
+                self._make(stage.outputs)
+
+    def _check_body(self, stages: Iterable[Stage]) -> tuple[set[int], set[str]]:
+        """Gives the values and sizes that exist at its end, and goes back to those before it."""
+        before = set(self._made), set(self._bound)
+        self._check_stages(stages)
+        after = self._made, self._bound
+        self._made, self._bound = before
+        return after
+
     def _value(self, index: int) -> HostValue:
         _require(0 <= index < len(self._method.values), f"there is no value {index}")
         return self._method.values[index]
@@ -205,6 +229,7 @@ class _MethodChecker:
 
     def _make(self, indices: Collection[int]) -> None:
         self._bound |= {symbol.name for symbol in self._method.symbols if symbol.value in indices}
+        self._ever_bound |= self._bound
         for index in indices:
             value = self._value(index)
             _require(index not in self._made, f"{value.name!r} is made twice")

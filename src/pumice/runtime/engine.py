@@ -10,7 +10,7 @@ from typing import Protocol, TypeVar, cast
 import numpy as np
 
 from pumice.errors import DeviceError, PumiceError
-from pumice.plan.model import STATUS_BYTES, Blob, Block, Kernel, Plan, Space
+from pumice.plan.model import STATUS_BYTES, Blob, Block, Kernel, Plan, Space, leaves
 from pumice.plan.spool import Spooled
 from pumice.plan.steps import Span, padded
 from pumice.plan.streams import Streamed, gathered
@@ -61,11 +61,13 @@ class Engine:
         self.workspace = Workspace(self.stream)
         self.pools = {memory: Pool(device, memory) for memory in (Memory.READBACK, Memory.DEVICE)}
         self.recordings: collections.OrderedDict[Hashable, Commands] = collections.OrderedDict()
-        # For each segment, by its identity: the sizes that have no upper bound.
+        # For each segment, by its identity: the arguments' sizes that have no upper bound.
         self.unbounded = {
-            id(stage): [symbol.name for symbol in method.symbols if symbol.high is None]
+            id(stage): [
+                symbol.name for symbol in method.symbols if symbol.high is None and symbol.value in method.inputs
+            ]
             for method in plan.all_methods
-            for stage in method.stages
+            for stage in leaves(method.stages)
         }
         # Kernels that only the very largest sizes need, and so few calls ever do, are built when they first are.
         usual = sorted(

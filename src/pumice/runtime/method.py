@@ -2,38 +2,26 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from pumice.errors import InputError
-from pumice.plan.dtypes import DType
-from pumice.plan.model import Blob, HostCall, HostValue, Method, Overflow, Segment
-from pumice.plan.sizes import evaluate
-from pumice.plan.steps import shape_of, steps, written_state
+from pumice.errors import InputError, OutOfMemoryError, TooLargeError
+from pumice.plan import model
+from pumice.plan.model import Blob, HostValue, Method, Segment
+from pumice.plan.steps import shape_of, steps
 from pumice.plan.streams import Streamed, gathered
 from pumice.runtime.arguments import Argument
 from pumice.runtime.arrays import STORAGE, to_numpy, to_torch
 from pumice.runtime.binding import Binder
 from pumice.runtime.engine import Engine
-from pumice.runtime.host import HostStage
 from pumice.runtime.nesting import Parameters, builder
 from pumice.runtime.overflow import warn_of_overflow
-from pumice.runtime.recording import Recording
+from pumice.runtime.stages import STATE_KEPT, Call, Observer, Stages, derive, derived_among, state_at_risk
 from pumice.runtime.tensors import DeviceTensor, on_device, on_host
 
-Observer: TypeAlias = Callable[[Recording, list[Any]], object]
-"""Runs each segment for a caller who looks after the state itself, and wants no argument written back."""
-
 _KNOWN_SHAPES = 256
-
-
-class _Stage(NamedTuple):
-    plan: Segment | HostCall
-    host: HostStage | None
-    derived: Sequence[int]  # Inputs that are computed from the sizes.
-    binder: Binder | None
 
 
 class Runner:
@@ -52,33 +40,16 @@ class Runner:
         self._known_shapes: dict[tuple[Any, ...], tuple[Runner | None, dict[str, int]]] = {}
         self._strided = [at for at, argument in enumerate(self._arguments) if argument.spec.strides is not None]
 
-        made = {index for stage in method.stages for index in stage.outputs}
-        given = made.union(method.inputs)
-        derived = {index for index, spec in enumerate(specs) if index not in given and spec.size is not None}
-        self._derived_results = sorted(derived.intersection(method.outputs))
-        self._stages, bound = [], self._binder.bound
-        for stage in method.stages:
-            host = HostStage(stage, specs) if isinstance(stage, HostCall) else None
-            binder = Binder(method, stage.outputs, bound, "The intermediate value")
-            bound = binder.bound
-            needed = binder if host or binder.symbols else None
-            self._stages.append(_Stage(stage, host, sorted(derived.intersection(stage.inputs)), needed))
+        self._derived_results = derived_among(method.outputs, method)
+        self._stages = Stages(method.stages, method, engine, self._binder.bound)
+        self._has_several = len(list(model.leaves(method.stages))) > 1
+        made = {index for stage in model.leaves(method.stages) for index in stage.outputs}
         # A result must not share memory with an argument, a constant or another result.
         self._results = []
         for index in method.outputs:
             self._results.append((index, specs[index], index in made))
             made.discard(index)
-        self._at_risk = self._state_at_risk()
-
-    def _state_at_risk(self) -> frozenset[int]:
-        """The state that is written while the call can still fail. What grows is too large to keep a copy of."""
-        blocks: set[int] = set()
-        for stage in self._stages:
-            if isinstance(stage.plan, Segment) and (
-                stage is not self._stages[-1] or stage.plan.late_checks or stage.binder
-            ):
-                blocks |= written_state(stage.plan)
-        return frozenset(blocks) - self.engine.growing
+        self._at_risk = state_at_risk(method) - engine.growing  # What grows is too large to keep a copy of.
 
     def run(self, leaves: Sequence[Any], observer: Observer | None = None) -> list[Any]:
         method, engine = self.method, self.engine
@@ -107,28 +78,29 @@ class Runner:
             self._check_writable(leaves)
         types = set(map(type, leaves))
         resident = DeviceTensor in types
-        overflows: list[Overflow] = []
+        call = Call(values, resident, observer, [])
 
         with engine.lock:
             if engine.closed:
                 engine.ensure_open()
-            if self._at_risk and not observer:
-                engine.undo.save(self._at_risk)
-                try:
-                    sizes = self._run_stages(values, sizes, resident, observer, overflows)
-                except BaseException:
-                    engine.undo.restore(self._at_risk)
-                    raise
-            else:
-                sizes = self._run_stages(values, sizes, resident, observer, overflows)
+            if at_risk := not observer and self._at_risk:
+                engine.undo.save(at_risk)
+            try:
+                sizes = self._stages.run(call, sizes)
+            except BaseException as error:
+                if at_risk:
+                    engine.undo.restore(at_risk)
+                if self._has_several and isinstance(error, TooLargeError | OutOfMemoryError):
+                    error.args = (f"{error} {STATE_KEPT}",)
+                raise
 
         for index in self._derived_results:
-            values[index] = _derive(method.values[index], sizes)
+            values[index] = derive(method.values[index], sizes)
         results = self._present(values, resident, types)
         if method.write_backs and not observer:
             self._write_back(leaves, values)
-        if overflows:
-            warn_of_overflow(overflows[0])
+        if call.overflows:
+            warn_of_overflow(call.overflows[0])
         return results
 
     def chosen(self, leaves: Sequence[Any]) -> "Runner":
@@ -162,39 +134,6 @@ class Runner:
                 with contextlib.suppress(InputError):
                     return variant, variant._bind({theirs: values[ours] for theirs, ours in pairs})[1]
             raise
-
-    def _run_stages(
-        self,
-        values: list[Any],
-        sizes: dict[str, int],
-        resident: bool,
-        observer: Observer | None,
-        overflows: list[Overflow],
-    ) -> dict[str, int]:
-        for number, (plan, host, derived, binder) in enumerate(self._stages):
-            for index in derived:
-                values[index] = _derive(self.method.values[index], sizes)
-            if host:
-                host.run(values)
-            else:
-                there = self._resident_values(plan, values) if resident else ()
-                key = (self.method.name, number, there, *sizes.values())
-                recording = self._recording(key, plan, sizes, there)
-                if observer:
-                    observer(recording, values)
-                elif overflow := recording.replay(values):
-                    overflows.append(overflow)
-            if binder:
-                sizes = binder.bind(values, sizes)
-        return sizes
-
-    def _recording(self, key: Any, plan: Segment | HostCall, sizes: dict[str, int], there: Sequence[int]) -> Recording:
-        assert isinstance(plan, Segment)
-        return self.engine.recorded(key, lambda: Recording(self.engine, self.method.values, plan, sizes, there))
-
-    def _resident_values(self, plan: Segment | HostCall, values: list[Any]) -> tuple[int, ...]:
-        inputs = (index for index in plan.inputs if type(values[index]) is DeviceTensor)
-        return (*inputs, *(index for index in plan.outputs if not self.method.values[index].number))
 
     def _present(self, values: list[Any], resident: bool, types: set[type]) -> list[Any]:
         """The results, as the kind of tensor that the caller gave."""
@@ -243,9 +182,3 @@ def _constant(spec: HostValue, data: Blob | Streamed) -> Any:
     shape = shape_of(spec, {})
     array = array[: np.prod(shape, dtype=int)].reshape(shape)
     return array.item() if spec.number else array
-
-
-def _derive(spec: HostValue, sizes: Mapping[str, int]) -> int | bool:
-    assert spec.size is not None
-    value = evaluate(spec.size, sizes)
-    return bool(value) if spec.dtype is DType.BOOL else value

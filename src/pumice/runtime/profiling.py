@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from pumice.plan.model import Dispatch, Kernel, Origin, Segment, Space
+from pumice.plan.model import Dispatch, Kernel, Origin, Segment, Space, leaves
 from pumice.plan.steps import Step, written_state
 from pumice.plan.streams import gathered
 from pumice.runtime.engine import Engine
@@ -24,7 +24,7 @@ _WARM_UP_SECONDS = 0.2  # An idle GPU lowers its clock.
 class DispatchTime:
     """One dispatch, timed by itself between two barriers."""
 
-    segment: int  # Counting only the method's segments.
+    segment: int  # Counting the segments as they run.
     dispatch: Dispatch
     kernel: Kernel
     start: float  # When it would start if the dispatches ran one after another.
@@ -65,10 +65,10 @@ def profile(
     """Time a call, with every repeat starting from the same state. The state and the arguments are left unchanged."""
     runner = program.method(method).runner
     engine = runner.engine
-    leaves = runner.parameters.leaves(tuple(args), kwargs or {})
+    given = runner.parameters.leaves(tuple(args), kwargs or {})
     software = engine.device.target.software
     repeats = repeats or (3 if software else 21)
-    segments = [stage for stage in runner.method.stages if isinstance(stage, Segment)]
+    segments = [stage for stage in leaves(runner.method.stages) if isinstance(stage, Segment)]
     written = frozenset().union(*map(written_state, segments))
 
     engine.ensure_open()
@@ -79,7 +79,7 @@ def profile(
         def call(observer: Callable[[Recording, list[Any]], object] = Recording.replay) -> float:
             start = time.perf_counter()
             try:
-                runner.build(iter(runner.run(leaves, observer)))
+                runner.build(iter(runner.run(given, observer)))
                 return time.perf_counter() - start
             finally:
                 before.restore(written)

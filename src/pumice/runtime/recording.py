@@ -44,14 +44,22 @@ class Recording:
         segment: Segment,
         sizes: Mapping[str, int],
         resident: Collection[int],
+        turns: int = 1,
+        *,
+        final: bool = True,
     ) -> None:
-        """`resident` are those of the segment's inputs and outputs that are DeviceTensors."""
-        self.steps = prepared_steps(engine, segment, sizes)
+        """`resident` are those of the segment's inputs and outputs that are DeviceTensors.
+
+        Its dispatches run `turns` times over. What a `final` one writes to the state is never taken back.
+        """
+        self.steps = once = prepared_steps(engine, segment, sizes)
+        if turns > 1 and once:
+            self.steps = [once[0]._replace(barrier=True), *once[1:]] * turns
         self._segment, self.sizes = segment, sizes
         self._stream, self._workspace, self._status = engine.stream, engine.workspace, engine.status_words
         self._pools = engine.pools
         self._has_status = bool(segment.checks or segment.overflows)
-        self._interruptible = not written_state(segment)
+        self._interruptible = not (final and written_state(segment))
 
         layout = Layout(engine.device.target.limits.allocation)
         inputs = [_route_input(engine, layout, i, specs[i], sizes, i in resident) for i in segment.inputs]

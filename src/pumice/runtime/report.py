@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
-from pumice.plan.model import Dispatch, HostCall, Plan, Segment
+from pumice.plan.model import Dispatch, HostCall, Plan, Segment, leaves
 from pumice.plan.sizes import evaluate
 from pumice.plan.steps import largest_sizes, loop_starts
 from pumice.vulkan import Device
@@ -76,7 +76,7 @@ class Report:
         host_ops = []
         for method in plan.methods:
             sizes = largest_sizes(method)
-            for stage in method.stages:
+            for stage in leaves(method.stages):
                 if isinstance(stage, Segment):
                     segments += 1
                     dispatches += sum(_rounds(each) for each in stage.dispatches if evaluate(each.guard, sizes))

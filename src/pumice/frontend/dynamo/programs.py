@@ -20,6 +20,7 @@ from pumice.frontend.capture import Captured
 from pumice.frontend.dynamo.partition import Parts
 from pumice.frontend.dynamo.source import copy_of, nodes_within
 from pumice.frontend.weight_watch import WeightWatch
+from pumice.plan.model import leaves
 from pumice.plan.tree import positional_tree, tuple_tree
 from pumice.runtime import Program
 
@@ -77,7 +78,7 @@ class Programs:
             watch = WeightWatch(weights, lambda: self._instances.pop(key, None))
             program = self._compile(self._captured(given))
         (method,) = program.plan.methods
-        draws = self._seeded and any(method.inputs[-1] in stage.inputs for stage in method.stages)
+        draws = self._seeded and any(method.inputs[-1] in stage.inputs for stage in leaves(method.stages))
         self._values, self._instances[key] = values, _Instance(watch, program, draws)
         return self._instances[key]
 

@@ -63,6 +63,7 @@ class Builder:
     active: Scalar = ops.TRUE  # False inside the branch that is not taken, whose checks must not fire.
     keep_fp32: bool = False
     random_sites: Iterator[int] = field(default_factory=itertools.count)  # Numbers the operators that draw.
+    decisions: Iterator[int] = field(default_factory=itertools.count)  # And the predicates that the host reads.
 
     @contextmanager
     def installed(self) -> Iterator[None]:

@@ -6,6 +6,8 @@ PyTorch's generator fills for each call.
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -93,6 +95,24 @@ def noise(shape: Shape, generator: object = None) -> Noise:
 def draw_from(seed: Tensor) -> None:
     """Makes an input stand for the seed and the count."""
     current().states[_STATE] = seed
+
+
+@contextmanager
+def drawing_from(generator: Tensor) -> Iterator[Tensor]:
+    """For the body of a loop, which has a generator of its own, and counts turns as the program's counts calls."""
+    states = current().states
+    outer, states[_STATE] = states.get(_STATE), generator
+    try:
+        yield generator
+    finally:
+        del states[_STATE]
+        states.update({_STATE: outer} if outer else {})
+
+
+def first_words() -> Value:
+    """Of such a generator: its seed is drawn from the one around it."""
+    drawn = noise((4,))
+    return generate((4,), DType.I32, lambda at: ops.where(ops.less(at[0], _SEED_LOW), 0, drawn[at].word()))
 
 
 def _counted(state: Tensor) -> Value:

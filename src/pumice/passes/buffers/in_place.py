@@ -1,28 +1,26 @@
 """Updates in place: of state, and of any tensor that a scatter overwrites in part."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from pumice.ir import ops
-from pumice.ir.graph import STATUS, Check, Graph, HostCall, Loops, Node, Role, Store, Tensor, define
+from pumice.ir.graph import STATUS, Check, Graph, HostNode, Loops, Node, Role, Store, Tensor, define, replace_tensors
 from pumice.ir.index import variables
-from pumice.ir.rewrite import Rewriter
-from pumice.ir.scalar import Load
 from pumice.plan.model import Origin
 
 
 def commit_state(graph: Graph) -> Graph:
     """Makes each state's new value a write to the state itself.
 
-    Where that value is the state with some elements replaced, as a cache's is, only those are written. Not so
-    around host operators, which split the graph: state then changes in its last part alone.
+    Where that value is the state with some elements replaced, as a cache's is, only those are written. In a
+    graph that the host splits, state changes in the last part alone, so that holds only for a write that nothing reads.
     """
-    one_segment = not any(isinstance(node, HostCall) for node in graph.nodes)
+    one_segment = not any(isinstance(node, HostNode) for node in graph.nodes)
     renamed: dict[Tensor, Tensor] = {}
     copies = []
     for state, new in graph.updates:
         chain = list(_bases(new, graph))
-        if chain[-1] is state and (one_segment or new is state):
+        if chain[-1] is state and (one_segment or new is state or (len(chain) == 2 and new not in graph.readers)):
             renamed.update({x: dataclasses.replace(x, role=Role.STATE, part_of=state) for x in chain[:-1]})
         else:
             axes = variables(state.shape)
@@ -36,17 +34,6 @@ def _bases(tensor: Tensor | None, graph: Graph) -> Iterator[Tensor]:
         yield tensor
         stores = graph.writer[tensor].stores if tensor in graph.writer else ()
         tensor = next((store.base for store in stores if store.tensor is tensor), None)
-
-
-def replace_tensors(node: Node, others: Mapping[Tensor, Tensor]) -> Node:
-    if not any(x in others for x in node.reads + node.writes):
-        return node
-    node = node.rewritten(Rewriter(on_load=lambda load: Load(others.get(load.tensor, load.tensor), load.index)))
-    stores = (
-        dataclasses.replace(x, tensor=others.get(x.tensor, x.tensor), base=x.base and others.get(x.base, x.base))
-        for x in node.stores
-    )
-    return node.replace(stores=tuple(stores))
 
 
 def checks_first(graph: Graph) -> Graph:

@@ -4,14 +4,13 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 
 from pumice.ir import ops
-from pumice.ir.graph import Graph, HostCall, Loops, MatMul, Node, Role, Store, Tensor
+from pumice.ir.graph import Graph, Loops, MatMul, Node, Role, Store, Tensor, replace_tensors
 from pumice.ir.index import Var, constant_term, variables
 from pumice.ir.index_ranges import hint
 from pumice.ir.recurrence import Recurrence
 from pumice.ir.rewrite import Rewriter
 from pumice.ir.scalar import Apply, IndexValue, Load, Scalar, walk
 from pumice.ir.shared_bindings import fits_bindings, longest_part, part_length, row_length
-from pumice.passes.buffers.in_place import replace_tensors
 from pumice.plan.target import Limits, Target
 
 
@@ -20,8 +19,9 @@ def stage_inputs(graph: Graph, target: Target) -> Graph:
     copies: dict[Tensor, Tensor] = {}
     nodes: list[Node] = []
     for node in graph.nodes:
-        inputs = [x for x in node.reads if x.role is Role.INPUT and not part_length(x, target.limits)]
-        while inputs and not isinstance(node, HostCall) and not fits_bindings(node, target):
+        apart = (x for x in node.reads if x.role is Role.INPUT or (x.held and x not in node.overwrites))
+        inputs = [x for x in apart if not part_length(x, target.limits)]
+        while inputs and not fits_bindings(node, target):
             source = inputs.pop()
             if source not in copies:
                 copies[source] = Tensor(f"{source}_copy", source.shape, source.dtype)

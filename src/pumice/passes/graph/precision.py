@@ -164,7 +164,7 @@ def _with_finite_state(graph: Graph) -> Graph:
     """After an overflow, state gets zeros for infinities and NaNs. A later call may mask those, but 0 * NaN is NaN."""
     unspoilt = ops.eq(STATUS[(3,)], 0)
     states = {x.whole for node in graph.nodes for x in node.writes if x.role is Role.STATE and x.dtype.is_float}
-    finite = {x for x in states if is_within(x, math.inf)}  # The others mean their infinities.
+    finite = {x for x in states if not x.held and is_within(x, math.inf)}  # The others mean their infinities.
 
     def cleaned(store: Store) -> Store:
         if store.tensor.whole not in finite:

@@ -1,6 +1,6 @@
 """Drops what nothing needs."""
 
-from pumice.ir.graph import Check, Graph, HostCall, Node, Role
+from pumice.ir.graph import Check, Graph, HostNode, Node, Role
 from pumice.ir.handwritten import Handwritten
 from pumice.ir.index import CommonAxes
 from pumice.ir.rewrite import substitute
@@ -11,7 +11,7 @@ def prune(graph: Graph) -> Graph:
     needed = {new for _, new in graph.updates}
     kept: list[Node] = []
     for node in reversed(_without_repeated_checks(graph)):
-        if not isinstance(node, Check | HostCall):
+        if not isinstance(node, Check | HostNode):
             stores = tuple(x for x in node.stores if x.tensor in needed or x.tensor.role is not Role.TEMPORARY)
             if not stores:
                 continue

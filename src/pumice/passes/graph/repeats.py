@@ -2,8 +2,7 @@
 
 from collections import defaultdict
 
-from pumice.ir.graph import Graph, Loops, Node, Role, Tensor
-from pumice.passes.buffers.in_place import replace_tensors
+from pumice.ir.graph import Graph, Loops, Node, Role, Tensor, replace_tensors
 
 
 def share_definitions(graph: Graph) -> Graph:

@@ -7,13 +7,13 @@ weights and state, and a guard on each dispatch picks one when a call is recorde
 
 from collections import Counter
 
-from pumice.ir.graph import Graph, HostCall, MatMul
+from pumice.ir.graph import Graph, HostNode, MatMul
 from pumice.ir.index import Symbol
 
 
 def step_length(graph: Graph) -> Symbol | None:
     """The size that counts the rows of most of a stateful method's products, if it can be one."""
-    if not graph.updates or any(isinstance(node, HostCall) for node in graph.nodes):
+    if not graph.updates or any(isinstance(node, HostNode) for node in graph.nodes):
         return None
     rows = Counter(node.axes[1].extent for node in graph.nodes if isinstance(node, MatMul))
     return next((x for x, _ in rows.most_common(1) if isinstance(x, Symbol) and x.low <= 1 < x.high), None)
