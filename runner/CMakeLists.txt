@@ -52,7 +52,7 @@ set(reader
 set(sources ${os} ${reader}
   src/instance.c src/adapter.c src/needs.c src/device.c src/memory.c src/transfers.c src/pipelines.c
   src/record.c src/task.c src/program.c src/describe.c src/state.c src/buffers.c
-  src/values.c src/arguments.c src/results.c src/edges.c src/call.c)
+  src/values.c src/arguments.c src/results.c src/edges.c src/stages.c src/call.c)
 
 if(PUMICE_SHARED)
   add_library(pumice SHARED ${sources})

@@ -1,54 +1,5 @@
-/* Running a method: replays its segments, and keeps its state safe. */
-#include <inttypes.h>
-
+/* Calling a method, and keeping its state safe. */
 #include "call.h"
-
-static bool failed_check(call *c, const segment *stage, const uint32_t status[3])
-{
-    const check *failed = &stage->checks.at[MIN(status[0] - 1, stage->checks.count - 1)];
-    char message[sizeof c->error->message] = "";
-    for (const char *at = failed->message; *at;) {
-        bool is_value = !strncmp(at, "{value}", 7), is_bound = !strncmp(at, "{bound}", 7);
-        int64_t found = (int64_t)((uint64_t)status[2] << 32 | status[1]);
-        if (is_value || is_bound)
-            pm_append(message, sizeof message, "%" PRId64, is_value ? found : pm_evaluate(&failed->size, c->symbols));
-        else
-            pm_append(message, sizeof message, "%c", *at);
-        at += is_value || is_bound ? 7 : 1;
-    }
-    return BAD_INPUT(c, "%s", message);
-}
-
-static bool run_segment(call *c, const segment *stage, bool is_last)
-{
-    pumice_program *p = c->p;
-    FOR (const size_t, index, stage->inputs)
-        TRY(pm_use_value(c, *index));
-    FOR (const size_t, index, stage->outputs)
-        TRY(pm_shape_value(c, *index));
-    const recording *recorded = pm_recording(p, c->owner, stage, c->symbols, c->tensors, c->error);
-    TRY(recorded && pm_uninterrupted(p, c->error));
-    uint32_t status[4] = {0};
-    memcpy(p->status.mapped, status, sizeof status);
-    TRY(pm_exchange(c, stage, recorded, is_last));
-    memcpy(status, p->status.mapped, sizeof status);
-    if (status[0] && stage->checks.count)
-        return failed_check(c, stage, status);
-    if (!c->overflow && UINT32_MAX - status[3] < stage->overflows.count)
-        c->overflow = &stage->overflows.at[UINT32_MAX - status[3]];
-    return pm_bind(c, stage->outputs.at, stage->outputs.count);
-}
-
-/* Whether the call can still fail after it has written some state. */
-static bool state_is_at_risk(const call *c)
-{
-    bool at_risk = c->owner->segments.count > 1;
-    FOR (const segment, stage, c->owner->segments)
-        at_risk |= stage->late_checks;
-    for (size_t i = 0; i < c->owner->symbols.count; i++)
-        at_risk |= c->symbols[i] == UNKNOWN;
-    return at_risk && c->p->state.count;
-}
 
 /* What grows is too large to keep a copy of. */
 static bool copy_state(pumice_program *p, bool back, pumice_error *error)
@@ -77,13 +28,13 @@ static bool check_supported(call *c)
 
 static bool run_stages(call *c)
 {
-    bool at_risk = state_is_at_risk(c), done = true;
+    bool at_risk = pm_state_is_at_risk(c->owner);
     TRY(!at_risk || copy_state(c->p, false, c->error));
-    for (size_t i = 0, count = c->owner->segments.count; done && i < count; i++)
-        done = run_segment(c, &c->owner->segments.at[i], i + 1 == count);
-    done = done && pm_deliver(c);
-    if (!done && at_risk && !c->p->gpu.lost)
-        copy_state(c->p, true, c->error);
+    bool ran = pm_run_stages(c), done = ran && pm_deliver(c);
+    bool kept = !done && !c->p->gpu.lost && (!at_risk || copy_state(c->p, true, c->error));
+    if (!ran && kept && (c->owner->segments.count > 1 || c->error->status == PUMICE_INTERRUPTED))
+        pm_append(c->error->message, sizeof c->error->message,
+                  " The program is still usable, and its state is as it was before the call.");
     return done;
 }
 

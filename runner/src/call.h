@@ -53,4 +53,8 @@ bool pm_deliver(call *c);
 /* edges.c: submits a segment between the copies of its inputs and outputs. The last serves only the deliveries. */
 bool pm_exchange(call *c, const segment *stage, const recording *recorded, bool is_last);
 
+/* stages.c */
+bool pm_run_stages(call *c);
+bool pm_state_is_at_risk(const method *owner); /* Whether a call can still fail after it has written some state. */
+
 #endif

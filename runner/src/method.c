@@ -120,9 +120,33 @@ static void read_overflow(reader *r, const json *source, overflow *out, const ch
         pm_expect(r, name, JSON_STRING, "a name in keep_fp32");
 }
 
+static void note_symbols(const expression *size, bool *uses)
+{
+    if (size->op == SYMBOL)
+        uses[size->value] = true;
+    FOR (const expression, operand, size->operands)
+        note_symbols(operand, uses);
+}
+
+static void note_effects(segment *out, scope in)
+{
+    for (size_t i = 0; i < out->inputs.count + out->outputs.count; i++) {
+        size_t index = i < out->inputs.count ? out->inputs.at[i] : out->outputs.at[i - out->inputs.count];
+        FOR (const expression, extent, in.method->values.at[index].shape)
+            note_symbols(extent, out->uses);
+        FOR (const symbol, size, in.method->symbols)
+            out->binds |= i >= out->inputs.count && size->value == index;
+    }
+    FOR (const dispatch, step, out->dispatches)
+        FOR (const window, each, step->windows)
+            out->writes_state |= each->space == STATE && each->writes && !in.plan->state.at[each->buffer].grows;
+}
+
 static void read_segment(reader *r, const json *source, segment *out, scope in)
 {
     in.segment = out;
+    if (!TAKE(out->uses, r->memory, in.method->symbols.count, r->error))
+        return;
     pm_only(r, source, " inputs outputs arenas dispatches checks late_checks images overflows ");
     READ_LIST(r, out->inputs, pm_required(r, source, "inputs", JSON_ARRAY), read_index, in);
     READ_LIST(r, out->outputs, pm_required(r, source, "outputs", JSON_ARRAY), read_index, in);
@@ -132,6 +156,55 @@ static void read_segment(reader *r, const json *source, segment *out, scope in)
     READ_LIST(r, out->checks, pm_optional(r, source, "checks", JSON_ARRAY), read_check, in);
     READ_LIST(r, out->overflows, pm_optional(r, source, "overflows", JSON_ARRAY), read_overflow, " origin keep_fp32 ");
     out->late_checks = pm_optional(r, source, "late_checks", JSON_BOOL)->integer;
+    if (is_sound(r))
+        note_effects(out, in);
+}
+
+/* Notes the first host operator, and gives the most segments that there can be. */
+static size_t survey_stages(reader *r, const json *stages, method *out)
+{
+    static const char *const LISTS[] = {"then", "otherwise", "body"};
+    size_t count = stages->count;
+    EACH (stage, stages) {
+        if (!out->host_operator && pm_member(stage, "reason"))
+            out->host_operator = pm_required(r, pm_member(stage, "origin"), "op", JSON_STRING)->text;
+        for (size_t i = 0; i < COUNT(LISTS); i++)
+            count += survey_stages(r, pm_optional(r, stage, LISTS[i], JSON_ARRAY), out);
+    }
+    return count;
+}
+
+typedef struct {
+    scope in;
+    method *owner;
+} stage_scope;
+
+static void read_stage(reader *r, const json *source, struct stage *out, stage_scope at)
+{
+    if (pm_member(source, "condition")) {
+        out->kind = BRANCH_STAGE;
+        pm_only(r, source, " condition then otherwise ");
+        pm_read_size(r, pm_member(source, "condition"), &out->size, at.in);
+        READ_LIST(r, out->body, pm_required(r, source, "then", JSON_ARRAY), read_stage, at);
+        READ_LIST(r, out->otherwise, pm_required(r, source, "otherwise", JSON_ARRAY), read_stage, at);
+    } else if (pm_member(source, "turns")) {
+        const json *origin = pm_required(r, source, "origin", JSON_OBJECT);
+        out->kind = LOOP_STAGE;
+        pm_only(r, source, " turns body more origin at_once ");
+        out->op = pm_required(r, origin, "op", JSON_STRING)->text;
+        out->source = pm_optional(r, origin, "source", JSON_STRING)->text;
+        pm_read_size(r, pm_member(source, "turns"), &out->size, at.in);
+        read_size_or(r, source, "at_once", 1, &out->at_once, at.in);
+        READ_LIST(r, out->body, pm_required(r, source, "body", JSON_ARRAY), read_stage, at);
+        read_index(r, pm_member(source, "more"), &out->more, at.in);
+        const value *more = is_sound(r) ? &at.owner->values.at[out->more] : NULL;
+        if (more && (more->shape.count || more->dtype > PUMICE_INT64))
+            (void)DAMAGED(r->error, "a loop does not say its end.");
+    } else {
+        segment *next = &at.owner->segments.at[at.owner->segments.count++];
+        out->segment = next;
+        read_segment(r, source, next, at.in);
+    }
 }
 
 static void read_write_back(reader *r, const json *source, write_back *out, scope in)
@@ -155,17 +228,15 @@ void pm_read_method(reader *r, const json *source, method *out, scope in)
     pm_only(r, source, " name values arguments inputs results outputs stages symbols conditions write_backs variants ");
     out->name = pm_required(r, source, "name", JSON_STRING)->text;
     const json *stages = pm_required(r, source, "stages", JSON_ARRAY);
-    EACH (stage, stages)
-        if (!out->host_operator && pm_member(stage, "origin"))
-            out->host_operator = pm_required(r, pm_member(stage, "origin"), "op", JSON_STRING)->text;
+    size_t most_segments = survey_stages(r, stages, out);
     const json *values = pm_required(r, source, "values", JSON_ARRAY);
     READ_LIST(r, out->symbols, pm_optional(r, source, "symbols", JSON_ARRAY), read_symbol, values->count);
     READ_LIST(r, out->values, values, read_value, in);
     READ_LIST(r, out->inputs, pm_required(r, source, "inputs", JSON_ARRAY), read_index, in);
     READ_LIST(r, out->outputs, pm_required(r, source, "outputs", JSON_ARRAY), read_index, in);
     pm_name_outputs(r, pm_member(source, "results"), out);
-    if (!out->host_operator)
-        READ_LIST(r, out->segments, stages, read_segment, in);
+    if (!out->host_operator && TAKE(out->segments.at, r->memory, most_segments, r->error))
+        READ_LIST(r, out->stages, stages, read_stage, ((stage_scope){in, out}));
     READ_LIST(r, out->conditions, pm_optional(r, source, "conditions", JSON_ARRAY), read_check, in);
     READ_LIST(r, out->write_backs, pm_optional(r, source, "write_backs", JSON_ARRAY), read_write_back, in);
     READ_LIST(r, out->variants, variants, pm_read_method, in);

@@ -23,7 +23,7 @@
 
 enum { IMAGE_WIDTH = 4096, MAX_BINDINGS = 256, MAX_CONSTANTS = 256, SAMPLED_IMAGES = 16, STORAGE_IMAGES = 4 };
 
-enum { MAX_HEADER_BYTES = 100000000, MAX_LOOPS = 6, MAX_ROUNDS = 1 << 20 };
+enum { MAX_HEADER_BYTES = 100000000, MAX_LOOPS = 6, MAX_ROUNDS = 1 << 20, MAX_AT_ONCE = 1024 };
 
 #define MAX_BYTES ((int64_t)1 << 48) /* More than any device has, and little enough to add up without overflow. */
 
@@ -151,7 +151,21 @@ typedef struct {
     LIST(check) checks;
     LIST(overflow) overflows;
     bool late_checks;
+    bool writes_state, binds; /* State that does not grow; a symbol, by an output. */
+    bool *uses;               /* For each of the method's symbols. */
 } segment;
+
+typedef LIST(struct stage) stage_list;
+
+struct stage {
+    enum { SEGMENT_STAGE, BRANCH_STAGE, LOOP_STAGE } kind;
+    const segment *segment;
+    expression size; /* A branch's condition, or a loop's first turns. */
+    stage_list body, otherwise;
+    expression at_once;
+    size_t more;
+    const char *op, *source;
+};
 
 typedef struct {
     const char *name;
@@ -179,7 +193,8 @@ typedef struct method {
     LIST(value) values;
     LIST(size_t) inputs, outputs;
     const char **output_names;
-    LIST(segment) segments;
+    stage_list stages;
+    LIST(segment) segments; /* With those of every branch and loop. */
     LIST(check) conditions;
     LIST(write_back) write_backs;
     LIST(struct method) variants;

@@ -4,7 +4,7 @@
 
 #include "gpu.h"
 
-enum { RECORDINGS = 16 };
+enum { RECORDINGS = 128 };
 
 /* An input or an output of a segment. Where the host cannot reach what kernels bind, it goes through `staging`. */
 typedef struct {
@@ -15,7 +15,7 @@ typedef struct {
 typedef struct {
     const segment *segment; /* NULL while unused. */
     pool memory;
-    int64_t *symbols;
+    int64_t turns, *symbols;
     VkCommandPool commands;
     VkDescriptorPool descriptors;
     LIST(VkCommandBuffer) pieces;
@@ -72,8 +72,8 @@ struct pumice_buffer {
 };
 
 /* record.c. `tensors` holds each of the method's values, with shapes for the segment's inputs and outputs. */
-const recording *pm_recording(pumice_program *p, const method *owner, const segment *stage, const int64_t *symbols,
-                              const pumice_tensor *tensors, pumice_error *error);
+const recording *pm_recording(pumice_program *p, const method *owner, const segment *stage, int64_t turns,
+                              const int64_t *symbols, const pumice_tensor *tensors, pumice_error *error);
 void pm_forget_recordings(pumice_program *p);
 
 /* task.c */

@@ -123,14 +123,16 @@ static bool each_round(recorder *r, const dispatch *step, visitor *visit)
     return true;
 }
 
-/* Visits each dispatch that runs, once for each round of its loops. */
+/* Visits each dispatch that runs, once for each round of its loops, in each turn. */
 static bool each_step(recorder *r, visitor *visit)
 {
-    r->barrier = false;
-    FOR (const dispatch, step, r->stage->dispatches) {
-        if (pm_evaluate(&step->guard, r->symbols)) {
-            r->barrier |= step->barrier;
-            TRY(each_round(r, step, visit));
+    for (int64_t turn = 0; turn < r->out->turns; turn++) {
+        r->barrier = turn > 0;
+        FOR (const dispatch, step, r->stage->dispatches) {
+            if (pm_evaluate(&step->guard, r->symbols)) {
+                r->barrier |= step->barrier;
+                TRY(each_round(r, step, visit));
+            }
         }
     }
     return true;
@@ -183,7 +185,8 @@ static bool extend_state(const recorder *r, const window *view)
     if (offset + size <= old->size)
         return true;
     pm_forget_recordings(r->p);
-    TRY(pm_create_buffer(g, offset + size, DEVICE_MEMORY, &larger, r->error));
+    /* So that state that creeps up does not move on every call. */
+    TRY(pm_create_buffer(g, MAX(offset + size, old->size + MIN(old->size, 1 << 20)), DEVICE_MEMORY, &larger, r->error));
     bool moved = pm_begin_transfers(g, r->error);
     if (moved) {
         g->CmdCopyBuffer(g->transfers, old->handle, larger.handle, 1, &(VkBufferCopy){0, 0, old->size});
@@ -441,12 +444,21 @@ static bool prepare(recorder *r, const int64_t *symbols)
     return true;
 }
 
-const recording *pm_recording(pumice_program *p, const method *owner, const segment *stage, const int64_t *symbols,
-                              const pumice_tensor *tensors, pumice_error *error)
+/* A size that changes from call to call must not have the segments that ignore it recorded again. */
+static bool serves(const recording *old, const method *owner, const int64_t *symbols)
 {
-    recording *all = p->recordings, found = {0};
-    size_t at = 0, size = owner->symbols.count * sizeof *symbols;
-    while (at < RECORDINGS && (all[at].segment != stage || memcmp(all[at].symbols, symbols, size)))
+    for (size_t i = 0; i < owner->symbols.count; i++)
+        if (old->segment->uses[i] && old->symbols[i] != symbols[i])
+            return false;
+    return true;
+}
+
+const recording *pm_recording(pumice_program *p, const method *owner, const segment *stage, int64_t turns,
+                              const int64_t *symbols, const pumice_tensor *tensors, pumice_error *error)
+{
+    recording *all = p->recordings, found = {.turns = turns};
+    size_t at = 0;
+    while (at < RECORDINGS && (all[at].segment != stage || all[at].turns != turns || !serves(&all[at], owner, symbols)))
         at++;
     if (at < RECORDINGS) {
         found = all[at];

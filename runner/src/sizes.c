@@ -11,6 +11,8 @@ void pm_read_size(reader *r, const json *source, expression *out, scope in)
         for (size_t i = 0; in.method && i < in.method->symbols.count; i++)
             if (!strcmp(in.method->symbols.at[i].name, source->text))
                 *out = (expression){.op = SYMBOL, .value = (int64_t)i};
+        if (out->op == SYMBOL && in.segment)
+            in.segment->uses[out->value] = true;
         for (size_t i = 0; i < 2 * in.loops; i++) {
             char name[32];
             snprintf(name, sizeof name, "#%s%zu", i % 2 ? "count" : "start", i / 2);

@@ -1,5 +1,6 @@
 /* pumice-run: runs a .pumice file on .npy files. */
 #include <errno.h>
+#include <signal.h>
 #include <stdarg.h>
 #include <stdbool.h>
 #include <stdio.h>
@@ -238,6 +239,27 @@ static int time_calls(pumice_program *program, const request *r, const pumice_te
     return error.status ? complain((int)error.status, "%s", error.message) : 0;
 }
 
+static pumice_program *volatile running;
+
+static void interrupt(int number)
+{
+    signal(number, SIG_DFL); /* A second Ctrl-C ends the process. */
+    pumice_interrupt(running);
+    running = NULL;
+}
+
+/* Ctrl-C fails a call that is in a loop. After any other, it ends the process as usual. */
+static void run_stoppably(pumice_program *program, const request *r, const pumice_tensor *inputs,
+                          const pumice_tensor **outputs, size_t *count, pumice_error *error)
+{
+    running = program;
+    void (*before)(int) = signal(SIGINT, interrupt);
+    pumice_run(program, r->method, inputs, r->input_count, outputs, count, error);
+    signal(SIGINT, before);
+    if (!running && error->status != PUMICE_INTERRUPTED)
+        raise(SIGINT);
+}
+
 static int make_calls(pumice_program *program, const request *r, const pumice_tensor *inputs)
 {
     pumice_error error = {0};
@@ -247,7 +269,7 @@ static int make_calls(pumice_program *program, const request *r, const pumice_te
         pumice_reset(program, &error);
     bool warned = false;
     for (long i = 0; (i == 0 || i < r->repeats) && !error.status; i++) {
-        pumice_run(program, r->method, inputs, r->input_count, &outputs, &count, &error);
+        run_stoppably(program, r, inputs, &outputs, &count, &error);
         if (!error.status && !warned && (warned = pumice_warning(program)))
             complain(0, "warning: %s", pumice_warning(program));
     }

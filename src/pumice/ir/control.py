@@ -45,6 +45,11 @@ class Repeat(Nest):
     more: Tensor
 
 
+def bound_by(node: Node) -> tuple[Symbol, ...]:
+    """The sizes that it has read from the device."""
+    return (node.symbol,) if isinstance(node, ReadSize) else node.binds if isinstance(node, Branch) else ()
+
+
 def segments_in(stages: Iterable[Graph | HostNode]) -> Iterator[Graph]:
     for stage in stages:
         if isinstance(stage, Graph):

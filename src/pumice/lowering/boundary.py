@@ -38,14 +38,21 @@ class Boundary:
         """If what is lowered inside is declined, it leaves nothing behind."""
         builder = self._builder
         nodes, conditions, sent = len(builder.nodes), len(builder.conditions), len(self._on_host)
-        origin, active = builder.origin, builder.active
+        origin = builder.origin
         try:
             yield
         except Declined:
             del builder.nodes[nodes:], builder.conditions[conditions:]
             self._on_host = dict(itertools.islice(self._on_host.items(), sent))
-            builder.origin, builder.active = origin, active
+            builder.origin = origin
             raise
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """What the host gets in a branch or a loop, it does not have afterwards."""
+        before = dict(self._on_host)
+        yield
+        self._on_host = before
 
     def receive(self, name: str, example: Any, *, wide: bool = False) -> tuple[Tensor, Any]:
         """Something that the host supplies, and its value for lowerings. A float is a float32 unless it is `wide`."""

@@ -67,7 +67,7 @@ class Interpreter:
         if isinstance(target, private.HigherOrderOperator):
             try:
                 with self._boundary.attempt():
-                    return control_flow.lower(target.name(), self._run_body, args)
+                    return control_flow.lower(target.name(), control_flow.Site(node, self._sizes, self._run_body), args)
             except Declined as declined:
                 return self._leave_to_host(node, args, kwargs, str(declined))
         if isinstance(target, private.OpOverload) and target.overloadpacket.__name__ in _IGNORED:
@@ -173,7 +173,7 @@ class Interpreter:
         if isinstance(holds, Expr) and not holds.is_size:
             holds = ops.less(0, holds)
         if isinstance(holds, Expr | int):
-            if not known_le(1, holds) and self._builder.active is ops.TRUE:
+            if not known_le(1, holds):
                 self._builder.conditions.append(Condition(holds - 1, message))
         else:
             check(Value((), DType.BOOL, lambda _: holds), operator.invert, message.replace("{", "(").replace("}", ")"))
@@ -181,7 +181,8 @@ class Interpreter:
     def _run_body(self, module: fx.GraphModule, arguments: Sequence[Any]) -> list[Any]:
         origin = self._builder.origin
         self.values.update(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
-        self.run(module, {})
+        with self._boundary.scope():
+            self.run(module, {})
         self._builder.origin = origin
         return [*fx.map_arg(pytree.tree_leaves(module.graph.output_node().args[0]), self.values.get)]
 

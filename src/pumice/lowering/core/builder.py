@@ -60,7 +60,7 @@ class Builder:
     results: tuple[Spec | None, ...] = ()
     used: Collection[object] = ()  # The numbers of those that anything reads, if there are several.
     views: Callable[[], Sequence[Placed]] = tuple  # The first argument, and then each tensor that it is a view of.
-    active: Scalar = ops.TRUE  # False inside the branch that is not taken, whose checks must not fire.
+    is_nested: bool = False  # Inside a branch or a loop, whose own `nodes` these are.
     keep_fp32: bool = False
     random_sites: Iterator[int] = field(default_factory=itertools.count)  # Numbers the operators that draw.
     decisions: Iterator[int] = field(default_factory=itertools.count)  # And the predicates that the host reads.
@@ -265,7 +265,7 @@ def check(values: Value, failed: Callable[[Scalar], Scalar], message: str, bound
     builder = current()
     axes = variables(values.shape)
     value = values[axes]
-    fails = failed(value) & builder.active
+    fails = failed(value)
     if fails is not ops.FALSE:
         used = tuple(axis for axis in axes if axis in fails.free | value.free)
         builder.add(Check, axes=used, failed=fails, value=value, message=message, bound=bound)
@@ -295,7 +295,7 @@ def checked_index(indices: Value, extent: Index, *, wrap: bool) -> Callable[[Seq
 
 def _exact_span(indices: Value) -> tuple[Index, Index] | None:
     """The least and greatest of indices that are an `arange` or the like, which the host can check from the sizes."""
-    if current().active is not ops.TRUE or not known_le(1, indices.numel):
+    if not known_le(1, indices.numel):
         return None
     index = ops.as_index(indices[variables(indices.shape)])
     if index is None:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from pumice.ir import ops
-from pumice.ir.control import Branch, ReadSize, Repeat
+from pumice.ir.control import Branch, ReadSize, Repeat, bound_by
 from pumice.ir.graph import Condition, Graph, Held, HostForm, HostNode, Node, Role, Tensor, replace_tensors
-from pumice.ir.index import Index, Shape, Symbol, is_size
+from pumice.ir.index import Index, Shape, Symbol, is_size, symbols
 from pumice.ir.index_ranges import minimum
 from pumice.ir.scalar import Scalar
 from pumice.lowering.core.builder import current, scatter, settle, whole_tensor, write
@@ -48,7 +48,7 @@ def branch(
         held.tensor(shapes[number] if shapes else results[number].shape, results[number].dtype, Role.INPUT)
         for number, held in memory.items()
     )
-    first, second = ([x.symbol for x in graph.nodes if isinstance(x, ReadSize)] for graph in graphs)
+    first, second = ([x for node in graph.nodes for x in bound_by(node)] for graph in graphs)
     binds = tuple(symbol for symbol in first if symbol in second)
     bodies = tuple((graph,) for graph in graphs)
     current().add(Branch, turns=taken, bodies=bodies, binds=binds, inputs=outside.inputs, outputs=outputs)
@@ -111,6 +111,9 @@ def _looped(
     changed = [state for state, _ in body.updates]
     if lasting := [state for state in changed if not state.held]:
         raise Declined(f"changes {lasting[0].name} in a loop")
+    own = {symbol for node in body.nodes for symbol in bound_by(node)}
+    if any(not own.isdisjoint(symbols(extent)) for stack in filled for extent in stack.shape):
+        raise Declined("stacks results whose shape depends on the data of each step")
     starts = [*zip(carried, initial, strict=True), *([(generator, first_words())] if generator in changed else [])]
     for state, value in starts:
         outside.send(replace(state, role=Role.OUTPUT), value)
@@ -147,12 +150,12 @@ class _Body:
 def _body(runs: Index) -> Iterator[_Body]:
     """Gathers the nodes that are added meanwhile. What they need of the sizes matters only if `runs` is one."""
     builder, body = current(), _Body()
-    around, origin, first = builder.nodes, builder.origin, len(builder.conditions)
-    builder.nodes = body.nodes
+    around, first = (builder.nodes, builder.origin, builder.is_nested), len(builder.conditions)
+    builder.nodes, builder.is_nested = body.nodes, True
     try:
         yield body
     finally:
-        builder.nodes, builder.origin = around, origin
+        builder.nodes, builder.origin, builder.is_nested = around
     builder.conditions[first:] = [Condition(runs * x.margin, x.message) for x in builder.conditions[first:]]
 
 

@@ -1,44 +1,139 @@
-"""PyTorch's structured control flow. What is lowered here never goes back to the host to decide."""
+"""PyTorch's structured control flow, as the branches and loops of `core.control`."""
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from dataclasses import dataclass
+from typing import Any
 
+import torch
 from torch import fx
+from torch.utils import _pytree as pytree
 
 from pumice.ir import ops
-from pumice.ir.graph import HostCall
-from pumice.lowering.core.builder import check, current, settle
+from pumice.ir.index import Expr, Index, Symbol
+from pumice.ir.scalar import Scalar
+from pumice.lowering.core import control
+from pumice.lowering.core.builder import check, require
+from pumice.lowering.core.control import Values
 from pumice.lowering.core.registry import aten, lowers
-from pumice.lowering.core.value import Complex, Declined, Value
-from pumice.lowering.ops.views import joined
+from pumice.lowering.core.sizes import Sizes
+from pumice.lowering.core.value import Complex, Declined, Value, generate
 from pumice.plan.dtypes import DType
 
-RunBody: TypeAlias = Callable[[fx.GraphModule, Sequence[Any]], list[Any]]
+
+@dataclass(frozen=True)
+class Site:
+    """A higher-order operator that is being lowered."""
+
+    node: fx.Node
+    sizes: Sizes
+    run: Callable[[fx.GraphModule, Sequence[Any]], list[Any]]  # An integer may be given as a tensor that holds it.
 
 
-def cond(run: RunBody, predicate: Any, if_true: fx.GraphModule, if_false: fx.GraphModule, operands: Any) -> list[Any]:
-    """Both branches are computed and one is selected. Checks fire only in the branch that is taken."""
-    builder = current()
-    outer, first = builder.active, len(builder.nodes)
-    taken = ops.scalar(predicate[(0,) * predicate.rank] if isinstance(predicate, Value) else predicate, DType.BOOL)
-    branches = []
-    for module, active in ((if_true, taken), (if_false, ~taken)):
-        builder.active = outer & active
-        branches.append(run(module, operands))
-    builder.active = outer
-    # The host would run it for the branch that is not taken too, on values that it may refuse.
-    if call := next((node for node in builder.nodes[first:] if isinstance(node, HostCall)), None):
-        raise Declined(f"has {call.origins[0].op} in a branch, which {call.reason}")
+def cond(site: Site, predicate: Any, if_true: fx.GraphModule, if_false: fx.GraphModule, operands: Any) -> list[Any]:
+    """Where the two sides differ in a size or an integer, PyTorch has made a symbol, which the side that runs binds."""
+    sizes, examples = site.sizes, pytree.tree_leaves(site.node.meta["val"])
+    tensors = [x for x in examples if isinstance(x, torch.Tensor)]
+    traced = [n for x in examples for n in (x.shape if isinstance(x, torch.Tensor) else [x]) if x is not None]
+    fresh = site.node.meta.get("unbacked_bindings", {})
+    unknown = {sizes.index(n) for n in traced if isinstance(n, torch.SymInt) and n.node.expr in fresh}
 
-    def choose(a: Any, b: Any) -> Any:
-        if isinstance(a, Complex):
-            return Complex(choose(a.real, b.real), choose(a.imag, b.imag))
-        if not isinstance(a, Value) or a.shape != b.shape:
-            raise Declined("has branches whose results differ in shape")
-        return settle(Value(a.shape, a.dtype, lambda at: ops.where(taken, a[at], b[at])))
+    def side(module: fx.GraphModule) -> Values:
+        results, unread = site.run(module, operands), set(unknown)
+        found = [n for x in results for n in (x.shape if isinstance(x, Value | Complex) else [x]) if x is not None]
+        for own, number in zip(found, traced, strict=True):
+            if not isinstance(number, int | torch.SymInt):
+                raise Declined("gives a number that is no integer")
+            if (size := sizes.index(number)) in unread and isinstance(size, Symbol):
+                unread.remove(control.read_size(ops.scalar(own, DType.I64), size))
+            elif own != size:
+                _require_equal(own, size)
+        return _parts([x for x in results if isinstance(x, Value | Complex)])
 
-    return [choose(a, b) for a, b in zip(*branches, strict=True)]
+    shapes = [sizes.shape(x) for x in tensors for _ in range(1 + x.is_complex())]
+    holds = sizes.truth(site.node.args[0], predicate) if not isinstance(predicate, Value) else _truth(predicate)
+    results = iter(_joined(control.branch(holds, lambda: side(if_true), lambda: side(if_false), shapes), tensors))
+    return [next(results) if isinstance(x, torch.Tensor) else x if x is None else sizes.number(x) for x in examples]
+
+
+def _require_equal(own: Index | Scalar, size: Index) -> None:
+    message = f"a branch gives {own}, where the model needs {size}"
+    if isinstance(own, Scalar):
+        check(Value((), own.dtype, lambda _: own), lambda n: ~ops.eq(n, ops.scalar(size, own.dtype)), message)
+    else:
+        require(own, size, message)
+        require(size, own, message)
+
+
+def while_loop(site: Site, test: fx.GraphModule, body: fx.GraphModule, initial: Any, shared: Any) -> list[Any]:
+    def holds(carried: Values) -> Scalar:
+        (result,) = site.run(test, [*_joined(carried, initial), *shared])
+        return _truth(result)
+
+    def turn(carried: Values) -> Values:
+        return _parts(site.run(body, [*_joined(carried, initial), *shared]))
+
+    if not _binds_sizes(test):
+        return _joined(control.loop(_parts(initial), holds, turn), initial)
+
+    def test_and_turn(carried: Values) -> Values:
+        """A size has one place that binds it, so this test is lowered only once."""
+        going = holds(own := carried[1:])
+        return [generate((), DType.BOOL, lambda _: going), *control.branch(going, lambda: turn(own), lambda: own)]
+
+    first = [generate((), DType.BOOL, lambda _: True), *_parts(initial)]
+    return _joined(control.loop(first, lambda carried: carried[0][()], test_and_turn)[1:], initial)
+
+
+def _binds_sizes(module: fx.GraphModule) -> bool:
+    graphs = (x.graph for x in module.modules() if isinstance(x, fx.GraphModule))
+    paths = (path for graph in graphs for x in graph.nodes for path in x.meta.get("unbacked_bindings", {}).values())
+    return any("storage_offset" not in str(path) for path in paths)
+
+
+def scan(site: Site, body: fx.GraphModule, initial: Any, inputs: Any, shared: Any) -> list[Any]:
+    stacked = pytree.tree_leaves(site.node.meta["val"])[len(initial) :]
+
+    def turn(number: Index, carried: Values) -> tuple[Values, Values]:
+        rows = [x.reindex(x.shape[1:], lambda at: (number, *at)) for x in _parts(inputs)]
+        results = site.run(body, [*_joined(carried, initial), *_joined(rows, inputs), *shared])
+        return _parts(results[: len(initial)]), _parts([x for x in results[len(initial) :] if x is not None])
+
+    final, stacks = control.repeat(inputs[0].shape[0], _parts(initial), turn)
+    return [*_joined(final, initial), *_joined(stacks, stacked)]
+
+
+def map_rows(site: Site, body: fx.GraphModule, inputs: Any, shared: Any) -> list[Any]:
+    return scan(site, body, (), inputs, shared)
+
+
+def _truth(x: Any) -> Scalar:
+    return ops.scalar(x[(0,) * x.rank] if isinstance(x, Value) else x, DType.BOOL)
+
+
+def _parts(items: Sequence[Any]) -> list[Value]:
+    """As real tensors: two for a complex one, and one of no dimensions for an integer."""
+
+    def parts(x: Any) -> Values:
+        if isinstance(x, Value | Complex):
+            return [x] if isinstance(x, Value) else [x.real, x.imag]
+        if not isinstance(x, int | Expr | Scalar):
+            raise Declined("carries something that kernels cannot hold")
+        return [generate((), DType.I64, lambda _: x)]
+
+    return [part for x in items for part in parts(x)]
+
+
+def _joined(parts: Values, like: Sequence[Any]) -> list[Any]:
+    """Undoes `_parts`, but for integers. `like` may also be what PyTorch traced."""
+    rest = iter(parts)
+
+    def joined(x: Any) -> Any:
+        if isinstance(x, Complex) or (isinstance(x, torch.Tensor) and x.is_complex()):
+            return Complex(next(rest), next(rest))
+        return None if x is None else next(rest)
+
+    return list(map(joined, like))
 
 
 @lowers(aten._assert_async.default, aten._assert_async.msg)
@@ -46,31 +141,16 @@ def assert_true(x: Value, message: str = "an assertion failed") -> None:
     check(x.to(DType.BOOL), operator.invert, message.replace("{", "(").replace("}", ")"))
 
 
-def scan(run: RunBody, body: fx.GraphModule, initial: Sequence[Any], inputs: Sequence[Any], shared: Any) -> list[Any]:
-    """Written out step by step, so the number of steps must be known."""
-    steps = inputs[0].shape[0]
-    if not isinstance(steps, int) or not steps or not all(isinstance(x, Value) for x in inputs):
-        raise Declined("is not over real tensors with a fixed, positive number of steps")
-    carried, collected = list(initial), []
-    for step in range(steps):
-        rows = [x.reindex(x.shape[1:], lambda at, step=step: (step, *at)) for x in inputs]
-        results = run(body, [*carried, *rows, *shared])
-        carried = results[: len(carried)]
-        collected.append([x.reshape((1, *x.shape)) for x in results[len(carried) :]])
-    return [*carried, *(settle(joined(pieces, 0)) for pieces in zip(*collected, strict=True))]
+_FORMS: dict[str, Callable[..., list[Any]]] = {
+    "cond": cond,
+    "while_loop": while_loop,
+    "scan": scan,
+    "map_impl": map_rows,
+}
 
 
-def map_rows(run: RunBody, body: fx.GraphModule, inputs: Sequence[Any], shared: Any) -> list[Any]:
-    return scan(run, body, (), inputs, shared)
-
-
-_FORMS: dict[str, Callable[..., list[Any]]] = {"cond": cond, "scan": scan, "map_impl": map_rows}
-
-
-def lower(name: str, run: RunBody, args: Sequence[Any]) -> list[Any]:
+def lower(name: str, site: Site, args: Sequence[Any]) -> list[Any]:
     """Any of PyTorch's higher-order operators."""
     if name in _FORMS:
-        return _FORMS[name](run, *args)
-    if name.startswith("auto_functionalized"):
-        raise Declined("is a custom operator")
-    raise Declined("loops for as long as its data says" if name == "while_loop" else "has no GPU lowering")
+        return _FORMS[name](site, *args)
+    raise Declined("is a custom operator" if name.startswith("auto_functionalized") else "has no GPU lowering")

@@ -4,7 +4,7 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator
 
-from pumice.ir.control import Branch, Nest, ReadSize, with_inner
+from pumice.ir.control import Nest, bound_by, with_inner
 from pumice.ir.graph import Check, Graph, Held, HostCall, HostNode, Node, Role, Tensor, define, replace_tensors
 from pumice.ir.index import Index, Symbol, symbols, variables
 from pumice.ir.index_ranges import typical
@@ -82,7 +82,7 @@ def _turns(graph: Graph, given: tuple[Tensor, ...]) -> dict[Node, int]:
 def _bound_by(node: Node) -> set[Symbol]:
     if isinstance(node, HostCall):
         return {x for tensor in node.outputs for x in _host_symbols(tensor)}
-    return {node.symbol} if isinstance(node, ReadSize) else set(node.binds if isinstance(node, Branch) else ())
+    return set(bound_by(node))
 
 
 def _host_symbols(tensor: Tensor) -> Iterator[Symbol]:
