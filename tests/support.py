@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 import pumice
+from tests.twin import shadowed
 
 # (rtol, atol) by a result's dtype. A program compiled with precision="fp16" is held to half's.
 TOLERANCES = {
@@ -67,7 +68,7 @@ def check(source, *inputs, rtol=None, atol=None, more_inputs=(), **options):
     """Compiles a function or module wholly for the GPU, and compares it with eager on `inputs`, then `more_inputs`.
 
     Mutated inputs are compared too, and state carries from one call to the next on both sides. For a function,
-    `dynamic_shapes` has one entry for each input. Returns the program.
+    `dynamic_shapes` has one entry for each input. The calls may be made in C too: see `twin`. Returns the program.
     """
     module = as_module(source)
     if isinstance(module, Function) and module is not source and options.get("dynamic_shapes") is not None:
@@ -75,12 +76,13 @@ def check(source, *inputs, rtol=None, atol=None, more_inputs=(), **options):
     program = pumice.compile(module, _copies(inputs), **{"fallback": "error", **options})
     eager = copy.deepcopy(module) if any(True for _ in module.buffers()) else module
     precision = options.get("precision", "fp32")
-    for arguments in (inputs, *more_inputs):
-        ours, theirs = _copies(arguments), _copies(arguments)
-        with torch.no_grad():
-            want = eager(*theirs)
-        assert_matches(program(*ours), want, rtol, atol, precision)
-        assert_matches(ours, theirs, rtol, atol, precision)
+    with shadowed(program):
+        for arguments in (inputs, *more_inputs):
+            ours, theirs = _copies(arguments), _copies(arguments)
+            with torch.no_grad():
+                want = eager(*theirs)
+            assert_matches(program(*ours), want, rtol, atol, precision)
+            assert_matches(ours, theirs, rtol, atol, precision)
     return program
 
 

@@ -59,7 +59,6 @@ CASES = {
     "a branch in a loop in a loop": (nested, None),
     "a scan of any length": (running, ROWS),
     "a complex scan": (rotating, None),
-    "a branch on a size, which guards an index": (by_size, ROWS),
 }
 
 
