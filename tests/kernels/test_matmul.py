@@ -34,6 +34,7 @@ PROBLEMS = {
     "odd sizes": (layer, [(33, 37), (35, 37), (35,), (33, 35)]),
     "transposed batches": (lambda a, b: (a.mT @ b).mT.contiguous(), [(3, 72, 20), (3, 72, 44)]),
     "convolution": (lambda x, w: F.conv2d(x, w, stride=2, padding=1), [(2, 16, 11, 9), (24, 16, 3, 3)]),
+    "a weight's gradient": (lambda a, b: a.T @ b, [(150, 40), (150, 72)]),
     "two layers": (half_layer, [(40, 48), (56, 48)]),
 }
 
@@ -52,6 +53,7 @@ MATRIX = [
     ("odd sizes", (4, 2, 2, 4, 1, 2, 2, 1)),
     ("transposed batches", (1, 2, 4, 1, 2, 4, 1, 1)),
     ("convolution", (4, 3, 2, 2, 3, 1, 2, 2)),
+    ("a weight's gradient", (2, 6, 4, 1, 2, 2, 2, 2)),
     ("two layers", (8, 8, 2, 2, 2, 1, 1, 1)),
 ]
 

@@ -10,6 +10,7 @@ from pumice.ir.graph import UNSCALED, MatMul
 from pumice.ir.index import Index, Var
 from pumice.ir.index_ranges import interval, step, typical
 from pumice.ir.packed import is_packed
+from pumice.ir.runs import ROW_RUN, runs_along_rows
 from pumice.ir.scalar import Placeholder, Scalar, loads
 from pumice.ir.vector_products import few_rows
 from pumice.kernels.codegen.builder import KernelBuilder, at_each
@@ -60,11 +61,21 @@ def problem(node: MatMul, target: Target) -> Problem:
 
 @functools.lru_cache(1)
 def _words_of_operands(node: MatMul, target: Target) -> list[list[int]]:
-    return [_words_of_loads(node, operand, target) or [1] for operand in node.operands]
+    sides = zip(node.operands, node.axes[1:], strict=True)
+    return [_words_of_loads(node, operand, row, target) or [1] for operand, row in sides]
 
 
-def _words_of_loads(node: MatMul, operand: Scalar, target: Target) -> list[int]:
+def _is_transposed(node: MatMul, operand: Scalar, row: Var, target: Target) -> bool:
+    """Whether its vectors are runs of rows, which matrix units can take as they lie."""
+    on_units = node.precision.itemsize == 2 and target.multiplying(node.precision).fragment(DType.F16)
+    return bool(on_units) and runs_along_rows(operand, row, node.k)
+
+
+def _words_of_loads(node: MatMul, operand: Scalar, row: Var, target: Target) -> list[int]:
     """Of each that a vector of the operand takes."""
+    if _is_transposed(node, operand, row, target):
+        other = node.axes[1] if row is node.axes[2] else node.axes[2]
+        return loads_of_run(node.replace(axes=(node.axes[0], node.k, other), k=row), target, operand, ROW_RUN)
     if not _takes_spans(node, operand) or target.lean:
         return loads_of_run(node, target, operand, _vector(node))
     return [-(-sum(loads_of_run(node, target, operand, 4 * _vector(node))) // 4)]
@@ -94,8 +105,16 @@ def generate_matmul(node: MatMul, target: Target, tiling: Tiling) -> Launch:
     if tiling.form == "vector":
         return generate_matvec(node, target, tiling)
     tiled, packing, _ = _tiled_as(node, target)
-    kernel, footprint = KernelBuilder(node, target), Footprint(tiling, tiled)
-    batch, m, n = node.axes
+    kernel, (batch, m, n) = KernelBuilder(node, target), node.axes
+    sides = ("a", m, tiling.rows), ("b", n, tiling.columns)
+    transposed = {
+        name: rows
+        for name, row, rows in sides
+        if tiling.form == "matrix" and _is_transposed(node, getattr(node, name), row, target)
+    }
+    footprint = Footprint(tiling, tiled, sum(max(tiling.depth - rows, 0) for rows in transposed.values()))
+    if not footprint.fits:
+        footprint = Footprint(tiling, tiled)
     steps = ceil_div(node.k.extent, tiling.depth * packing)
     down, across = ceil_div(m.extent, tiling.rows), ceil_div(n.extent, tiling.columns)
     results = tiling.rows * tiling.columns // footprint.invocations
@@ -129,7 +148,13 @@ def generate_matmul(node: MatMul, target: Target, tiling: Tiling) -> Launch:
         EARLY=not target.lean and footprint.passes == 1 and results <= 16,
     )
     vectors = tiling.depth * packing // _vector(node)
-    for name, row, rows in (("a", m, tiling.rows), ("b", n, tiling.columns)):
+    for name, row, rows in sides:
+        # Without room for a unit of padding at each step of the depth, a transposed tile only has conflicts.
+        pitch = rows // ROW_RUN + (tiling.depth <= rows or footprint.spare_units > 0) if name in transposed else 0
+        kernel.constants(**{f"{name.upper()}_PITCH": pitch})
+        if name in transposed:
+            _define_transposed(kernel, name, node, row, tiling.depth)
+            continue
         most = min(rows * vectors // footprint.invocations, vectors, longest_span(target))
         span = 1 << max(most, 1).bit_length() - 1 if _takes_spans(node, getattr(node, name)) else 1
         _define_operand(kernel, name, node, row, tiling.depth * packing, span)
@@ -193,6 +218,16 @@ def _define_operand(kernel: KernelBuilder, name: str, node: MatMul, row: Var, de
     define = kernel.function if node.precision is DType.F32 else kernel.packed_function
     define(f"decode_{name}", parameters, values, fetched, parts=span)
     kernel.constants(**{f"{name.upper()}_SPAN": span})
+
+
+def _define_transposed(kernel: KernelBuilder, name: str, node: MatMul, row: Var, depth: int) -> None:
+    run, number, within = Var(row.extent // ROW_RUN, "run"), Var(ceil_div(node.k.extent, depth), "step"), Var(depth)
+    k, parameters = number * depth + within, (node.axes[0], run, number, within)
+    values = at_each([getattr(node, name)], [{row: run * ROW_RUN + i, node.k: k} for i in range(ROW_RUN)])
+    fetched = kernel.fetch_function(name, parameters, values)
+    values = [ops.where(ops.less(k, node.k.extent), x, 0) for x in values]
+    kernel.packed_function(f"decode_{name}", parameters, values, fetched, parts=1)
+    kernel.constants(**{f"{name.upper()}_SPAN": 1})
 
 
 def _define_scales(kernel: KernelBuilder, node: MatMul, depth: int) -> None:

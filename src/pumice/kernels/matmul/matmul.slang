@@ -10,6 +10,7 @@
 // The generator supplies, for X in a, b:
 //   fetch_X(batch, row, step, span)               starts the loads of X_SPAN neighbouring vectors along the depth
 //   decode_X(fetched, batch, row, step, span, n)  waits for them, and gives the n-th: 4 floats, 8 halves or 16 bytes
+//   An operand with an X_PITCH lies transposed: `row` then counts runs of 8 rows, and `span` is a place in the step.
 //   is_wanted(batch)                              whether any of that matrix is stored
 // for bytes that are SCALED:
 //   scales(batch, quad, step, vector)             the factors of that vector's products with four columns
@@ -39,7 +40,7 @@ static const int PITCH = (TILE_N + RESULT_PADDING) / 4;  // Of a row of results,
 
 // How the threads share an operand's tile. Neighbouring threads read neighbouring memory. Packed weights are taken
 // SPAN vectors at a time, which have their words and their scale in common.
-struct Share<let ROWS : int, let SPAN : int, let ALONG_ROWS : bool>
+struct Share<let ROWS : int, let SPAN : int, let ALONG_ROWS : bool, let DEPTH_PITCH : int>
 {
     static const int SPANS = VECTORS / SPAN;
     static const int ROUNDS = (ROWS * SPANS + INVOCATIONS - 1) / INVOCATIONS;
@@ -51,11 +52,26 @@ struct Share<let ROWS : int, let SPAN : int, let ALONG_ROWS : bool>
         uint item = round * INVOCATIONS + thread;
         row = int(ALONG_ROWS ? item % ROWS : round * (INVOCATIONS / SPANS) + thread / SPANS);
         span = int(ALONG_ROWS ? item / ROWS : thread % SPANS);
+        if (DEPTH_PITCH != 0) {
+            uint runs = max(ROWS / 8, 1);
+            row = int((INVOCATIONS % runs == 0 ? thread : item) % runs);
+            span = int(INVOCATIONS % runs == 0 ? round * (INVOCATIONS / runs) + thread / runs : item / runs);
+        }
         exists = or((round + 1) * INVOCATIONS <= ROWS * SPANS, item < ROWS * SPANS);
     }
+
+    // Its row of an operand, or its run of rows. Those past the edge repeat the last, and their results are not stored.
+    int place(int first, int count)
+    {
+        int unit = DEPTH_PITCH != 0 ? 8 : 1, own = int(uint(first) / unit) + row;
+        return count % ROWS == 0 ? own : min(own, count / unit - 1);
+    }
+
+    // In shared memory, given where the tile starts and where its own row would.
+    int slot(int start, int row_start) { return DEPTH_PITCH != 0 ? start + span * DEPTH_PITCH + row : row_start + span * SPAN; }
 };
-typealias ShareA = Share<TILE_M, A_SPAN, A_ALONG_ROWS>;
-typealias ShareB = Share<TILE_N, B_SPAN, B_ALONG_ROWS>;
+typealias ShareA = Share<TILE_M, A_SPAN, A_ALONG_ROWS, A_PITCH>;
+typealias ShareB = Share<TILE_N, B_SPAN, B_ALONG_ROWS, B_PITCH>;
 
 struct Tile
 {
@@ -68,10 +84,6 @@ struct Tile
         top = int((DOWN_FIRST ? group : group / TILES_ACROSS) % TILES_DOWN) * TILE_M;
         left = int((DOWN_FIRST ? group / TILES_DOWN : group) % TILES_ACROSS) * TILE_N;
     }
-
-    // Rows past the edge repeat the last one. Their results are not stored.
-    int row(int offset) { return M % TILE_M == 0 ? top + offset : min(top + offset, M - 1); }
-    int column(int offset) { return N % TILE_N == 0 ? left + offset : min(left + offset, N - 1); }
 };
 
 struct Stage
@@ -83,11 +95,11 @@ struct Stage
     {
         [unroll] for (int i = 0; i < ShareA.ROUNDS; i++) {
             let at = ShareA(thread, i);
-            if (at.exists) a[i] = fetch_a(tile.batch, tile.row(at.row), step, at.span);
+            if (at.exists) a[i] = fetch_a(tile.batch, at.place(tile.top, M), step, at.span);
         }
         [unroll] for (int i = 0; i < ShareB.ROUNDS; i++) {
             let at = ShareB(thread, i);
-            if (at.exists) b[i] = fetch_b(tile.batch, tile.column(at.row), step, at.span);
+            if (at.exists) b[i] = fetch_b(tile.batch, at.place(tile.left, N), step, at.span);
         }
     }
 
@@ -95,17 +107,17 @@ struct Stage
     {
         [unroll] for (int i = 0; i < ShareA.ROUNDS; i++) {
             let at = ShareA(thread, i);
-            int slot = buffer + a_slot(at.row) + at.span * A_SPAN;
+            int slot = buffer + at.slot(a_slot(0), a_slot(at.row));
             if (at.exists)
                 [ForceUnroll] for (int n = 0; n < A_SPAN; n++)
-                    put(slot + n, decode_a(a[i], tile.batch, tile.row(at.row), step, at.span, n));
+                    put(slot + n, decode_a(a[i], tile.batch, at.place(tile.top, M), step, at.span, n));
         }
         [unroll] for (int i = 0; i < ShareB.ROUNDS; i++) {
             let at = ShareB(thread, i);
-            int slot = buffer + b_slot(at.row) + at.span * B_SPAN;
+            int slot = buffer + at.slot(b_slot(0), b_slot(at.row));
             if (at.exists)
                 [ForceUnroll] for (int n = 0; n < B_SPAN; n++)
-                    put(slot + n, decode_b(b[i], tile.batch, tile.column(at.row), step, at.span, n));
+                    put(slot + n, decode_b(b[i], tile.batch, at.place(tile.left, N), step, at.span, n));
         }
     }
 };

@@ -20,7 +20,10 @@ static const int COLUMNS = TILE_N / ACROSS / FRAGMENT_N;
 static const int STRIDE = VECTORS + 1;  // Odd, so that the rows of a fragment lie in different banks.
 
 int a_slot(int row) { return row * STRIDE; }
-int b_slot(int column) { return a_slot(TILE_M + column); }
+int b_slot(int column) { return max(TILE_M * STRIDE, TILE_K * A_PITCH) + a_slot(column); }
+
+// The fragment that starts at this row of a tile, and this unit of its depth.
+int fragment_slot(int pitch, int row, int unit) { return pitch != 0 ? 8 * unit * pitch + int(uint(row) / 8) : a_slot(row) + unit; }
 void put(int slot, uint4 elements) { shared[slot] = elements; }
 
 uint subgroup_index()
@@ -46,17 +49,21 @@ struct Worker
 
     [ForceInline] void multiply(int buffer, int batch, int left, int step)
     {
-        int start = buffer + slice * (FRAGMENT_K / 8);
-        int a_start = start + a_slot(down * FRAGMENT_M), b_start = start + b_slot(across * FRAGMENT_N);
+        int first = slice * (FRAGMENT_K / 8);
+        int a_start = buffer + fragment_slot(A_PITCH, down * FRAGMENT_M, first);
+        int b_start = buffer + b_slot(0) + fragment_slot(B_PITCH, across * FRAGMENT_N, first);
         [DEPTH_LOOP] for (int unit = 0; unit < VECTORS; unit += SLICES * FRAGMENT_K / 8) {
             FragmentB b[COLUMNS];
             [ForceUnroll] for (int j = 0; j < COLUMNS; j++) {
-                int at = b_start + a_slot(j * ACROSS * FRAGMENT_N) + unit;
-                b[j] = FragmentB.Load<CoopMatMatrixLayout.ColumnMajor>(shared, at, STRIDE);
+                int at = b_start + fragment_slot(B_PITCH, j * ACROSS * FRAGMENT_N, unit);
+                if (B_PITCH != 0) b[j] = FragmentB.Load<CoopMatMatrixLayout.RowMajor>(shared, at, B_PITCH);
+                else b[j] = FragmentB.Load<CoopMatMatrixLayout.ColumnMajor>(shared, at, STRIDE);
             }
             [ForceUnroll] for (int i = 0; i < ROWS; i++) {
-                int at = a_start + a_slot(i * DOWN * FRAGMENT_M) + unit;
-                let a = FragmentA.Load<CoopMatMatrixLayout.RowMajor>(shared, at, STRIDE);
+                int at = a_start + fragment_slot(A_PITCH, i * DOWN * FRAGMENT_M, unit);
+                FragmentA a;
+                if (A_PITCH != 0) a = FragmentA.Load<CoopMatMatrixLayout.ColumnMajor>(shared, at, A_PITCH);
+                else a = FragmentA.Load<CoopMatMatrixLayout.RowMajor>(shared, at, STRIDE);
                 [ForceUnroll] for (int j = 0; j < COLUMNS; j++)
                     sums[i * COLUMNS + j] = coopMatMulAdd<Number, false>(a, b[j], sums[i * COLUMNS + j]);
             }

@@ -65,6 +65,7 @@ class Footprint:
 
     tiling: Tiling
     target: Target
+    spare_units: int = 0  # In each buffer, for the padding of tiles that lie transposed.
 
     @cached_property
     def invocations(self) -> int:
@@ -76,7 +77,7 @@ class Footprint:
         t = self.tiling
         if t.form == "scalar":
             return t.buffers * ((t.rows + t.columns) * t.depth // 4 + t.rows + t.columns // 4)
-        return t.buffers * (t.rows + t.columns) * (t.depth // 8 + 1)
+        return t.buffers * ((t.rows + t.columns) * (t.depth // 8 + 1) + self.spare_units)
 
     @property
     def result_padding(self) -> int:

@@ -7,13 +7,15 @@ depth or a transposed tensor takes a load for each element.
 from collections.abc import Iterator
 
 from pumice.ir import ops
-from pumice.ir.algebra import flatten, known_multiple, round_up
+from pumice.ir.algebra import flatten, round_up
 from pumice.ir.graph import Graph, Loops, MatMul, Node, Role, Store, Tensor
 from pumice.ir.index import Index, Var, product
 from pumice.ir.index_ranges import at_most, hint, minimum, typical
-from pumice.ir.rewrite import Rewriter, substitute
+from pumice.ir.rewrite import substitute
+from pumice.ir.runs import runs_along, runs_along_rows
 from pumice.ir.scalar import Load, Scalar, loads
 from pumice.ir.shared_bindings import fits_bindings
+from pumice.plan.dtypes import DType
 from pumice.plan.target import Target
 
 _VECTOR_BYTES = 16
@@ -39,7 +41,8 @@ def _with_plain_operands(node: MatMul, target: Target) -> Iterator[Node]:
         repeats = typical(other.extent) // _TILE - 1
         gathers = repeats * typical(batch.extent * row.extent * node.k.extent)
         costly = gathers * _GATHER > target.core.dispatch_work * target.cores
-        if not costly or not any(_is_gathered(x, node.k) for x in loads(operand)):
+        gathered = any(_is_gathered(x, node.k) for x in loads(operand))
+        if not (costly and gathered) or _is_better_transposed(node, operand, row, target):
             continue
         writer, plain, own = _written_out(node, operand, row, target)
         both = changed.replace(**{field: plain})
@@ -52,11 +55,15 @@ def _with_plain_operands(node: MatMul, target: Target) -> Iterator[Node]:
 
 
 def _is_gathered(load: Load, k: Var) -> bool:
-    if load.tensor.role is Role.CONSTANT or k not in load.free:  # Packed weights are meant to stay packed.
-        return False
-    vector = Var(k.extent)
-    first, last = (Rewriter({k: 4 * vector + i}).index(load.index[0]) for i in (0, 3))
-    return last - first != 3 or not known_multiple(first, 4)
+    is_weight = load.tensor.role is Role.CONSTANT  # Packed weights are meant to stay packed.
+    return not is_weight and k in load.free and not runs_along(load, k, 4)
+
+
+def _is_better_transposed(node: MatMul, operand: Scalar, row: Var, target: Target) -> bool:
+    """Matrix units take a tile either way round. And windows that overlap would be many times their tensor."""
+    on_units = node.precision.itemsize == 2 and target.multiplying(node.precision).fragment(DType.F16)
+    overlaps = typical(node.axes[0].extent * row.extent * node.k.extent) > 2 * max(typical(x.tensor.numel) for x in loads(operand))
+    return bool(on_units or overlaps) and runs_along_rows(operand, row, node.k)
 
 
 def _written_out(node: MatMul, operand: Scalar, row: Var, target: Target) -> tuple[Loops, Scalar, Index]:
