@@ -10,10 +10,10 @@ from collections.abc import Sequence
 
 from pumice.ir.algebra import flatten
 from pumice.ir.graph import STATUS, Attention, Graph, Loops, MatMul, Node, Role, Store, Tensor
-from pumice.ir.index import Div, Index, Mod, Var, terms
+from pumice.ir.index import Div, Index, Mod, Var, free, terms
 from pumice.ir.index_ranges import evaluate, hint, step, typical
 from pumice.ir.rewrite import Rewriter
-from pumice.ir.scalar import Load, loads
+from pumice.ir.scalar import Load, Scalar, loads
 
 
 def lay_out(graph: Graph) -> Graph:
@@ -50,11 +50,12 @@ def lay_out(graph: Graph) -> Graph:
 
 
 def _contiguous_for_templates(graph: Graph) -> dict[Tensor, int]:
-    """The axis of each template operand along which its wide loads go."""
+    """The axis of each template operand along which its wide loads go. The first reader decides."""
     wanted: dict[Tensor, int] = {}
-    for node in graph.nodes:
+    for node in reversed(graph.nodes):
         if isinstance(node, MatMul):
-            operands = [(node.a, node.k), (node.b, node.k)]
+            sides = zip(node.operands, node.axes[1:], strict=True)
+            operands = [(x, row if _sums_over_batch(x, node) else node.k) for x, row in sides]
         elif isinstance(node, Attention):
             operands = [(node.query, node.d), (node.key, node.d), (node.value, node.axes[2])]
         else:
@@ -63,6 +64,15 @@ def _contiguous_for_templates(graph: Graph) -> dict[Tensor, int]:
             for load in loads(operand):
                 wanted.update((load.tensor, dim) for dim, i in enumerate(load.index) if step(i, var) == 1)
     return wanted
+
+
+def _sums_over_batch(operand: Scalar, node: MatMul) -> bool:
+    """As a weight's gradient does. It then takes each tensor as the forward pass left it, in runs of its rows."""
+    k, part = node.k, node.axes[0]  # A long depth is cut into parts, and one may lie within an image.
+    return any(
+        k in free(first) or (part in free(first) and any({k, part} <= free(i) for i in rest[:-1]))
+        for first, *rest in (load.index for load in loads(operand) if len(load.index) > 1)
+    )
 
 
 def _loop_order(node: Loops, wanted_last: dict[Tensor, int]) -> tuple[Var, ...]:

@@ -62,7 +62,9 @@ def _is_gathered(load: Load, k: Var) -> bool:
 def _is_better_transposed(node: MatMul, operand: Scalar, row: Var, target: Target) -> bool:
     """Matrix units take a tile either way round. And windows that overlap would be many times their tensor."""
     on_units = node.precision.itemsize == 2 and target.multiplying(node.precision).fragment(DType.F16)
-    overlaps = typical(node.axes[0].extent * row.extent * node.k.extent) > 2 * max(typical(x.tensor.numel) for x in loads(operand))
+    overlaps = typical(node.axes[0].extent * row.extent * node.k.extent) > 2 * max(
+        typical(x.tensor.numel) for x in loads(operand)
+    )
     return bool(on_units or overlaps) and runs_along_rows(operand, row, node.k)
 
 
