@@ -8,10 +8,10 @@ import pytest
 
 from pumice.ir import ops
 from pumice.ir.algebra import flatten, unflatten
+from pumice.ir.digits import invert
 from pumice.ir.index import Symbol, Var, product, variables
 from pumice.ir.index_ranges import evaluate, extremes, interval, known_le, maximum, minimum
 from pumice.ir.rewrite import Rewriter
-from pumice.passes.fusion.epilogues import invert
 
 S, T = Symbol("s", 1, 4, 3), Symbol("t", 2, 5, 2)
 SIZES = [1, 2, 3, 4, 6, 8, 12, S, T, 2 * S, S + 1, S * T, (T + 1) // 2]

@@ -20,9 +20,11 @@ from pumice.passes.fusion.rotations import merge_rotations
 from pumice.passes.fusion.siblings import merge_gated_products, merge_sibling_products
 from pumice.passes.fusion.side_by_side import merge_side_by_side
 from pumice.passes.fusion.split_k import split_deep_products
+from pumice.passes.fusion.statistics import merge_statistics
 from pumice.passes.fusion.vectors import fold_norms
 from pumice.passes.graph.attention import expand_softmax, recognise_attention
 from pumice.passes.graph.key_bounds import bound_keys, unbound_few_keys
+from pumice.passes.graph.long_reductions import split_long_reductions
 from pumice.passes.graph.operands import write_out_gathered_operands
 from pumice.passes.graph.orientation import orient_products
 from pumice.passes.graph.partition import partition
@@ -30,7 +32,7 @@ from pumice.passes.graph.precision import choose_half_products, store_halves, st
 from pumice.passes.graph.prune import prune
 from pumice.passes.graph.repeats import share_definitions
 from pumice.passes.graph.split_keys import share_out_keys
-from pumice.passes.graph.sums import reduce_thin_products, split_long_reductions
+from pumice.passes.graph.sums import reduce_thin_products
 from pumice.plan.target import Target
 
 Pass = Callable[[Graph], Graph]
@@ -48,7 +50,6 @@ def method_passes(target: Target, options: Options, has_template: Callable[[Node
     if options.fuse:
         yield partial(fold_norms, target=target)
     yield partial(reduce_thin_products, has_template=has_template)
-    yield partial(split_long_reductions, target=target)
     yield commit_state
     yield prune
 
@@ -66,6 +67,7 @@ def segment_passes(target: Target, options: Options, has_template: Callable[[Nod
     yield protect_bases
     yield Stage.FLAT
     yield lay_out
+    yield partial(split_long_reductions, target=target)
     yield Stage.CUT
     yield partial(split_large_tensors, target=target)
     if options.fuse:
@@ -74,6 +76,7 @@ def segment_passes(target: Target, options: Options, has_template: Callable[[Nod
         yield partial(merge_sibling_products, target=target)
         yield partial(write_out_gathered_operands, target=target)
         yield partial(split_deep_products, target=target)
+        yield partial(merge_statistics, target=target)
         yield partial(merge_side_by_side, target=target)
         yield partial(share_out_keys, target=target, has_template=has_template)
         yield partial(unbound_few_keys, target=target)

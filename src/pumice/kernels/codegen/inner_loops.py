@@ -91,44 +91,45 @@ def _combine(body: Body, team: Team, group: Sequence[Reduce], totals: Sequence[P
         body.names[mine], body.names[theirs] = body.names[total], body.let(type_name(node.dtype), other)
         body.line(f"{body.names[total]} = {body.values([ops.apply(node.kind, mine, theirs)])[0]};")
 
+    span, near = team.size * team.spacing, max(subgroup, team.spacing)  # In threads: the team, and what shuffles join.
     spread: list[tuple[Reduce, Placeholder]] = []  # Floats of which each of the team's subgroups has a part.
     for node, total in zip(group, totals, strict=True):
         name = body.names[total]
-        shuffled = min(subgroup, team.size) if node.dtype in _SHUFFLED else 1
-        for bit in range(shuffled.bit_length() - 1):
+        joined = min(near, span) if node.dtype in _SHUFFLED else team.spacing
+        for bit in range(team.spacing.bit_length() - 1, joined.bit_length() - 1):
             merge(node, total, f"WaveShuffle({name}, int(WaveGetLaneIndex() ^ {1 << bit}))")
-        if shuffled == team.size:
+        if joined == span:
             continue
-        if node.dtype is DType.F32 and team.size <= 16 * shuffled and len(spread) < shuffled:
+        if node.dtype is DType.F32 and span <= 16 * near:
             spread.append((node, total))
             continue
         # One array of each type serves the whole kernel, so each use waits until the last has been read.
         parts = body.kernel.scratch(type_name(node.dtype))
-        spacing = shuffled
-        while spacing < team.size:
-            radix = min(team.size // spacing, 8)
+        while joined < span:
+            radix = min(span // joined, 8)
             body.line("GroupMemoryBarrierWithGroupSync();")
             body.line(f"{parts}[thread] = {name};")
             body.line("GroupMemoryBarrierWithGroupSync();")
-            first = body.let("int", f"thread & ~{spacing * radix - 1}")
+            first = body.let("int", f"thread & ~{joined * radix - team.spacing}")
             body.line(f"{name} = {parts}[{first}];")
             for i in range(1, radix):
-                merge(node, total, f"{parts}[{first} + {i * spacing}]")
-            spacing *= radix
-    if not spread:
-        return
-    # They cross between subgroups together, behind one pair of barriers.
-    parts, count = body.kernel.scratch("float"), len(spread)
-    body.line("GroupMemoryBarrierWithGroupSync();")
-    with body.block(f"if (thread % {subgroup} == 0)"):
-        for slot, (_, total) in enumerate(spread):
-            body.line(f"{parts}[thread / {subgroup} * {count} + {slot}] = {body.names[total]};")
-    body.line("GroupMemoryBarrierWithGroupSync();")
-    first = body.let("int", f"(thread & ~{team.size - 1}) / {subgroup} * {count}")
-    for slot, (node, total) in enumerate(spread):
-        body.line(f"{body.names[total]} = {parts}[{first} + {slot}];")
-        for i in range(1, team.size // subgroup):
-            merge(node, total, f"{parts}[{first} + {i * count + slot}]")
+                merge(node, total, f"{parts}[{first} + {i * joined}]")
+            joined *= radix
+    # As many as the array holds cross between subgroups together, behind one pair of barriers.
+    for start in range(0, len(spread), room := near // team.spacing):
+        together = spread[start : start + room]
+        parts, pitch = body.kernel.scratch("float"), len(together) * team.spacing
+        own = f"thread % {team.spacing}"
+        body.line("GroupMemoryBarrierWithGroupSync();")
+        with body.block(f"if (thread % {near} < {team.spacing})"):
+            for slot, (_, total) in enumerate(together):
+                body.line(f"{parts}[thread / {near} * {pitch} + {slot * team.spacing} + {own}] = {body.names[total]};")
+        body.line("GroupMemoryBarrierWithGroupSync();")
+        first = body.let("int", f"(thread & ~{span - 1}) / {near} * {pitch} + {own}")
+        for slot, (node, total) in enumerate(together):
+            body.line(f"{body.names[total]} = {parts}[{first} + {slot * team.spacing}];")
+            for i in range(1, span // near):
+                merge(node, total, f"{parts}[{first} + {i * pitch + slot * team.spacing}]")
 
 
 def emit_fold(body: Body, node: Fold) -> str:

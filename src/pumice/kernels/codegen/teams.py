@@ -11,12 +11,13 @@ from pumice.plan.target import Feature, Target
 
 @dataclass(frozen=True)
 class Team:
-    """The neighbouring threads that work on one row. Each takes `width` elements at a time."""
+    """The threads that work on one row. Each takes `width` elements at a time."""
 
     lane: Var
     size: int
     width: int
     most_unrolled: int  # A thread's share of a row is written out up to this many elements.
+    spacing: int = 1  # From one of its threads to the next. Those between are of other teams.
 
     def width_for(self, extent: Index) -> int:
         width = self.width

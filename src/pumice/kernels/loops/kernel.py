@@ -13,13 +13,13 @@ from pumice.kernels.codegen.builder import KernelBuilder, stores_at_each
 from pumice.kernels.codegen.emitter import Emitter
 from pumice.kernels.codegen.teams import Team, has_shuffles
 from pumice.kernels.launch import Launch
-from pumice.kernels.loops.schedules import Schedule, held_elements, length_along, nest_of, stacked
+from pumice.kernels.loops.schedules import Schedule, arranged, held_elements, length_along, nest_of
 from pumice.plan.dtypes import DType
 from pumice.plan.target import Target
 
 
 def generate_loops(node: Loops, target: Target, schedule: Schedule) -> Launch:
-    node = stacked(node, schedule.stack)
+    node = arranged(node, schedule)
     kernel, nest = KernelBuilder(node, target), nest_of(node)
     invocations = min(schedule.invocations, target.most_threads)
     # Substituting one flat variable first lets contiguous axes merge, whatever their extents.
@@ -30,20 +30,23 @@ def generate_loops(node: Loops, target: Target, schedule: Schedule) -> Launch:
 
     body = kernel.emitter(())
     number = Var(item.extent + invocations)
-    body.names[number] = body.let("int", f"group * {invocations // schedule.team} + thread / {schedule.team}")
-    body.names[lane] = body.let("int", f"thread % {schedule.team}")
+    teams = invocations // schedule.team
+    own, place = f"thread / {schedule.team}", f"thread % {schedule.team}"
+    if schedule.interleaved:
+        own, place = f"thread % {teams}", f"thread / {teams}"
+    body.names[number], body.names[lane] = body.let("int", f"group * {teams} + {own}"), body.let("int", place)
     if schedule.team == 1:
         body.line(f"if ({body.index(number)} >= {kernel.size(item.extent)}) return;")
         body.names[item] = body.index(number)
     else:
         # Spare threads must still reach every barrier and shuffle, so they repeat the last row and store nothing.
         body.names[item] = body.let("int", f"min({body.index(number)}, {kernel.size(item.extent - 1)})")
-        if not known_multiple(item.extent, invocations // schedule.team):
+        if not known_multiple(item.extent, teams):
             stores = [store.guarded(ops.less(number, item.extent)) for store in stores]
     along_row = length_along([x for store in stores for x in store.expressions], [item, number])
     held = held_elements(target) // (schedule.rows if target.lean else 1)
     unrolled = min(held, LONGEST_UNROLLED // max(along_row, 1)) if schedule.stack == 1 else 0
-    team = Team(lane, schedule.team, schedule.width, unrolled)
+    team = Team(lane, schedule.team, schedule.width, unrolled, teams if schedule.interleaved else 1)
     if nest.reductions:
         body.team = team
     _store_row(body, stores, inner, team)
@@ -52,7 +55,7 @@ def generate_loops(node: Loops, target: Target, schedule: Schedule) -> Launch:
     work = sum(nest.row_count * x.var.extent for x in nest.reductions) + nest.row_count * nest.inner_count
     return kernel.finish(
         "reduce" if nest.reductions else "pointwise",
-        groups=ceil_div(item.extent, invocations // schedule.team),
+        groups=ceil_div(item.extent, teams),
         invocations=invocations,
         subgroups=schedule.team > 1 and has_shuffles(target),
         flops=2 * work,

@@ -8,19 +8,19 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from pumice.ir import ops
-from pumice.ir.algebra import ceil_div, known_multiple
+from pumice.ir.algebra import known_multiple
 from pumice.ir.graph import Loops, Node, Role
 from pumice.ir.index import Index, Var, product
 from pumice.ir.index_ranges import ample, longest, step, typical
 from pumice.ir.length import own_length
 from pumice.ir.scalar import Fold, Load, Reduce, Scalar, loads, walk
-from pumice.kernels.codegen.builder import stores_at_each
 from pumice.kernels.codegen.teams import has_shuffles
+from pumice.kernels.loops.arrangements import choosing_axis, stacked, tiled, turning_point
 from pumice.plan.target import SOFTWARE_LOOP_LIMIT, Target
 
 _SHARED_FROM = 16  # A shorter reduction is not worth sharing among threads.
 _WINDOW_LOADS = 12
+_LINE_BYTES = 128
 _LONGEST_VECTOR = 2400  # Longer code costs more to compile and to fetch than wide loads save.
 
 
@@ -31,6 +31,8 @@ class Schedule:
     rows: int = 1  # Neighbouring rows that a thread takes at once.
     invocations: int = 128
     stack: int = 1  # Neighbours along the axis before the last that a thread takes too, as their windows overlap.
+    interleaved: bool = False  # Neighbouring threads take neighbouring rows, so those of a team lie apart.
+    tiled: bool = False  # For a transposition.
 
 
 @dataclass(frozen=True)
@@ -69,15 +71,8 @@ def length_along(values: Sequence[Scalar], rows: Sequence[Var]) -> int:
     return sum(own_length(step) for step in walk(*values) if not step.free.issubset(rows))
 
 
-def stacked(node: Loops, count: int) -> Loops:
-    """The same node, with this many neighbours along the axis before the last at each position."""
-    if count == 1:
-        return node
-    *outer, axis, last = node.axes
-    stack = Var(ceil_div(axis.extent, count))
-    places = (stack * count + i for i in range(count))
-    stores = (x.guarded(ops.less(at, axis.extent)) for at in places for x in stores_at_each(node.stores, [{axis: at}]))
-    return node.replace(axes=(*outer, stack, last), stores=tuple(stores))
+def arranged(node: Loops, schedule: Schedule) -> Loops:
+    return stacked(tiled(node) if schedule.tiled else node, schedule.stack)
 
 
 def default_schedule(node: Loops, target: Target) -> Schedule:
@@ -103,6 +98,8 @@ def _fastest(node: Loops, nest: Nest, target: Target) -> Schedule:
     across = _fitting(across, nest.row_count, steps)
     if any(isinstance(x, Fold) for x in walk(*node.expressions)):  # Copies of a loop would only run in turn.
         along, across = 1, 1
+    elif not nest.reductions and (schedule := _rearranging(node, across, target)):
+        return schedule
     if target.lean and nest.reductions and length < _SHARED_FROM:
         # Compilers write a short reduction out, and start all its loads at once: for each row, a window's worth.
         across = min(across, target.registers // max(64, length * len(node.loads)) or 1)
@@ -117,6 +114,8 @@ def _fastest(node: Loops, nest: Nest, target: Target) -> Schedule:
         across = 2 if across == 4 and idle and all(x.dtype.itemsize > 1 for x in node.writes) else across
         team = min(_power_of_two(wanted * across // max(rows, 1)), _power_of_two(length // 4), most)
         team = team if length >= _SHARED_FROM else 1
+        if length >= _SHARED_FROM and (schedule := _columns(node, nest, across, length, target)):
+            return schedule
         return Schedule(team, 1, across, max(team, 128 if rows * team // across >= wanted // 4 else 64))
     if not nest.inner and (schedule := _matrix_vector(nest, along, target)):
         width = _fitting(schedule.width, 0, along_row)
@@ -130,6 +129,46 @@ def _fastest(node: Loops, nest: Nest, target: Target) -> Schedule:
         team = min(team, subgroup)
     team = min(team, _power_of_two(2 * vectors - 1), most)
     return Schedule(team, along, 1, max(team, 128 if rows * team >= wanted // 4 else 64))
+
+
+def _rearranging(node: Loops, width: int, target: Target) -> Schedule | None:
+    """For pointwise work in which a thread's neighbours along two axes share their loads."""
+    steps = sum(map(own_length, node.steps))
+    if axis := choosing_axis(node):
+        width = _fitting(min(max(width, 2), 4 if not target.lean else 2), node.axes[-1].extent, 0)
+        return Schedule(rows=width, stack=typical(axis.extent))
+    if typical(node.size) >= 2 * target.busy_threads and 16 * steps <= _LONGEST_VECTOR and turning_point(node):
+        return Schedule(rows=4, stack=2 if target.lean else 4, tiled=True)
+    return None
+
+
+def _columns(node: Loops, nest: Nest, across: int, length: int, target: Target) -> Schedule | None:
+    """For long rows that lie side by side. A workgroup takes enough of them to use whole lines of the cache."""
+    read = [load for x in nest.reductions for load in loads(x.body) if x.var in load.free]
+    rows = typical(nest.row_count)
+    if not read or rows * length < 2 * target.busy_threads or any(isinstance(x, Fold) for x in node.steps):
+        return None
+    guide, run = max(read, key=lambda load: typical(load.tensor.numel)), 1
+    for axis in reversed(nest.rows):
+        run *= typical(axis.extent) if step(guide.index[0], axis) == run else 1
+    again = bool(nest.inner) or any(y in nest.reductions for x in nest.reductions for y in walk(x.body))
+    across = min(across, 2 if target.lean else 4) if again else across
+    items, size = rows // across, across * guide.dtype.itemsize
+    team = _power_of_two((2 if rows * length > 64 * target.busy_threads else 1) * target.busy_threads // items)
+    if again:  # What is read for one pass should stay in registers for the next.
+        team = max(team, _power_of_two(2 * length * across // held_elements(target) - 1))
+    most = min(256 if target.lean or not again else 512, target.most_threads)
+    team = min(team, _power_of_two(length // 4), most)
+    spacing = _power_of_two(min(_LINE_BYTES // size, 32, run // across, items // target.cores))
+    spacing = min(spacing, max(most // team, _LINE_BYTES // 2 // size))
+    team = min(team, most // spacing)
+    if spacing == 1:
+        return None
+    width = _fitting(
+        4 if length >= 4 * team and not target.lean else 1, 0, across * length_along(node.expressions, nest.rows)
+    )
+    invocations = max(team * spacing, 128)
+    return Schedule(team, width, across, invocations, interleaved=team * spacing > 32)
 
 
 def _sliding(node: Loops, nest: Nest, target: Target) -> Schedule | None:
@@ -186,7 +225,7 @@ def schedules(node: Loops, target: Target) -> Iterator[Schedule]:
     ]
     for other in others:
         fits = other.team <= other.invocations <= min(target.most_threads, 512)
-        if fits and known_multiple(nest_of(stacked(node, other.stack)).row_count, other.rows):
+        if fits and known_multiple(nest_of(arranged(node, other)).row_count, other.rows):
             yield other
 
 

@@ -61,12 +61,6 @@ def averaged(x: Value, dims: Sequence[int]) -> Value:
     return mapped(lambda total: total / count(x, dims), reduced("add", x, dims))
 
 
-def moments(x: Value, dims: Sequence[int]) -> tuple[Value, Value]:
-    """The mean, and the sum of squared distances from it. Two passes keep what a large mean would cancel."""
-    mean = settle(averaged(x, dims))
-    return mean, reduced("add", mapped(lambda v, m: (v - m) * (v - m), x.widened(), mean), dims)
-
-
 def positions(x: Value, dims: Sequence[int]) -> Value:
     """Each element's row-major offset within the given axes."""
     extents = [x.shape[dim] for dim in dims]

@@ -1,4 +1,4 @@
-"""Normalisation layers. Statistics are taken in two passes, in float32 or wider."""
+"""Normalisation layers. Statistics are taken in float32 or wider."""
 
 from collections.abc import Sequence
 
@@ -8,10 +8,11 @@ from pumice.ir import ops
 from pumice.ir.index import Index
 from pumice.ir.scalar import Operand
 from pumice.lowering.core import functions as fn
-from pumice.lowering.core.along_dims import averaged, count, mapped, moments
+from pumice.lowering.core.along_dims import averaged, count, mapped
 from pumice.lowering.core.builder import current, result, settle
+from pumice.lowering.core.moments import in_parts, moments
 from pumice.lowering.core.registry import aten, lowers
-from pumice.lowering.core.value import Value, constant, generate, torch_dtype
+from pumice.lowering.core.value import Value, broadcast_shapes, constant, generate, torch_dtype
 from pumice.weights.recipes import Reads
 from pumice.weights.steps import step
 
@@ -20,11 +21,16 @@ def _inverse_deviation(variance: Value, eps: Operand) -> Value:
     return settle(mapped(lambda v: fn.rsqrt(v + ops.scalar(eps, v.dtype)), variance))
 
 
-def _standardized(x: Value, dims: Sequence[int], eps: Operand) -> tuple[Value, Value, Value]:
-    """With the mean and the inverse of the deviation."""
-    mean, squares = moments(x, dims)
-    scale = _inverse_deviation(mapped(lambda total: total / count(x, dims), squares), eps)
-    return mapped(lambda v, m, s: (v - m) * s, x.widened(), mean, scale), mean, scale
+def _normalized(
+    x: Value, dims: Sequence[int], found: tuple[Value, Value], weight: Value | None, bias: Value | None, eps: Operand
+) -> tuple[Value, Value, Value]:
+    """By the moments that were found. With the mean and the inverse of the deviation."""
+    mean, squares = found
+    inverse = _inverse_deviation(mapped(lambda total: total / count(x, dims), squares), eps)
+    scale = inverse
+    if weight is not None and in_parts(x, dims) and broadcast_shapes(weight.shape, scale.shape) == scale.shape:
+        scale, weight = settle(_affine(scale, weight, None)), None
+    return _affine(mapped(lambda v, m, s: (v - m) * s, x.widened(), mean, scale), weight, bias), mean, inverse
 
 
 def _affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
@@ -45,9 +51,10 @@ def _channel_affine(x: Value, weight: Value | None, bias: Value | None) -> Value
 def layer_norm(
     x: Value, shape: Sequence[Index], weight: Value | None, bias: Value | None, eps: Operand
 ) -> tuple[Value, Value, Value]:
-    y, mean, scale = _standardized(x, range(x.rank - len(shape), x.rank), eps)
+    dims = range(x.rank - len(shape), x.rank)
+    y, mean, scale = _normalized(x, dims, moments(x, dims), weight, bias, eps)
     # PyTorch gives the mean of nothing as zero here.
-    return _affine(y, weight, bias), mapped(lambda m: ops.const(0, m.dtype), mean) if 0 in shape else mean, scale
+    return y, mapped(lambda m: ops.const(0, m.dtype), mean) if 0 in shape else mean, scale
 
 
 @lowers(aten.rms_norm.default)
@@ -70,9 +77,15 @@ def group_norm(
     eps: Operand,
 ) -> tuple[Value, Value, Value]:
     grouped = x.reshape((x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
-    y, mean, scale = _standardized(grouped, range(2, grouped.rank), eps)
-    statistics = result(1).shape
-    return _channel_affine(y.reshape(x.shape), weight, bias), mean.reshape(statistics), scale.reshape(statistics)
+    dims, channels = range(2, grouped.rank), (*grouped.shape[1:3], *[1] * (x.rank - 2))
+    weight, bias = (v and v.reshape(channels) for v in (weight, bias))
+    # With statistics for each channel, whatever applies them need not know of groups, and loads vectors.
+    found = moments(grouped, dims, repeated=[2])
+    y, *statistics = _normalized(grouped, dims, found, weight, bias, eps)
+    # Short groups are a kernel's rows, which must keep the group as an axis.
+    y = y if in_parts(grouped, dims) else settle(y, pinned=True)
+    mean, scale = (v.reindex(result(1).shape, lambda at: (*at, *[0] * len(dims))) for v in statistics)
+    return y.reshape(x.shape), mean, scale
 
 
 def _with_running_statistics(
@@ -123,8 +136,14 @@ def batch_norm_in_eval(
 def batch_norm_of_batch(
     x: Value, weight: Value | None, bias: Value | None, _training: bool, _momentum: object, eps: Operand
 ) -> list[Value]:
-    y, mean, scale = _standardized(x, _beside_channels(x), eps)
-    return _with_saved(_channel_affine(y, weight, bias), mean, scale)
+    return _of_batch(x, moments(x, _beside_channels(x)), weight, bias, eps)
+
+
+def _of_batch(
+    x: Value, found: tuple[Value, Value], weight: Value | None, bias: Value | None, eps: Operand
+) -> list[Value]:
+    weight, bias = (v and _by_channel(v, x) for v in (weight, bias))
+    return _with_saved(*_normalized(x, _beside_channels(x), found, weight, bias, eps))
 
 
 @lowers(aten._native_batch_norm_legit_functional.default)
@@ -142,13 +161,13 @@ def batch_norm(
     if not training:
         return [*batch_norm_in_eval(x, weight, bias, mean, variance, momentum, eps)[:3], mean, variance]
     dims = _beside_channels(x)
-    centre, squares = moments(x, dims)
+    centre, squares = map(settle, moments(x, dims))
     unbiased = mapped(lambda total: total / (count(x, dims) - 1), squares)
 
     def blended(old: Value, new: Value) -> Value:
         return mapped(lambda a, b: a * (1 - momentum) + b * momentum, old.to(new.dtype), new.reshape(old.shape))
 
-    normalized = batch_norm_of_batch(x, weight, bias, training, momentum, eps)
+    normalized = _of_batch(x, (centre, squares), weight, bias, eps)
     return [*normalized[:3], blended(mean, centre), blended(variance, unbiased)]
 
 

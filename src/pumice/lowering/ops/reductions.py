@@ -7,8 +7,9 @@ from functools import partial
 from pumice.ir import ops
 from pumice.ir.scalar import Operand, ReduceKind, Scalar
 from pumice.lowering.core import functions as fn
-from pumice.lowering.core.along_dims import Dims, averaged, best_position, chosen_dims, count, mapped, moments, reduced
+from pumice.lowering.core.along_dims import Dims, averaged, best_position, chosen_dims, count, mapped, reduced
 from pumice.lowering.core.builder import require, result, settle
+from pumice.lowering.core.moments import moments
 from pumice.lowering.core.registry import aten, lowers, lowers_complex, prims
 from pumice.lowering.core.value import Complex, Position, Value
 from pumice.plan.dtypes import DType

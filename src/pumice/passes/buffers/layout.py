@@ -2,18 +2,21 @@
 
 A tensor lies in the order in which its kernel makes it, so a convolution's output is channels-last, and a kernel
 walks its axes in the order of its largest input. Layouts therefore spread from the templates, and nothing is ever
-copied only to change one.
+copied only to change one. A reduction over several axes also walks them as they lie.
 """
 
 import dataclasses
 from collections.abc import Sequence
 
-from pumice.ir.algebra import flatten
+from pumice.ir.algebra import flatten, unflatten
+from pumice.ir.digits import shape_of
 from pumice.ir.graph import STATUS, Attention, Graph, Loops, MatMul, Node, Role, Store, Tensor
-from pumice.ir.index import Div, Index, Mod, Var, free, terms
+from pumice.ir.index import Div, Index, Mod, Var, free, product, terms
 from pumice.ir.index_ranges import evaluate, hint, step, typical
-from pumice.ir.rewrite import Rewriter
-from pumice.ir.scalar import Load, Scalar, loads
+from pumice.ir.rewrite import Rewriter, substitute
+from pumice.ir.scalar import Load, Reduce, Scalar, loads
+
+_FIRST_STEPS = 7
 
 
 def lay_out(graph: Graph) -> Graph:
@@ -34,7 +37,7 @@ def lay_out(graph: Graph) -> Graph:
 
     nodes: list[Node] = []
     for original in graph.nodes:
-        node = original.rewritten(Rewriter(on_load=place))
+        node = _reducing_in_order(original.rewritten(Rewriter(on_load=place)))
         movable = [x for x in node.stores if x.tensor.role is Role.TEMPORARY and not x.base and x.tensor not in bases]
         if isinstance(node, Loops) and len(movable) == len(node.stores):
             node = node.replace(axes=_loop_order(node, wanted_last))
@@ -92,9 +95,38 @@ def _loop_order(node: Loops, wanted_last: dict[Tensor, int]) -> tuple[Var, ...]:
 
 
 def _stride(offset: Index, axis: Var) -> float:
-    """Averaged over the whole axis, since an upsampled one does not move at every step."""
-    end = max(hint(axis.extent) - 1, 1)
-    return abs(evaluate(offset, {axis: end}) - evaluate(offset, {})) / end
+    """An average, since an upsampled axis does not move at every step. One that joins several counts as their last."""
+    last, start = max(hint(axis.extent) - 1, 1), evaluate(offset, {})
+    near, far = (abs(evaluate(offset, {axis: end}) - start) / end for end in (min(last, _FIRST_STEPS), last))
+    return min(near, far) if near else far
+
+
+def _reducing_in_order(node: Node) -> Node:
+    reordered: dict[Scalar, Scalar] = {}
+    for original in node.steps:
+        if isinstance(original, Reduce):
+            reduction = Rewriter(reordered)(original) if reordered else original
+            assert isinstance(reduction, Reduce)
+            if (better := _in_order(reduction)) is not reduction:
+                reordered[original] = better
+    return node.rewritten(Rewriter(reordered)) if reordered else node
+
+
+def _in_order(reduction: Reduce) -> Reduce:
+    var = reduction.var
+    guides = [x for x in loads(reduction.body) if var in x.free]
+    if not guides:
+        return reduction
+    (offset,) = max(guides, key=lambda load: typical(load.tensor.numel)).index
+    shape, start = shape_of(var, offset), evaluate(offset, {})
+    strides = [abs(evaluate(offset, {var: hint(product(shape[dim + 1 :]))}) - start) for dim in range(len(shape))]
+    order = sorted(range(len(shape)), key=lambda dim: -strides[dim])
+    if order == sorted(order) or 0 in strides:
+        return reduction
+    new = Var(var.extent, var.name)
+    digits = dict(zip(order, unflatten(new, [shape[dim] for dim in order]), strict=True))
+    old = flatten([digits[dim] for dim in range(len(shape))], shape)
+    return Reduce(reduction.kind, new, substitute(reduction.body, {var: old}))
 
 
 def _axis_order(store: Store, axes: Sequence[Var]) -> Sequence[int]:

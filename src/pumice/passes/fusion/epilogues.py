@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from pumice.ir.algebra import flatten, unflatten
+from pumice.ir.algebra import flatten
+from pumice.ir.digits import invert
 from pumice.ir.graph import Graph, Loops, Node, Tensor, joint_origins
-from pumice.ir.index import Atom, Div, Index, Mod, Var, polynomial, terms, total
+from pumice.ir.index import Index
 from pumice.ir.rewrite import Rewriter
 from pumice.ir.scalar import Scalar
 from pumice.passes.fusion.legality import Fuser
@@ -74,60 +75,3 @@ def _joined(node: Node, producer: Node, made: dict[Tensor, _Made]) -> tuple[Node
     moved = store.rewritten(Rewriter(axes | {load: made[load.tensor].value for load in shared}))
     joined = producer.replace(stores=(*producer.stores, moved), origins=joint_origins(producer, node))
     return joined, _Made(moved.value, lambda at: Rewriter(dict(zip(node.axes, at, strict=True))).index(position))
-
-
-@dataclass(frozen=True)
-class _Digit:
-    """axis // unit % extent"""
-
-    axis: Var
-    unit: Index
-    extent: Index
-
-
-def invert(position: Index, axes: Sequence[Var], value: Index) -> dict[Var | Scalar, Index | Scalar] | None:
-    """The axes at which `position` equals `value`, if it is a number written with each of their digits once."""
-    scales: dict[Atom, Index] = {}
-    for atoms, coefficient in terms(position):
-        varying = [atom for atom in atoms if not atom.is_size]
-        if len(varying) != 1:
-            return None
-        scales[varying[0]] = scales.get(varying[0], 0) + polynomial({atoms[:-1]: coefficient})
-    by_scale = {scale: _digit(atom) for atom, scale in scales.items()}
-    digits: list[_Digit] = []
-    scale: Index = 1
-    while (digit := by_scale.pop(scale, None)) is not None:
-        digits.insert(0, digit)
-        scale *= digit.extent
-    if len(digits) != len(scales) or not all(_tiles(axis, digits) for axis in axes):
-        return None
-    values = unflatten(value, [digit.extent for digit in digits])
-    rewrite = Rewriter()
-    return {
-        axis: rewrite.index(
-            total(x * digit.unit for x, digit in zip(values, digits, strict=True) if digit.axis is axis)
-        )
-        for axis in axes
-    }
-
-
-def _digit(atom: Index) -> _Digit | None:
-    match atom:
-        case Var():
-            return _Digit(atom, 1, atom.extent)
-        case Div(left=Var() as axis, right=unit) if axis.extent % unit == 0:
-            return _Digit(axis, unit, axis.extent // unit)
-        case Mod(left=inner, right=extent) if whole := _digit(inner):
-            return _Digit(whole.axis, whole.unit, extent) if whole.extent % extent == 0 else None
-    return None
-
-
-def _tiles(axis: Var, digits: Sequence[_Digit]) -> bool:
-    own = [digit for digit in digits if digit.axis is axis]
-    by_unit = {digit.unit: digit for digit in own}
-    unit: Index = 1
-    for _ in own:
-        if unit not in by_unit:
-            return False
-        unit *= by_unit.pop(unit).extent
-    return unit == axis.extent

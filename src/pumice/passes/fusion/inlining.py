@@ -143,7 +143,7 @@ def _definitions(graph: Graph, fuser: Fuser) -> dict[Tensor, _Definition]:
         if last and last.numel == tensor.numel and not reduction:
             before = found.get(last)
             continues = before is not None and len(graph.readers[last]) == 1
-            epilogue = before.epilogue or before.reduction > 0 if before else bool(graph.writer[last].operands)
+            epilogue = before.epilogue or before.reduction > 0 if before else _takes_epilogues(graph.writer[last])
             reduction = before.reduction if before else 0
         arithmetic = sum(isinstance(step, Apply | Load) for step in node.steps)
         variable_loads = sum(load.tensor.role is not Role.CONSTANT for load in node.loads)
@@ -151,6 +151,11 @@ def _definitions(graph: Graph, fuser: Fuser) -> dict[Tensor, _Definition]:
         near = any(found[x].epilogue and not found[x].reduction for x in made if x in found)
         found[tensor] = _Definition(node, arithmetic, work, reduction, epilogue, variable_loads, continues, rows, near)
     return found
+
+
+def _takes_epilogues(node: Node) -> bool:
+    pinned = isinstance(node, Loops) and node.pinned
+    return bool(node.operands) or (pinned and all(x.index == node.axes and not x.base for x in node.stores))
 
 
 def _statistic_axes(node: Loops, definitions: dict[Tensor, _Definition]) -> Iterator[int]:

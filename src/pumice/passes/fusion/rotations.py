@@ -7,11 +7,11 @@ and updates in place have been settled.
 
 from pumice.ir import ops
 from pumice.ir.algebra import known_multiple
+from pumice.ir.digits import invert
 from pumice.ir.graph import NEXT_RESULT, RESULT, UNSCALED, Graph, Loops, MatMul, Store, joint_origins
 from pumice.ir.index import Var, constant_term
 from pumice.ir.rewrite import Rewriter
 from pumice.ir.scalar import Load
-from pumice.passes.fusion.epilogues import invert
 from pumice.passes.fusion.legality import Fuser
 from pumice.plan.target import Target
 

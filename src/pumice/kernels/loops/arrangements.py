@@ -1,0 +1,66 @@
+"""The same node with other axes, so that a thread's positions share their loads, or a subgroup's share lines."""
+
+from pumice.ir import ops
+from pumice.ir.algebra import ceil_div, unflatten
+from pumice.ir.graph import Loops, Role
+from pumice.ir.index import Atom, Index, Var, product
+from pumice.ir.index_ranges import step, typical
+from pumice.ir.scalar import Scalar
+from pumice.kernels.codegen.builder import stores_at_each
+
+_MOST_CHOICES = 8
+_SHARED_LOADS = 4
+_TILE = 32, 32  # Along the axis that is read contiguously, and along the one that is written so.
+_SHORTEST_SIDE = 16
+
+
+def choosing_axis(node: Loops) -> Var | None:
+    """A short axis that only chooses how to combine the same loads, as the rows of a small matrix do."""
+    moving = [axis for axis in node.axes if axis.extent != 1]
+    for axis in reversed(moving[:-1]):
+        short = isinstance(axis.extent, int) and axis.extent <= _MOST_CHOICES
+        if short and sum(x.free & set(moving) == set(moving) - {axis} for x in node.loads) >= _SHARED_LOADS:
+            return axis
+    return None
+
+
+def stacked(node: Loops, count: int) -> Loops:
+    """With this many neighbours at each position: along the axis that chooses, or else the one before the last."""
+    if count == 1:
+        return node
+    axis = choosing_axis(node) or node.axes[-2]
+    stack = Var(ceil_div(axis.extent, count))
+    places = (stack * count + i if stack.extent != 1 else i for i in range(count))
+    stores = (x.guarded(ops.less(at, axis.extent)) for at in places for x in stores_at_each(node.stores, [{axis: at}]))
+    return node.replace(axes=tuple(stack if x is axis else x for x in node.axes), stores=tuple(stores))
+
+
+def turning_point(node: Loops) -> int | None:
+    """For a node that transposes: how many of its axes it takes to reach the one along which it reads contiguously."""
+    moving = [axis for axis in node.axes if axis.extent != 1]
+    large = (x for x in node.loads if x.tensor.role is not Role.CONSTANT and x.free.issuperset(moving))
+    for load in large if len(moving) > 1 else ():
+        (offset,) = load.index
+        if load.children or step(offset, moving[-1]) < _SHORTEST_SIDE:
+            continue
+        for count, axis in enumerate(node.axes, start=1):
+            sides = (typical(product(x.extent for x in side)) for side in (node.axes[:count], node.axes[count:]))
+            if axis.extent != 1 and step(offset, axis) == 1 and min(sides) >= _SHORTEST_SIDE:
+                return count
+    return None
+
+
+def tiled(node: Loops) -> Loops:
+    """A transposition in square tiles, whose last two axes run along what it reads and along what it writes."""
+    count = turning_point(node)
+    outer, inner = [], []
+    guard: Scalar = ops.TRUE
+    places: dict[Atom | Scalar, Index | Scalar] = {}
+    for side, length in zip((node.axes[:count], node.axes[count:]), _TILE, strict=True):
+        extents = [axis.extent for axis in side]
+        outer.append(tile := Var(ceil_div(product(extents), length)))
+        inner.append(within := Var(length))
+        places.update(zip(side, unflatten(tile * length + within, extents), strict=True))
+        guard = guard & ops.less(tile * length + within, product(extents))
+    stores = (store.guarded(guard) for store in stores_at_each(node.stores, [places]))
+    return node.replace(axes=(*outer, *inner), stores=tuple(stores))
