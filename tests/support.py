@@ -86,6 +86,11 @@ def check(source, *inputs, rtol=None, atol=None, more_inputs=(), **options):
     return program
 
 
+def kernels(program):
+    (segment,) = program.plan.methods[0].stages
+    return [program.plan.kernels[dispatch.kernel].name for dispatch in segment.dispatches]
+
+
 def in_integers(program):
     """Whether any of its products multiplies bytes."""
     sources = (program.bundle.blobs[kernel.source].tobytes() for kernel in program.plan.kernels)

@@ -15,7 +15,7 @@ from pumice.plan.needs import best_plan
 from pumice.vulkan.statistics import Statistics
 from vendors.compilers import Compiler, Crash
 
-_MUST_NOT_SPILL = ("matmul", "matvec", "attention", "attention_matrix", "reduce")
+_MUST_NOT_SPILL = ("matmul", "matmul_patches", "matvec", "attention", "attention_matrix", "reduce")
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 import pumice
 from pumice.vulkan import open_device
-from tests.support import assert_matches, check
+from tests.support import assert_matches, check, kernels
 from tests.targets import shrunken
 
 
@@ -22,11 +22,6 @@ class Layers(nn.Module):
 
     def forward(self, x):
         return self.function(x, *self.layers)
-
-
-def kernels(program):
-    (segment,) = program.plan.methods[0].stages
-    return [program.plan.kernels[dispatch.kernel].name for dispatch in segment.dispatches]
 
 
 def gated_and_kept(x, gate, value):

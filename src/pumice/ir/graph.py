@@ -231,6 +231,16 @@ class Softmax(Node):
     EXPRESSIONS = ("logit",)
 
 
+@dataclass(frozen=True)
+class Window:
+    """The shapes of a convolution's rows, (images, *places), and depth, (*taps, channels). See `ir/windows.py`."""
+
+    rows: Shape
+    depth: Shape
+    strides: Shape
+    dilations: Shape
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class MatMul(Node):
     """With axes (batch, m, n), RESULT is the sum over `k` of a(batch, m, k) * b(batch, k, n).
@@ -250,6 +260,7 @@ class MatMul(Node):
     precision: DType = DType.F32
     scale: Scalar = UNSCALED
     paired: bool = False
+    window: Window | None = None
 
     OPERANDS = ("a", "b")
     EXPRESSIONS = ("scale",)

@@ -10,6 +10,8 @@ from pumice.ir.recurrence import Recurrence, Workgroup
 from pumice.kernels.attention import kernel as attention
 from pumice.kernels.attention.tiling import Tiling as AttentionTiling
 from pumice.kernels.chained import kernel as chained
+from pumice.kernels.convolution import kernel as convolution
+from pumice.kernels.convolution.tiling import Patches
 from pumice.kernels.handwritten.kernel import AsWritten, generate_handwritten
 from pumice.kernels.launch import Launch
 from pumice.kernels.loops import kernel as loops
@@ -23,7 +25,7 @@ from pumice.plan.target import Target
 def candidates(node: Node, target: Target) -> Iterator[Hashable]:
     """The ways to run a node, each a frozen dataclass. The first is the default; the rest are for tuning."""
     if isinstance(node, MatMul):
-        return matmul.tilings(node, target)
+        return convolution.candidates(node, target)
     if isinstance(node, Attention):
         return attention.tilings(node, target)
     if isinstance(node, ChainedProduct):
@@ -39,7 +41,7 @@ def candidates(node: Node, target: Target) -> Iterator[Hashable]:
 def slowness(node: Node, target: Target, choices: Sequence[Any]) -> list[float]:
     """Numbers in proportion to the time that each of some candidates would take at the typical sizes."""
     if isinstance(node, MatMul):
-        return matmul.slowness(node, target, choices)
+        return convolution.slowness(node, target, choices)
     if isinstance(node, Attention):
         return attention.slowness(node, target, choices)
     assert isinstance(node, Loops)
@@ -49,6 +51,8 @@ def slowness(node: Node, target: Target, choices: Sequence[Any]) -> list[float]:
 def generate(node: Node, target: Target, choice: Hashable) -> Launch:
     if isinstance(node, MatMul) and isinstance(choice, Tiling):
         return matmul.generate_matmul(node, target, choice)
+    if isinstance(node, MatMul) and isinstance(choice, Patches):
+        return convolution.generate_convolution(node, target, choice)
     if isinstance(node, Attention) and isinstance(choice, AttentionTiling):
         return attention.generate_attention(node, target, choice)
     if isinstance(node, ChainedProduct) and isinstance(choice, chained.ChainedTiling):

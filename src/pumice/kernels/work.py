@@ -44,7 +44,8 @@ def work_of(node: Node, launch: Launch) -> Index:
     work = total(cost * product(x.extent for x in variables) for variables, cost in costs.items())
     if isinstance(node, Loops):
         return work
-    return work + (launch.flops // _MATRIX_UNITS if launch.name == "matmul" and launch.subgroup_size else launch.flops)
+    on_matrix_units = launch.name.startswith("matmul") and launch.subgroup_size
+    return work + (launch.flops // _MATRIX_UNITS if on_matrix_units else launch.flops)
 
 
 def work_of_step(units: int, gates: int) -> int:

@@ -14,6 +14,7 @@ from pumice.options import Options
 from pumice.passes.buffers.in_place import checks_first, commit_state, protect_bases
 from pumice.passes.buffers.layout import lay_out
 from pumice.passes.buffers.limits import split_large_tensors, stage_inputs
+from pumice.passes.fusion.concatenations import write_parts_in_place
 from pumice.passes.fusion.epilogues import merge_epilogues
 from pumice.passes.fusion.inlining import inline_producers
 from pumice.passes.fusion.rotations import merge_rotations
@@ -33,6 +34,7 @@ from pumice.passes.graph.prune import prune
 from pumice.passes.graph.repeats import share_definitions
 from pumice.passes.graph.split_keys import share_out_keys
 from pumice.passes.graph.sums import reduce_thin_products
+from pumice.passes.graph.winograd import use_winograd
 from pumice.plan.target import Target
 
 Pass = Callable[[Graph], Graph]
@@ -49,7 +51,7 @@ def method_passes(target: Target, options: Options, has_template: Callable[[Node
         yield partial(choose_half_products, half=options.half)
     if options.fuse:
         yield partial(fold_norms, target=target)
-    yield partial(reduce_thin_products, has_template=has_template)
+    yield partial(reduce_thin_products, target=target, has_template=has_template)
     yield commit_state
     yield prune
 
@@ -62,6 +64,8 @@ def segment_passes(target: Target, options: Options, has_template: Callable[[Nod
         yield prune
     if options.half:
         yield partial(store_halves, half=options.half, target=target)
+    if options.fuse:
+        yield partial(use_winograd, target=target)
     yield checks_first
     yield Stage.IN_PLACE
     yield protect_bases
@@ -74,6 +78,7 @@ def segment_passes(target: Target, options: Options, has_template: Callable[[Nod
         yield partial(merge_gated_products, target=target)
         yield partial(merge_rotations, target=target)
         yield partial(merge_sibling_products, target=target)
+        yield partial(write_parts_in_place, target=target)
         yield partial(write_out_gathered_operands, target=target)
         yield partial(split_deep_products, target=target)
         yield partial(merge_statistics, target=target)

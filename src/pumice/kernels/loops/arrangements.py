@@ -28,7 +28,7 @@ def stacked(node: Loops, count: int) -> Loops:
     """With this many neighbours at each position: along the axis that chooses, or else the one before the last."""
     if count == 1:
         return node
-    axis = choosing_axis(node) or node.axes[-2]
+    axis = node.axes[-2] if (choosing := choosing_axis(node)) is None else choosing
     stack = Var(ceil_div(axis.extent, count))
     places = (stack * count + i if stack.extent != 1 else i for i in range(count))
     stores = (x.guarded(ops.less(at, axis.extent)) for at in places for x in stores_at_each(node.stores, [{axis: at}]))

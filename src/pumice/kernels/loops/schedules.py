@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pumice.ir.algebra import known_multiple
 from pumice.ir.graph import Loops, Node, Role
 from pumice.ir.index import Index, Var, product
-from pumice.ir.index_ranges import ample, longest, step, typical
+from pumice.ir.index_ranges import ample, evaluate, longest, step, typical
 from pumice.ir.length import own_length
 from pumice.ir.scalar import Fold, Load, Reduce, Scalar, loads, walk
 from pumice.kernels.codegen.teams import has_shuffles
@@ -98,7 +98,7 @@ def _fastest(node: Loops, nest: Nest, target: Target) -> Schedule:
     across = _fitting(across, nest.row_count, steps)
     if any(isinstance(x, Fold) for x in walk(*node.expressions)):  # Copies of a loop would only run in turn.
         along, across = 1, 1
-    elif not nest.reductions and (schedule := _rearranging(node, across, target)):
+    elif not nest.reductions and (schedule := _rearranging(node, target)):
         return schedule
     if target.lean and nest.reductions and length < _SHARED_FROM:
         # Compilers write a short reduction out, and start all its loads at once: for each row, a window's worth.
@@ -131,13 +131,16 @@ def _fastest(node: Loops, nest: Nest, target: Target) -> Schedule:
     return Schedule(team, along, 1, max(team, 128 if rows * team >= wanted // 4 else 64))
 
 
-def _rearranging(node: Loops, width: int, target: Target) -> Schedule | None:
+def _rearranging(node: Loops, target: Target) -> Schedule | None:
     """For pointwise work in which a thread's neighbours along two axes share their loads."""
     steps = sum(map(own_length, node.steps))
-    if axis := choosing_axis(node):
-        width = _fitting(min(max(width, 2), 4 if not target.lean else 2), node.axes[-1].extent, 0)
-        return Schedule(rows=width, stack=typical(axis.extent))
-    if typical(node.size) >= 2 * target.busy_threads and 16 * steps <= _LONGEST_VECTOR and turning_point(node):
+    if typical(node.size) < 2 * target.busy_threads:
+        return None
+    if (axis := choosing_axis(node)) is not None:
+        count = typical(axis.extent)
+        each = sum(map(own_length, stacked(node, count).steps))
+        return Schedule(rows=_fitting(2 if target.lean else 4, node.axes[-1].extent, each), stack=count)
+    if 16 * steps <= _LONGEST_VECTOR and turning_point(node):
         return Schedule(rows=4, stack=2 if target.lean else 4, tiled=True)
     return None
 
@@ -159,7 +162,7 @@ def _columns(node: Loops, nest: Nest, across: int, length: int, target: Target) 
         team = max(team, _power_of_two(2 * length * across // held_elements(target) - 1))
     most = min(256 if target.lean or not again else 512, target.most_threads)
     team = min(team, _power_of_two(length // 4), most)
-    spacing = _power_of_two(min(_LINE_BYTES // size, 32, run // across, items // target.cores))
+    spacing = _power_of_two(min(_LINE_BYTES // size, 32, run // across, 2 * items // target.cores))
     spacing = min(spacing, max(most // team, _LINE_BYTES // 2 // size))
     team = min(team, most // spacing)
     if spacing == 1:
@@ -241,10 +244,16 @@ def slowness(node: Loops, target: Target, choices: Sequence[Schedule]) -> list[f
 
 def _width(accesses: Sequence[Load], var: Var) -> int:
     """How many steps of a variable fill the widest load of the largest tensor that it walks contiguously."""
-    contiguous = [x.tensor for x in accesses if var in x.free and step(x.index[0], var) <= 1]
+    contiguous = [x.tensor for x in accesses if var in x.free and _is_contiguous(x.index[0], var)]
     if not contiguous:
         return 1
     return 8 if max(contiguous, key=lambda tensor: typical(tensor.numel)).dtype.itemsize <= 2 else 4
+
+
+def _is_contiguous(offset: Index, var: Var) -> bool:
+    """Or staying put for a few steps, and then moving as little."""
+    moved = step(offset, var)
+    return moved == 1 or (moved == 0 and abs(evaluate(offset, {var: 8}) - evaluate(offset, {})) <= 8)
 
 
 def _fitting(width: int, extent: Index, steps: int) -> int:

@@ -11,7 +11,20 @@ from typing import Any
 
 from pumice.ir import ops
 from pumice.ir.algebra import unflatten
-from pumice.ir.graph import RESULT, UNSCALED, Check, Condition, Loops, MatMul, Node, Role, Softmax, Store, Tensor
+from pumice.ir.graph import (
+    RESULT,
+    UNSCALED,
+    Check,
+    Condition,
+    Loops,
+    MatMul,
+    Node,
+    Role,
+    Softmax,
+    Store,
+    Tensor,
+    Window,
+)
 from pumice.ir.index import Index, Shape, Var, is_size, product, terms, variables
 from pumice.ir.index_ranges import extremes, known_le
 from pumice.ir.nesting import is_tangled
@@ -146,6 +159,7 @@ def contract(
     integers: bool = False,
     scale: Callable[[Position, Position], Scalar] | None = None,
     wanted: Callable[[Position], Scalar] | None = None,
+    window: Window | None = None,
 ) -> Value:
     """A matrix product whose four axes are each a shape: the sum over depth of left(b, row, d) * right(b, column, d).
 
@@ -180,7 +194,16 @@ def contract(
     inside, outside = (factor, UNSCALED) if k in factor.free else (UNSCALED, factor)
     stores = (Store(tensor, (b, m, n), RESULT * outside, wanted(at_b) if wanted else ops.TRUE),)
     builder.add(
-        MatMul, axes=(b, m, n), k=k, a=first, b=second, scale=inside, stores=stores, precision=precision, exact=exact
+        MatMul,
+        axes=(b, m, n),
+        k=k,
+        a=first,
+        b=second,
+        scale=inside,
+        stores=stores,
+        precision=precision,
+        exact=exact,
+        window=window,
     )
     return stored(tensor).reshape(shape)
 

@@ -4,19 +4,24 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+import torch
+
 from pumice.ir import ops
-from pumice.ir.algebra import ceil_div, flatten, round_up, unflatten
-from pumice.ir.index import Index, Shape, product
+from pumice.ir.algebra import ceil_div, flatten, known_multiple, round_up, unflatten
+from pumice.ir.graph import Window
+from pumice.ir.index import Index, Shape, Var, product, variables
 from pumice.ir.index_ranges import hint
 from pumice.ir.scalar import Operand, Scalar
 from pumice.lowering.core.builder import contract, result
 from pumice.lowering.core.registry import aten, lowers
 from pumice.lowering.core.sliding import over_window, per_axis
-from pumice.lowering.core.value import Position, Value, constant, generate
+from pumice.lowering.core.value import Position, Value, constant, generate, replaced
 from pumice.lowering.ops.integer_products import integer_layer
-from pumice.weights.recipes import padded
+from pumice.weights.recipes import Reads, padded
+from pumice.weights.steps import step as weight_step
 
 _VECTOR = 8  # The most elements that a kernel loads at once.
+_UPSAMPLINGS = (8, 5, 4, 3, 2)
 
 
 @dataclass(frozen=True)
@@ -134,8 +139,62 @@ def convolution(
         )
         y = Value(shape, x.dtype, lambda at: layer.rescaled(sums[at], (0,) * x.rank, at[1]))
     else:
-        y = _as_product(problem)
+        y = _as_product(_with_aligned_channels(_before_upsampling(problem)))
     return y if bias is None else Value(shape, y.dtype, lambda at: y[at] + ops.cast(bias[at[1:2]], y.dtype))
+
+
+def _before_upsampling(problem: _Convolution) -> _Convolution:
+    """Taps that meet copies of one pixel are added up, which makes a transposed convolution of the smaller image.
+
+    For 3 by 3 taps and twice the size, that is 4 multiplications in place of 9.
+    """
+    x, weight, axes = problem.x, problem.weight.data, problem.axes
+    plain = all((axis.stride, axis.dilation) == (1, 1) and isinstance(axis.padding, int) for axis in axes)
+    if weight is None or problem.transposed or problem.groups != 1 or not plain or not x.dtype.is_float:
+        return problem
+    factors = tuple(_copies(x, dim) for dim in range(2, x.rank))
+    if max(factors) == 1 or any(hint(axis.padding) >= hint(axis.kernel) for axis in axes):
+        return problem
+    small = (*x.shape[:2], *(size // factor for size, factor in zip(x.shape[2:], factors, strict=True)))
+    summed = constant(_summed_taps(weight, factors).permute([1, 0, *range(2, x.rank)]))
+    along = zip(small[2:], summed.shape[2:], factors, axes, strict=True)
+    return replace(
+        problem,
+        x=x.reindex(small, lambda at: (*at[:2], *(i * factor for i, factor in zip(at[2:], factors, strict=True)))),
+        weight=summed,
+        axes=tuple(_Axis(n, k, factor, old.kernel - 1 - old.padding, 1, True) for n, k, factor, old in along),
+        transposed=True,
+    )
+
+
+def _copies(x: Value, dim: int) -> int:
+    """How many times over each element comes along an axis, as far as its expression shows."""
+    at = variables(x.shape)
+    for factor in (factor for factor in _UPSAMPLINGS if known_multiple(x.shape[dim], factor)):
+        first = Var(x.shape[dim] // factor) * factor
+        if len({x[replaced(at, dim, first + copy)] for copy in range(factor)}) == 1:
+            return factor
+    return 1
+
+
+@weight_step(Reads.ROWS)
+def _summed_taps(weight: torch.Tensor, factors: tuple[int, ...]) -> torch.Tensor:
+    taps = weight.to(torch.promote_types(weight.dtype, torch.float32))
+    for dim, factor in enumerate(factors, start=2):
+        padding = [0, 0] * (weight.dim() - 1 - dim) + [factor - 1] * 2
+        taps = torch.nn.functional.pad(taps.flip(dim), padding).unfold(dim, factor, 1).sum(-1)
+    return taps.to(weight.dtype)
+
+
+def _with_aligned_channels(problem: _Convolution) -> _Convolution:
+    """With zeros up to whole vectors, or each vector of the depth would be gathered from two taps."""
+    x, weight, count = problem.x, problem.weight.data, problem.inputs
+    odd = isinstance(count, int) and count > 2 * _VECTOR and count % _VECTOR
+    if weight is None or not odd or problem.groups != 1 or product(problem.taps) == 1:
+        return problem
+    shape = replaced(x.shape, 1, round_up(count, _VECTOR))
+    wider = Value(shape, x.dtype, lambda at: ops.where(ops.less(at[1], count), x[at], 0))
+    return replace(problem, x=wider, weight=constant(padded(weight, 0 if problem.transposed else 1, _VECTOR)))
 
 
 def _directly(problem: _Convolution) -> Value:
@@ -166,7 +225,11 @@ def _as_product(problem: _Convolution, *, integers: bool = False) -> Value:
     coefficient = problem.coefficients(order)
 
     def parts(at: Position) -> tuple[Index, Position]:
-        return (at[0], at[1:]) if planar else (at[-1], at[:-1])
+        channel, taps = (at[0], at[1:]) if planar else (at[-1], at[:-1])
+        # So a later tap always reads a later pixel.
+        return channel, tuple(
+            n - 1 - tap if problem.transposed else tap for n, tap in zip(problem.taps, taps, strict=True)
+        )
 
     def left(batch: Position, row: Position, at: Position) -> Scalar:
         channel, taps = parts(at)
@@ -193,7 +256,10 @@ def _as_product(problem: _Convolution, *, integers: bool = False) -> Value:
             lambda b, column, k: filters[flatten((b[0], *column), (problem.groups, *columns)), *k],
         )
     else:
-        y = contract(batch, rows, columns, depth, left, right, integers=integers)
+        strides = tuple(1 if problem.transposed else axis.stride for axis in problem.axes)
+        window = Window(rows, depth, strides, tuple(axis.dilation for axis in problem.axes))
+        slides = not planar and product(problem.taps) != 1
+        y = contract(batch, rows, columns, depth, left, right, integers=integers, window=window if slides else None)
 
     def source(at: Position) -> Position:
         steps, phases = problem.split(at[2:])

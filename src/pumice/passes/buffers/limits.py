@@ -112,7 +112,7 @@ def _in_passes(node: Node, target: Target) -> Iterator[Node]:
         if not node.stores:
             return
     conditions = [x for x in _part_conditions(node) if x.free <= set(independent_axes(node))]
-    cuts = [cut for x in conditions if (cut := _cut(x, node))]
+    cuts = [cut for x in conditions if (cut := cut_by(x, node))]
     if cuts:
         axis, at = cuts[len(cuts) // 2]
         for start, extent in ((0, at), (at, axis.extent - at)):
@@ -135,10 +135,10 @@ def _part_conditions(node: Node) -> list[Scalar]:
     selects = (x for x in walk(*node.expressions) if isinstance(x, Apply) and x.op == "select")
     found = [x.arguments[0] for x in selects if is_part(x.arguments[1])]
     guards = (store.guard for store in node.stores if store.tensor.numel != store.tensor.whole.numel)
-    return list(dict.fromkeys(found + [x for x in walk(*guards) if _cut(x, node)]))
+    return list(dict.fromkeys(found + [x for x in walk(*guards) if cut_by(x, node)]))
 
 
-def _cut(condition: Scalar, node: Node) -> tuple[Var, int] | None:
+def cut_by(condition: Scalar, node: Node) -> tuple[Var, int] | None:
     """The axis and the position, if the condition is axis < position."""
     match condition:
         case Apply("lt", (IndexValue(index=index), _)):

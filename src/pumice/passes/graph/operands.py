@@ -1,7 +1,8 @@
 """Writes out a product's operand as plain rows, where it would otherwise be gathered many times over.
 
 A tile reads its operand once for each tile beside it. That is cheap with wide loads, but reflected padding, an odd
-depth or a transposed tensor takes a load for each element.
+depth or a transposed tensor takes a load for each element. A convolution's pixels are written once each, with their
+padding and channels last, and not once for every tap.
 """
 
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from pumice.ir.rewrite import substitute
 from pumice.ir.runs import runs_along, runs_along_rows
 from pumice.ir.scalar import Load, Scalar, loads
 from pumice.ir.shared_bindings import fits_bindings
+from pumice.ir.windows import as_convolution
 from pumice.plan.dtypes import DType
 from pumice.plan.target import Target
 
@@ -39,6 +41,7 @@ def _with_plain_operands(node: MatMul, target: Target) -> Iterator[Node]:
     for field, row, other in (("a", m, n), ("b", n, m)):
         operand: Scalar = getattr(node, field)
         repeats = typical(other.extent) // _TILE - 1
+        repeats = max(repeats, 1) if field == "a" and node.window else repeats
         gathers = repeats * typical(batch.extent * row.extent * node.k.extent)
         costly = gathers * _GATHER > target.core.dispatch_work * target.cores
         gathered = any(_is_gathered(x, node.k) for x in loads(operand))
@@ -70,18 +73,19 @@ def _is_better_transposed(node: MatMul, operand: Scalar, row: Var, target: Targe
 
 def _written_out(node: MatMul, operand: Scalar, row: Var, target: Target) -> tuple[Loops, Scalar, Index]:
     """The node that writes it, the operand as it is then read, and whether it fits."""
-    outer = [axis for axis in (node.axes[0], row) if axis in operand.free]
-    k = Var(round_up(node.k.extent, max(_VECTOR_BYTES // node.precision.itemsize, 8)), "k")
-    extents = [axis.extent for axis in (*outer, k)]
+    vector = max(_VECTOR_BYTES // node.precision.itemsize, 8)
+    convolution = as_convolution(node) if row is node.axes[1] else None
+    depth = convolution.channel if convolution else node.k
+    k = Var(round_up(depth.extent, vector), "k")
+    outer, filling, finding = convolution.covering(convolution.axes) if convolution else ([], {}, [])
+    operand = convolution.pixel if convolution else operand
+    first = [axis for axis in (node.axes[0], convolution.image if convolution else row) if axis in operand.free]
+    axes = (*first, *outer, k)
+    extents = [axis.extent for axis in axes]
     most = target.limits.buffer_range // node.precision.itemsize
     tensor = Tensor(f"{node.writes[0]}_operand", (minimum(product(extents), most),), node.precision)
-    value = ops.where(ops.less(k, node.k.extent), substitute(operand, {node.k: k}), 0)
+    value = ops.where(ops.less(k, depth.extent), substitute(operand, filling | {depth: k}), 0)
     value = ops.narrow(value, node.precision) if node.precision.itemsize == 2 else value
-    writer = Loops(
-        axes=(*outer, k), stores=(Store(tensor, (flatten((*outer, k), extents),), value),), origins=node.origins
-    )
-    return (
-        writer,
-        ops.cast(tensor[(flatten((*outer, node.k), extents),)], operand.dtype),
-        at_most(product(extents), most),
-    )
+    writer = Loops(axes=axes, stores=(Store(tensor, (flatten(axes, extents),), value),), origins=node.origins)
+    plain = ops.cast(tensor[(flatten((*first, *finding, depth), extents),)], operand.dtype)
+    return writer, convolution.folded(plain, row, node.k) if convolution else plain, at_most(product(extents), most)

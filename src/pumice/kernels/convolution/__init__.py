@@ -1,0 +1,1 @@
+"""Convolutions on the matrix units that read each pixel once for all its taps."""

@@ -1,0 +1,82 @@
+"""Reductions, norms, transpositions and concatenations, whichever way their tensors lie."""
+
+import dataclasses
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.export import Dim
+
+from tests.support import check, kernels
+from tests.targets import as_a_gpu, bare
+
+
+def channels_last(function):
+    return lambda x: function(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+
+
+def sources(program):
+    return b"".join(program.bundle.blobs[kernel.source].tobytes() for kernel in program.plan.kernels).decode()
+
+
+SCALE, SHIFT = torch.linspace(-2, 2, 20), torch.linspace(1, 3, 20)
+NORMS = {
+    "long groups": (channels_last(lambda x: F.silu(F.group_norm(x, 2, SCALE, SHIFT))), (2, 40, 37, 20), 3),
+    "short groups": (channels_last(lambda x: F.silu(F.group_norm(x, 2, SCALE, SHIFT))), (2, 9, 8, 20), 1),
+    "long groups, by planes": (lambda x: F.group_norm(x, 1, SCALE, SHIFT), (1, 20, 32, 32), 3),
+    "a batch": (channels_last(lambda x: F.batch_norm(x, None, None, SCALE, SHIFT, True)), (4, 64, 50, 20), 3),
+}
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_a_norm_reads_its_input_at_most_twice(name):
+    function, shape, dispatches = NORMS[name]
+    assert len(kernels(check(function, torch.randn(shape), targets=as_a_gpu()))) == dispatches
+
+
+def test_long_moments_survive_a_large_mean_an_outlier_and_any_length():
+    x = torch.randn(4, 13001)
+    x[0] += 1e4
+    x[1, 0], x[2], x[3, 5] = 1e6, 0.25, torch.nan
+    others = [(torch.randn(4, length),) for length in (2, 256, 257)]
+    check(lambda x: torch.var_mean(x, 1), x, dynamic_shapes=({1: Dim.DYNAMIC},), more_inputs=others)
+
+
+@pytest.mark.parametrize("shuffles", [True, False])
+def test_rows_that_lie_side_by_side(shuffles):
+    (target,) = as_a_gpu(cores=2) if shuffles else bare()
+
+    def columns(x):
+        return x.sum(0), x.amax(0), (x > 0).sum(0), x[:150].softmax(0), x[:, :37].argmax(0)
+
+    program = check(columns, torch.randn(1100, 72), atol=1e-4, targets=[dataclasses.replace(target, cores=2)])
+    assert any(f"thread % {teams};" in sources(program) for teams in (8, 16, 32))
+
+
+def test_transpositions_go_in_tiles():
+    def turned(x):
+        return x.permute(0, 2, 3, 1) + 1, x.permute(3, 1, 0, 2)[1:].half()
+
+    program = check(turned, torch.randn(2, 36, 5, 20), targets=as_a_gpu())
+    (segment,) = program.plan.methods[0].stages
+    assert segment.dispatches[0].groups[0] == 7  # Each takes two tiles of 200 pixels by 36 channels.
+
+
+class Dense(nn.Module):
+    def __init__(self, layers):
+        super().__init__()
+        self.first = nn.Conv2d(8, 8, 1)
+        self.layers = nn.ModuleList(nn.Conv2d(8 * n, 8, 3, padding=1) for n in range(1, layers + 1))
+
+    def forward(self, x):
+        seen = [self.first(x)]
+        for layer in self.layers:
+            seen.append(F.leaky_relu(layer(torch.cat(seen, 1)), 0.2))
+        return seen[0] + seen[-1]
+
+
+@pytest.mark.parametrize(("precision", "sizes"), [("fp32", None), ("fp16", ({2: Dim.DYNAMIC},))])
+def test_the_parts_of_a_concatenation_are_written_in_place(precision, sizes):
+    program = check(Dense(3), torch.randn(2, 8, 6, 5), precision=precision, dynamic_shapes=sizes)
+    assert set(kernels(program)) == {"matmul"}
