@@ -5,17 +5,25 @@ import functools
 import weakref
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 from pumice.ir.graph import STATUS, Node, Store, Tensor
 from pumice.ir.index import Expr, Var
+from pumice.ir.interning import Interned
 from pumice.ir.scalar import Fold, Placeholder, Scalar
 from pumice.ir.scalar_bounds import may_overflow, noting_contents
 
 T = TypeVar("T")
 N = TypeVar("N", bound=Node)
+P = ParamSpec("P")
 
 _NOT_OF_THE_FORM = {"name", "data", "pieces", "host", "held", "origin", "origins"}
+
+
+class _Key(metaclass=Interned):
+    """One object for each spelling, which is too long to hash and compare at every look-up."""
+
+    def __init__(self, *_spelling: Hashable) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -71,18 +79,18 @@ def _form(node: Node) -> Form:
         spelled(step)
     whole = spelled(node)
     by_age = sorted((x for x in places if isinstance(x, Var)), key=lambda x: x.rank)  # As sums are written.
-    key = whole, tuple(parts), tuple(map(places.get, by_age))
+    key = _Key(whole, tuple(parts), tuple(map(places.get, by_age)))
     return Form(key, tuple(x for x in places if isinstance(x, Tensor)))
 
 
-def by_form(test: Callable[[N], bool]) -> Callable[[N], bool]:
-    """For a costly test that looks at no tensor's values. The last few forms' answers are kept."""
-    answers: Callable[[Hashable], list[bool]] = functools.lru_cache(256)(lambda _: [])
+def by_form(function: Callable[Concatenate[N, P], T]) -> Callable[Concatenate[N, P], T]:
+    """For a costly fact that depends on no tensor's values, and on no typical size. The last few are kept."""
+    answers: Callable[..., list[T]] = functools.lru_cache(1024)(lambda *_, **__: [])
 
-    @functools.wraps(test)
-    def remembered(node: N) -> bool:
-        if not (known := answers(form_of(node).key)):
-            known.append(test(node))
+    @functools.wraps(function)
+    def remembered(node: N, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        if not (known := answers(form_of(node).key, *args, **kwargs)):
+            known.append(function(node, *args, **kwargs))
         return known[0]
 
     return remembered

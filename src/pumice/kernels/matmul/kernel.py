@@ -3,9 +3,12 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import get_args
 
 from pumice.ir import ops
 from pumice.ir.algebra import ceil_div
+from pumice.ir.forms import by_form
 from pumice.ir.graph import UNSCALED, MatMul
 from pumice.ir.index import Index, Var
 from pumice.ir.index_ranges import interval, step, typical
@@ -18,7 +21,7 @@ from pumice.kernels.launch import Launch
 from pumice.kernels.matmul import matvec_tiling
 from pumice.kernels.matmul.costs import nanoseconds, ranked, space
 from pumice.kernels.matmul.matvec import generate_matvec, stream_of
-from pumice.kernels.matmul.matvec_tiling import loads_of_run
+from pumice.kernels.matmul.matvec_tiling import Side, loads_of_run
 from pumice.kernels.matmul.results import define_results
 from pumice.kernels.matmul.tiling import UNIT, Footprint, Problem, Tiling, as_floats, longest_span
 from pumice.plan.dtypes import DType
@@ -50,19 +53,16 @@ def _tiled_as(node: MatMul, target: Target) -> tuple[Target, int, bool]:
 
 def problem(node: MatMul, target: Target) -> Problem:
     batch, rows, columns, depth = (max(typical(axis.extent), 1) for axis in (*node.axes, node.k))
-    a, b = _words_of_operands(node, target)
+    packing = _tiled_as(node, target)[1]
+    return replace(_sizeless(node, target), batch=batch, rows=rows, columns=columns, depth=-(-depth // packing))
+
+
+@by_form
+def _sizeless(node: MatMul, target: Target) -> Problem:
+    a, b = (_words_of_loads(node, side, target) or (1,) for side in get_args(Side))
     addends = len(loads(*(x for store in node.stores for x in store.expressions)))
-    _, packing, half = _tiled_as(node, target)
     packed = _takes_spans(node, node.a), _takes_spans(node, node.b)
-    return Problem(
-        batch, rows, columns, -(-depth // packing), half, (len(a), len(b)), (sum(a), sum(b)), addends, packed
-    )
-
-
-@functools.lru_cache(1)
-def _words_of_operands(node: MatMul, target: Target) -> list[list[int]]:
-    sides = zip(node.operands, node.axes[1:], strict=True)
-    return [_words_of_loads(node, operand, row, target) or [1] for operand, row in sides]
+    return Problem(1, 1, 1, 1, _tiled_as(node, target)[2], (len(a), len(b)), (sum(a), sum(b)), addends, packed)
 
 
 def _is_transposed(node: MatMul, operand: Scalar, row: Var, target: Target) -> bool:
@@ -71,14 +71,15 @@ def _is_transposed(node: MatMul, operand: Scalar, row: Var, target: Target) -> b
     return bool(on_units) and runs_along_rows(operand, row, node.k)
 
 
-def _words_of_loads(node: MatMul, operand: Scalar, row: Var, target: Target) -> list[int]:
+def _words_of_loads(node: MatMul, side: Side, target: Target) -> tuple[int, ...]:
     """Of each that a vector of the operand takes."""
+    batch, m, n = node.axes
+    operand, row, other = (node.a, m, n) if side == "a" else (node.b, n, m)
     if _is_transposed(node, operand, row, target):
-        other = node.axes[1] if row is node.axes[2] else node.axes[2]
-        return loads_of_run(node.replace(axes=(node.axes[0], node.k, other), k=row), target, operand, ROW_RUN)
+        return loads_of_run(node.replace(axes=(batch, node.k, other), k=row), target, side, ROW_RUN)
     if not _takes_spans(node, operand) or target.lean:
-        return loads_of_run(node, target, operand, _vector(node))
-    return [-(-sum(loads_of_run(node, target, operand, 4 * _vector(node))) // 4)]
+        return loads_of_run(node, target, side, _vector(node))
+    return (-(-sum(loads_of_run(node, target, side, 4 * _vector(node))) // 4),)
 
 
 def _takes_spans(node: MatMul, operand: Scalar) -> bool:

@@ -4,6 +4,7 @@ import functools
 
 from pumice.ir import ops
 from pumice.ir.algebra import ceil_div
+from pumice.ir.forms import by_form
 from pumice.ir.graph import MatMul
 from pumice.ir.index import Var
 from pumice.ir.packed import Line, on_one_line, words_of
@@ -22,12 +23,13 @@ _EMULATED_DOTS = ("gcn", "apple")  # Their drivers offer the instruction, which 
 _ZERO = ops.const(0, DType.F32)
 
 
+@by_form
 def stream_of(node: MatMul, target: Target) -> Stream:
     unit = Var(_units(node))
     lines = on_one_line(at_each([node.b], [{node.k: unit * UNIT + i} for i in range(UNIT)]))
     has_dots = target.has(Feature.INTEGER_DOT) and target.family not in _EMULATED_DOTS
     integers = bool(lines and words_of(lines)) and node.precision is not DType.F32 and has_dots
-    row_words = words_of_run(node, target, node.a, UNIT)
+    row_words = words_of_run(node, target, "a", UNIT)
     return Stream(bool(lines), integers, statistic_of(node) is not None, row_words)
 
 
