@@ -46,12 +46,12 @@ def _validate_modules():
     from pumice import cache
     from pumice.kernels.toolchain import slang
 
-    compile_all = slang.compile_all
+    unchecked = slang.Queue.modules
 
-    @functools.wraps(compile_all)
-    def compile_and_validate(sources, spirv_version):
-        modules = compile_all(sources, spirv_version)
-        command = [SPIRV_VAL, "--target-env", VULKAN_FOR_SPIRV[spirv_version], "-"]
+    @functools.wraps(unchecked)
+    def compile_and_validate(queue, sources):
+        modules = unchecked(queue, sources)
+        command = [SPIRV_VAL, "--target-env", VULKAN_FOR_SPIRV[queue.spirv_version], "-"]
         for module, source in dict(zip(modules, sources, strict=True)).items():
             if cache.read("validated", key := cache.key(*command, module)) is None:
                 done = subprocess.run(command, input=module, capture_output=True, check=False)
@@ -60,7 +60,7 @@ def _validate_modules():
                 cache.write("validated", key, b"")
         return modules
 
-    slang.compile_all = compile_and_validate
+    slang.Queue.modules = compile_and_validate
 
 
 os.environ.setdefault("PUMICE_CACHE_DIR", str(ENVIRONMENT / "cache"))

@@ -8,7 +8,7 @@ from pumice.errors import LoweringError
 from pumice.kernels.launch import Launch
 from pumice.kernels.toolchain import spirv
 from pumice.kernels.toolchain.matrix_needs import matrix_shapes
-from pumice.kernels.toolchain.slang import compile_all
+from pumice.kernels.toolchain.slang import Queue, compile_all
 from pumice.plan import model
 from pumice.plan.target import Feature, Target
 
@@ -19,12 +19,13 @@ def spirv_version(target: Target) -> tuple[int, int]:
 
 
 def compile_kernels(
-    launches: Sequence[Launch], target: Target, blobs: dict[str, model.Blob]
+    launches: Sequence[Launch], target: Target, blobs: dict[str, model.Blob], queue: Queue | None = None
 ) -> tuple[model.Kernel, ...]:
-    version = spirv_version(target)
+    """A `queue` may have begun on them."""
+    version, sources = spirv_version(target), [x.source for x in launches]
     vulkan = (1, 3) if version > (1, 3) else (1, 1)
     kernels = []
-    for launch, module in zip(launches, compile_all([x.source for x in launches], version), strict=True):
+    for launch, module in zip(launches, queue.modules(sources) if queue else compile_all(sources, version), strict=True):
         if target.has(Feature.FLOAT_CONTROLS):
             module = spirv.preserve_special_values(module, in_doubles=target.has(Feature.FLOAT64_CONTROLS))
         features, shared = spirv.required_features(module), spirv.shared_bytes(module)

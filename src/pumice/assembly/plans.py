@@ -1,5 +1,6 @@
 """Puts one target's plan together."""
 
+import contextlib
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,7 +9,7 @@ from pumice.assembly.alternatives import Variant, variants
 from pumice.assembly.blocks import Blocks, WeightImages
 from pumice.assembly.held import share_blocks
 from pumice.assembly.joining import either, host_pattern, host_tensors
-from pumice.assembly.kernels import compile_kernels
+from pumice.assembly.kernels import compile_kernels, spirv_version
 from pumice.assembly.overflows import Blame
 from pumice.assembly.resuming import in_runs
 from pumice.assembly.sizes import plan_size
@@ -26,6 +27,7 @@ from pumice.kernels.generate import candidates
 from pumice.kernels.launch import FIRST_SITE, Launch
 from pumice.kernels.loops.kernel import generate_check
 from pumice.kernels.ranges import kernels_for_each, ranges
+from pumice.kernels.toolchain.slang import Queue
 from pumice.kernels.work import work_of
 from pumice.passes.buffers.images import choose_images
 from pumice.passes.buffers.memory import padded_bytes, plan_memory
@@ -79,16 +81,18 @@ class PlanBuilder:
         self._images = WeightImages(self.recipes)
         self._textures = storage == "texture"
         self._kernels: dict[str, tuple[int, Launch]] = {}
+        self._queue = Queue(spirv_version(target))
         most = kernels_for_each(choices)
         self._ranges = OncePerForm(lambda node, first: ranges(node, target, first, most))
         self._launch = OncePerForm(lambda node, sizes: sizes.launch(node, target))
 
     def plan(self, methods: Sequence[OptimisedMethod], precision: str, notes: Sequence[str]) -> model.Plan:
         blame = Blame.together([method.blame for method in methods])
-        assembled = tuple(self._method(method, blame) for method in methods)
-        for number, launch in self._kernels.values():
-            self._dump(f"kernel{number}-{launch.name}.slang", launch.source.__str__)
-        kernels = compile_kernels([launch for _, launch in self._kernels.values()], self._target, self.blobs)
+        with contextlib.closing(self._queue) as queue:
+            assembled = tuple(self._method(method, blame) for method in methods)
+            for number, launch in self._kernels.values():
+                self._dump(f"kernel{number}-{launch.name}.slang", launch.source.__str__)
+            kernels = compile_kernels([launch for _, launch in self._kernels.values()], self._target, self.blobs, queue)
         return model.Plan(
             self._target,
             precision,
@@ -201,6 +205,7 @@ class PlanBuilder:
         node, launch = variant.node, variant.launch
         if (bound := windows.bind(launch)) is None:
             raise _refusal(node, f"reads more than a kernel on {self._target.name} can bind")
+        self._queue.add(launch.source)
         dispatch = model.Dispatch(
             kernel=self._kernels.setdefault(launch.source, (len(self._kernels), launch))[0],
             windows=bound[0],

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol, TypeVar, cast
 
 import numpy as np
@@ -75,9 +76,10 @@ class Engine:
         )
         self._kernels = plan.kernels
         spirv = {x.spirv: gathered(blobs[x.spirv]) for x in plan.kernels}
-        self._pipelines = dict(
-            zip(usual, build_pipelines(device, [plan.kernels[n] for n in usual], spirv), strict=True)
-        )
+        with ThreadPoolExecutor(1, "pumice-pipelines") as meanwhile:
+            built = meanwhile.submit(build_pipelines, device, [plan.kernels[n] for n in usual], spirv)
+            self.weights = Weights(device, plan, blobs, self)
+            self._pipelines = dict(zip(usual, built.result(), strict=True))
         self._spirv = {x.spirv: spirv[x.spirv] for n, x in enumerate(plan.kernels) if n not in self._pipelines}
 
         # The error word is zero between calls, so a call neither clears it nor copies it back.
@@ -89,7 +91,6 @@ class Engine:
             Space.STATUS: [status],
         }
         self.growing = frozenset(number for number, block in enumerate(plan.state) if block.grows)
-        self.weights = Weights(device, plan, blobs, self)
         # Copies, because the file that these blobs come from may be overwritten before the next reset.
         self._initial = [[(each.offset, _lasting(blobs[each.blob])) for each in block.contents] for block in plan.state]
         self.undo = Snapshot(self.stream, self.lasting[Space.STATE])

@@ -8,8 +8,8 @@ import os
 import re
 import threading
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from pumice import cache, progress
@@ -124,29 +124,55 @@ def _threads(kernels: int) -> int:
     return max(1, min(cores, kernels // _KERNELS_PER_THREAD, _MAX_THREADS))
 
 
-def compile_all(sources: Sequence[str], spirv_version: tuple[int, int]) -> list[bytes]:
-    """The SPIR-V of each source, a compute shader with the entry point `main` that may import from `FOLDERS`."""
-    # These modules' own text stands for the options that Slang gets, and for what is done to its output.
-    recipe = (Path(file).read_bytes() for file in (__file__, libslang.__file__, spirv.__file__))
-    settings = cache.key(libslang.version(), str(spirv_version), *recipe)
-    files = {source: _dependencies(source, {}) for source in set(sources)}
-    keys = {source: cache.key(settings, source, *texts.values()) for source, texts in files.items()}
-    modules = {source: module for source, key in keys.items() if (module := cache.read("kernels", key))}
-    missing = [source for source in dict.fromkeys(sources) if source not in modules]
+class Queue:
+    """Compiles sources while the caller generates more. Each is a compute shader with the entry point `main`."""
 
-    def compile_one(source: str) -> bytes:
-        with _borrowed_compiler() as compiler:
-            module = compiler.compile(source, spirv_version, files[source])
+    def __init__(self, spirv_version: tuple[int, int]) -> None:
+        self.spirv_version = spirv_version
+        # These modules' own text stands for the options that Slang gets, and for what is done to its output.
+        recipe = (Path(file).read_bytes() for file in (__file__, libslang.__file__, spirv.__file__))
+        self._settings = cache.key(libslang.version(), str(spirv_version), *recipe)
+        self._modules: dict[str, bytes] = {}
+        self._missing: dict[str, Future[bytes]] = {}
+        self._pool, self._turns, self._is_closed = ThreadPoolExecutor(_MAX_THREADS), threading.Semaphore(), False
+
+    def add(self, source: str) -> None:
+        if source in self._modules or source in self._missing:
+            return
+        files = _dependencies(source, {})
+        key = cache.key(self._settings, source, *files.values())
+        if module := cache.read("kernels", key):
+            self._modules[source] = module
+            return
+        if _threads(len(self._missing) + 1) > _threads(len(self._missing)):
+            self._turns.release()
+        self._missing[source] = self._pool.submit(self._compile, source, files, key)
+
+    def modules(self, sources: Sequence[str]) -> list[bytes]:
+        """The SPIR-V of each."""
+        for source in sources:
+            self.add(source)
+        for source, future in progress.track(self._missing.items(), "Compiling kernels", len(self._missing)):
+            self._modules[source] = future.result()
+        return [self._modules[source] for source in sources]
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._pool.shutdown(cancel_futures=True)
+        _close_spare_compilers()
+
+    def _compile(self, source: str, files: dict[str, str], key: str) -> bytes:
+        with self._turns:
+            if self._is_closed:
+                raise CancelledError
+            with _borrowed_compiler() as compiler:
+                module = compiler.compile(source, self.spirv_version, files)
         module = spirv.share_workgroup_memory(spirv.forbid_contraction(spirv.narrow_capabilities(module)))
-        if _dependencies(source, {}) == files[source]:  # An edit while compiling must not poison the cache.
-            cache.write("kernels", keys[source], module)
+        if _dependencies(source, {}) == files:  # An edit while compiling must not poison the cache.
+            cache.write("kernels", key, module)
         return module
 
-    pool = ThreadPoolExecutor(_threads(len(missing)))
-    try:
-        compiled = progress.track(pool.map(compile_one, missing), "Compiling kernels", len(missing))
-        modules.update(zip(missing, compiled, strict=True))
-    finally:
-        pool.shutdown(cancel_futures=True)
-        _close_spare_compilers()
-    return [modules[source] for source in sources]
+
+def compile_all(sources: Sequence[str], spirv_version: tuple[int, int]) -> list[bytes]:
+    with closing(Queue(spirv_version)) as queue:
+        return queue.modules(sources)
