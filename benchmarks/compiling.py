@@ -41,7 +41,7 @@ def build(name):
     return zoo.build(name)
 
 
-def measure(name, cache, exported):
+def measure(name, cache, exported, precision):
     import torch
 
     import pumice
@@ -49,7 +49,7 @@ def measure(name, cache, exported):
     module, inputs = build(name)
     arguments = (torch.export.export(module, inputs),) if exported else (module, inputs)
     wall, processor = time.perf_counter(), time.process_time()
-    pumice.compile(*arguments)
+    pumice.compile(*arguments, precision=precision)
     wall, processor = time.perf_counter() - wall, time.process_time() - processor
     gigabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
     print(f"| {name} | {cache} | {wall:.1f} | {processor:.1f} | {gigabytes:.2f} |", flush=True)
@@ -59,13 +59,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="*", default=["minilm", "layers:12", "layers:120"])
     parser.add_argument("--exported", action="store_true", help="time only what follows torch.export.export")
+    parser.add_argument("--precision", choices=("fp32", "fp16", "bf16"))
     options = parser.parse_args()
     print("| model | cache | seconds | processor seconds | peak GB |\n" + "| --- " * 5 + "|", flush=True)
     failed = False
     for name in options.models:
         with tempfile.TemporaryDirectory() as os.environ["PUMICE_CACHE_DIR"]:
             for cache in ("empty", "filled"):
-                arguments = name, cache, options.exported
+                arguments = name, cache, options.exported, options.precision
                 process = multiprocessing.get_context("spawn").Process(target=measure, args=arguments)
                 process.start()
                 process.join()
