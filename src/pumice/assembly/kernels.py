@@ -24,8 +24,8 @@ def compile_kernels(
     """A `queue` may have begun on them."""
     version, sources = spirv_version(target), [x.source for x in launches]
     vulkan = (1, 3) if version > (1, 3) else (1, 1)
-    kernels = []
-    for launch, module in zip(launches, queue.modules(sources) if queue else compile_all(sources, version), strict=True):
+    modules, kernels = queue.modules(sources) if queue else compile_all(sources, version), []
+    for launch, module in zip(launches, modules, strict=True):
         if target.has(Feature.FLOAT_CONTROLS):
             module = spirv.preserve_special_values(module, in_doubles=target.has(Feature.FLOAT64_CONTROLS))
         features, shared = spirv.required_features(module), spirv.shared_bytes(module)
