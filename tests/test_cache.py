@@ -46,7 +46,9 @@ class Everything(nn.Module):
 
     def forward(self, x):
         y = self.layers(x) / self.table
-        return Pair(y[:2].mean(0), self.total.add_(y.sum(0)) + (x > 0).nonzero().sum())
+        return Pair(
+            y[:2].mean(0), self.total.add_(y.sum(0)) + torch.linalg.svdvals(self.layers[0].weight + x[:1]).sum()
+        )
 
 
 @pytest.mark.parametrize(
@@ -56,7 +58,7 @@ def test_a_hit_is_the_same_program_and_serves_other_weights(misses, tmp_path, op
     options |= {"dynamic_shapes": ({0: Dim("n", min=1)},), "fallback": "host", "more_inputs": [(X[:1],)]}
     model, programs = Everything(), []
     for each in (model, model, Everything()):
-        with pytest.warns(pumice.PumiceWarning, match="nonzero.* runs on the host"):
+        with pytest.warns(pumice.PumiceWarning, match="svd.* runs on the host"):
             programs.append(check(each, X, **options))
     assert len(misses) == 1
     assert (

@@ -93,10 +93,10 @@ def test_messages_name_the_function_and_its_line():
     dropout = nn.Dropout()
 
     def positives(x):
-        return x.nonzero()
+        return torch.linalg.eigvals(x.diag())
 
     line = positives.__code__.co_firstlineno + 1
-    with pytest.raises(pumice.LoweringError, match=f"aten.nonzero.* at test_functions.py:{line} "):
+    with pytest.raises(pumice.LoweringError, match=f"aten.linalg_eig.* at test_functions.py:{line} "):
         pumice.compile(positives, (GAIN,), fallback="error")
     with pytest.raises(pumice.LoweringError, match=r"pumice.compile\(positives, \(x,\)\)"):
         pumice.compile(positives)

@@ -207,9 +207,8 @@ HOST = {  # The model, then its GPU segments and host operators.
     "side by side": (lambda x: halve(x + 1) * halve(x.exp()) + x.tanh(), 2, 2),
     "first": (lambda x: halve(x) + x.exp(), 1, 1),
     "last": (lambda x: (halve(x.exp()), x.sin()), 1, 1),
-    "shape from data": (lambda x: x[x > 0].exp().sum() + (x > 1).nonzero().shape[0], 2, 2),
-    "number from data": (lambda x: x * (x > 0).sum().item() + x.max().item(), 2, 2),
-    "runs along the last axis": (lambda x: (x > 0).float().unique_consecutive(dim=-1) * 2, 2, 1),
+    "shape from data": (lambda x: halve(x[x > 0].exp()).sum(), 3, 1),
+    "number from data": (lambda x: halve(x * (x > 0).sum().item()) * x.max().item(), 2, 1),
     "svd": (lambda x: torch.linalg.svdvals(x * 2).log1p(), 2, 1),
 }
 

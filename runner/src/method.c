@@ -28,7 +28,7 @@ static void read_symbol(reader *r, const json *source, symbol *out, size_t value
 
 static void read_value(reader *r, const json *source, value *out, scope in)
 {
-    pm_only(r, source, " name dtype shape number size blob strides ");
+    pm_only(r, source, " name dtype shape number size blob strides room ");
     out->name = pm_required(r, source, "name", JSON_STRING)->text;
     out->dtype = pm_read_dtype(r, pm_member(source, "dtype"));
     READ_LIST(r, out->shape, pm_required(r, source, "shape", JSON_ARRAY), pm_read_size, in);
@@ -37,6 +37,8 @@ static void read_value(reader *r, const json *source, value *out, scope in)
         (void)DAMAGED(r->error, "'%.60s' has strides that do not fit it.", out->name);
     if (pm_member(source, "size") && TAKE(out->size, r->memory, 1, r->error))
         pm_read_size(r, pm_member(source, "size"), out->size, in);
+    if (pm_member(source, "room") && TAKE(out->room, r->memory, 1, r->error))
+        pm_read_size(r, pm_member(source, "room"), out->room, in);
     if (pm_member(source, "blob"))
         out->blob = pm_read_blob(r, pm_member(source, "blob"), in);
     if (out->shape.count > (out->size ? 0 : PUMICE_MAX_RANK) || (out->size && out->dtype > PUMICE_INT64))

@@ -171,7 +171,7 @@ typedef struct {
     const char *name;
     pumice_dtype dtype;
     LIST(expression) shape, strides;
-    expression *size;
+    expression *size, *room;
     const blob *blob;
 } value;
 

@@ -70,6 +70,19 @@ static bool check_strides(call *c, const value *spec, const pumice_tensor *tenso
     return true;
 }
 
+/* A result that had room made for it is the first elements of that. */
+static bool trim(call *c, const value *spec, pumice_tensor *tensor)
+{
+    if (!spec->room)
+        return true;
+    int64_t room = pm_tensor_bytes(tensor);
+    tensor->rank = (int)spec->shape.count;
+    for (int dim = 0; dim < tensor->rank; dim++)
+        tensor->shape[dim] = pm_evaluate(&spec->shape.at[dim], c->symbols);
+    int64_t bytes = pm_tensor_bytes(tensor);
+    return (bytes != UNKNOWN && bytes <= room) || DAMAGED(c->error, "'%.60s' does not fit its room.", spec->name);
+}
+
 bool pm_bind(call *c, const size_t *fresh, size_t count)
 {
     for (size_t i = 0; i < c->owner->symbols.count; i++)
@@ -79,7 +92,7 @@ bool pm_bind(call *c, const size_t *fresh, size_t count)
         const value *spec = &c->owner->values.at[fresh[i]];
         pumice_tensor *tensor = &c->tensors[fresh[i]];
         int64_t wanted, number = 0;
-        for (int dim = 0; dim < tensor->rank; dim++)
+        for (int dim = 0; !spec->room && dim < tensor->rank; dim++)
             if (tensor->shape[dim] != (wanted = pm_evaluate(&spec->shape.at[dim], c->symbols)))
                 return BAD_INPUT(c, "Dimension %d of '%s' must be %" PRId64 ", not %" PRId64 ".", dim, spec->name,
                                  wanted, tensor->shape[dim]);
@@ -91,6 +104,8 @@ bool pm_bind(call *c, const size_t *fresh, size_t count)
     FOR (const check, condition, c->owner->conditions)
         if (!pm_evaluate(&condition->size, c->symbols))
             return BAD_INPUT(c, "%s", condition->message);
+    for (size_t i = 0; i < count; i++)
+        TRY(trim(c, &c->owner->values.at[fresh[i]], &c->tensors[fresh[i]]));
     return true;
 }
 
@@ -101,9 +116,9 @@ bool pm_shape_value(call *c, size_t index)
     if (tensor->data)
         return DAMAGED(c->error, "'%.60s' is made twice.", spec->name);
     tensor->dtype = spec->dtype;
-    tensor->rank = (int)spec->shape.count;
+    tensor->rank = spec->room ? 1 : (int)spec->shape.count;
     for (int dim = 0; dim < tensor->rank; dim++)
-        tensor->shape[dim] = pm_evaluate(&spec->shape.at[dim], c->symbols);
+        tensor->shape[dim] = pm_evaluate(spec->room ? spec->room : &spec->shape.at[dim], c->symbols);
     int64_t bytes = pm_tensor_bytes(tensor);
     return (bytes != UNKNOWN && (uint64_t)bytes <= SIZE_MAX / 2) ||
            BAD_INPUT(c, "The inputs make '%s' too large, or give it a negative extent.", spec->name);

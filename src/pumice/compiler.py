@@ -40,6 +40,7 @@ from pumice.lowering.guards import input_strides
 from pumice.lowering.method import find_constants, lower
 from pumice.lowering.state import find_states
 from pumice.options import Options
+from pumice.passes.graph.extents import sizes_to_read
 from pumice.passes.graph.specialization import step_length
 from pumice.passes.pipeline import optimise, optimise_together
 from pumice.plan.desktop import DESKTOP, plans_for
@@ -284,7 +285,11 @@ class _Compilation:
         def observe(stage: str, graph: Graph) -> None:
             self._dump(f"{name}-{stage}.txt", partial(show_graph, graph))
 
-        graph, signature = lower(method, self._constants[method.name], self._states, builder, fixed)
+        while True:
+            graph, signature = lower(method, self._constants[method.name], self._states, builder, fixed)
+            if not (unserved := sizes_to_read(graph, signature.inputs, target) if builder.measured else None):
+                break
+            builder = Builder(target, builder.options, builder.states, read=builder.read | unserved)
         observe("lowered", graph)
         stages = optimise(graph, signature, target, self._options, partial(has_template, target=target), observe)
         return graph, OptimisedMethod(signature, stages, blame=Blame(graph, self._options.keep_fp32))

@@ -1,4 +1,3 @@
-import pytest
 import torch
 from torch._subclasses.fake_impls import op_implementations_dict
 from torch.utils import _pytree as pytree
@@ -8,7 +7,6 @@ from tests.support import check
 aten = torch.ops.aten
 
 
-@pytest.mark.filterwarnings("ignore::pumice.PumiceWarning")
 def test_counts_that_are_traced_with_the_inputs_dtype(monkeypatch):
     def as_in_older_versions(predict):
         def mistaken(mode, op, x, *args, **kwargs):
@@ -23,4 +21,4 @@ def test_counts_that_are_traced_with_the_inputs_dtype(monkeypatch):
         runs = x.unique_consecutive(return_counts=True, dim=0)
         return x.unique(return_inverse=True, dim=0), runs, x.bincount() * 100, x.bincount(x)
 
-    check(model, torch.tensor([3, 3, 3, 0, 7, 3], dtype=torch.uint8), fallback="host")
+    check(model, torch.tensor([3, 3, 3, 0, 7, 3], dtype=torch.uint8))

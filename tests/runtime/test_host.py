@@ -29,7 +29,7 @@ def test_a_size_that_the_host_finds_reaches_the_next_segment(tmp_path):
         return torch.nonzero(x > 0) * 2
 
     x = torch.tensor([1.0, -1.0, 3.0, 4.0])
-    program = check(function, x, more_inputs=[(-x,), (x * 0,)], fallback="host")
+    program = check(function, x, more_inputs=[(-x,), (x * 0,)], host_ops=["nonzero"])
     assert "aten.nonzero" in str(program.report())
     program.save(tmp_path / "m.pumice")
     loaded = pumice.load(tmp_path / "m.pumice")

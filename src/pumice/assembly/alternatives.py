@@ -39,7 +39,12 @@ def variants(
     whole, limits = generate(node), target.limits
     launch = whole[0].launch
     lengths = [x for x in windows.dynamic_lengths(launch) if is_bounded(x) and at_bounds(x) > limits.buffer_range]
-    if not lengths or limits.allocation <= limits.buffer_range or (pieces := cut(node, target, images)) is None:
+    if (
+        not lengths
+        or node.counts
+        or limits.allocation <= limits.buffer_range
+        or (pieces := cut(node, target, images)) is None
+    ):
         return whole
     piece = generate(pieces.node)[-1].launch  # That for the largest sizes.
     if 4 * len(piece.constants) > limits.push_constant_bytes or windows.bind(piece) is None:

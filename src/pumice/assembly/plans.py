@@ -7,6 +7,7 @@ from functools import partial
 
 from pumice.assembly.alternatives import Variant, variants
 from pumice.assembly.blocks import Blocks, WeightImages
+from pumice.assembly.grids import Grids
 from pumice.assembly.held import share_blocks
 from pumice.assembly.joining import either, host_pattern, host_tensors
 from pumice.assembly.kernels import compile_kernels, spirv_version
@@ -21,8 +22,9 @@ from pumice.errors import LoweringError
 from pumice.ir.control import Branch, ReadSize, Repeat, Stages, segments_in, with_segments
 from pumice.ir.forms import OncePerForm
 from pumice.ir.graph import Check, Condition, Graph, Held, HostCall, Node, Role, Signature, Tensor
-from pumice.ir.index import INT32_MAX, Symbol
+from pumice.ir.index import INT32_MAX, Counted, Symbol, counts
 from pumice.ir.index_ranges import interval, known_le
+from pumice.ir.rooms import room
 from pumice.kernels.generate import candidates
 from pumice.kernels.launch import FIRST_SITE, Launch
 from pumice.kernels.loops.kernel import generate_check
@@ -169,13 +171,14 @@ class PlanBuilder:
             edges, checks = {Role.INPUT: [*sibling.inputs], Role.OUTPUT: [*sibling.outputs]}, [*sibling.checks]
         state_written = late_checks = False
         windows = Windows(self._weights, self.state, memory, scope.values, edges, self._images, len(images), scope.held)
+        grids, apart, previous = Grids(memory, self._target), True, set[Tensor]()
         for wave in ordered:
-            apart = True
+            first, may_join, apart = len(dispatches), not apart, True
             for node in wave:
                 generated = partial(self._generate, check=len(checks), texels=texels)
                 ways = variants(node, generated, windows, self._target, texels)
                 if isinstance(node, Check):
-                    checks.append(model.Check(node.message + _blame(node, graph), plan_size(node.bound)))
+                    checks.append(_explained(node, graph))
                     late_checks |= state_written
                 state_written |= any(x.role is Role.STATE for x in node.writes)
                 # A shared window covers the tensors between its own, which others of the wave may be writing.
@@ -186,8 +189,15 @@ class PlanBuilder:
                     scope.conditions.extend(self._conditions(way.launch, node))
                     way = replace(way, launch=_numbered(way.launch, len(overflows)))
                     overflows += (scope.blame.overflow(node, site) for site in way.launch.sites)
-                    dispatches.append(replace(self._dispatch(way, windows), barrier=barrier))
-        arenas = tuple(map(plan_size, memory.arenas))
+                    dispatches.append(replace(self._dispatch(way, windows, grids), barrier=barrier))
+            while grids.unwritten:  # Beside the wave before, unless that is where its sizes come from.
+                (way,) = self._generate(writer := grids.unwritten.pop(), 0, texels)
+                barrier = not may_join or not previous.isdisjoint(writer.reads)
+                dispatches.insert(first, replace(self._dispatch(way, windows, grids), barrier=barrier))
+            previous = {x for node in wave for x in node.writes}
+        told = (x for node in graph.nodes for x in node.writes if x.host and isinstance(x.host.size, Counted))
+        scope.values.supplied(tuple(told))
+        arenas = tuple(map(plan_size, memory.arenas + grids.arenas))
         inputs, outputs = tuple(edges[Role.INPUT]), tuple(edges[Role.OUTPUT])
         images += (model.Image(plan_size(size), texel) for size, texel in memory.images)
         return model.Segment(
@@ -201,22 +211,24 @@ class PlanBuilder:
             overflows=tuple(overflows),
         )
 
-    def _dispatch(self, variant: Variant, windows: Windows) -> model.Dispatch:
+    def _dispatch(self, variant: Variant, windows: Windows, grids: Grids) -> model.Dispatch:
         node, launch = variant.node, variant.launch
         if (bound := windows.bind(launch)) is None:
             raise _refusal(node, f"reads more than a kernel on {self._target.name} can bind")
         self._queue.add(launch.source)
+        (x, y, z), work = (plan_size(room(count)) for count in launch.groups), work_of(node, launch)
         dispatch = model.Dispatch(
             kernel=self._kernels.setdefault(launch.source, (len(self._kernels), launch))[0],
             windows=bound[0],
             constants=bound[1],
-            groups=(plan_size(launch.groups[0]), plan_size(launch.groups[1]), plan_size(launch.groups[2])),
+            groups=(x, y, z),
             barrier=True,
             guard=variant.guard,
             loops=variant.loops,
             origins=node.origins,
-            flops=plan_size(launch.flops),
-            work=plan_size(work_of(node, launch)),
+            flops=plan_size(room(launch.flops)),
+            work=plan_size(room(work)),
+            indirect=grids.window(launch.groups, work, node.origins),
         )
         return in_runs(dispatch, launch.steps_at_once)
 
@@ -269,6 +281,13 @@ def _refusal(node: Node, reason: str) -> LoweringError:
     if not origin.source and origin.op.startswith(("output", "update of")):  # A copy, and no operator.
         return LoweringError(f"The {origin.op} {reason}. Make it smaller.")
     return LoweringError(f"{origin} {reason}. Make it smaller, or name the operator in host_ops.")
+
+
+def _explained(check: Check, graph: Graph) -> model.Check:
+    message = check.message + _blame(check, graph)
+    if counts(check.bound):  # The host has yet to learn it when it finds that the check has failed.
+        return model.Check(message.replace("{bound}", f"{check.bound}, which depends on data"))
+    return model.Check(message, plan_size(check.bound))
 
 
 def _blame(check: Check, graph: Graph) -> str:

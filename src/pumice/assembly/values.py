@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from pumice.assembly.blocks import add_recipe, recipe_of
 from pumice.assembly.sizes import plan_size
 from pumice.ir.graph import Role, Tensor
-from pumice.ir.index import INT32_MAX, Index, Symbol, constant_term, terms
+from pumice.ir.index import INT32_MAX, Index, Symbol, constant_term, counts, product, terms
+from pumice.ir.rooms import room
 from pumice.plan import model
 from pumice.weights.recipes import Recipe
 
@@ -28,7 +29,8 @@ class HostValues:
             size = None if form.size is None else plan_size(form.size)
             blob = add_recipe(self._recipes, recipe_of(tensor)) if tensor.role is Role.CONSTANT else None
             shape = tuple(map(plan_size, form.shape))
-            self.values.append(model.HostValue(tensor.name, form.dtype, shape, form.number, size, blob))
+            most = plan_size(room(product(form.shape))) if any(map(counts, form.shape)) else None
+            self.values.append(model.HostValue(tensor.name, form.dtype, shape, form.number, size, blob, room=most))
         return self._numbers[key]
 
     def alias(self, tensors: Sequence[Tensor], known: Sequence[Tensor]) -> None:

@@ -38,6 +38,7 @@ NAMES = {
     "aot_module_simplified": "torch._functorch.aot_autograd:aot_module_simplified",
     "bound_sympy": "torch.utils._sympy.value_ranges:bound_sympy",
     "buffer_registration_hooks": "torch.nn.modules.module:_global_buffer_registration_hooks",
+    "check": "torch:_check",
     "decomposition_table": "torch._decomp:decomposition_table",
     "disable_current_modes": "torch.utils._python_dispatch:_disable_current_modes",
     "dynamo_config": "torch._dynamo:config",

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
-from pumice.ir.graph import STATUS, Node, Store, Tensor
+from pumice.ir.graph import STATUS, Count, Node, Store, Tensor
 from pumice.ir.index import Expr, Var
 from pumice.ir.interning import Interned
 from pumice.ir.scalar import Fold, Placeholder, Scalar
@@ -122,7 +122,7 @@ class OncePerForm(Generic[T]):
 
 def _with_tensors(x: Any, instead: Mapping[Tensor, Tensor]) -> Any:
     if isinstance(x, Tensor):
-        return x if x is STATUS else instead[x]
+        return x if x is STATUS or (isinstance(x, Count) and x not in instead) else instead[x]
     if isinstance(x, Scalar | Expr):
         assert isinstance(x, Expr) and x.is_size
         return x

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Self
 
 from pumice.ir import ops
 from pumice.ir.algebra import flatten
-from pumice.ir.index import INT32_MAX, Expr, Index, Shape, Var, product
+from pumice.ir.index import INT32_MAX, Counted, Expr, Index, Shape, Var, product
 from pumice.ir.rewrite import Rewriter, substitute
 from pumice.ir.scalar import Fold, Load, Placeholder, Reduce, Scalar, walk
 from pumice.plan.dtypes import DType
@@ -103,6 +103,11 @@ class Tensor:
         return self.name
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Count(Tensor):
+    """Holds a `Counted` size. Whatever mentions that size reads this, so no pass may put another in its place."""
+
+
 STATUS = Tensor("status", (STATUS_BYTES // 4,), DType.U32, Role.STATUS)
 """Its first word is zero until a check fails."""
 
@@ -181,9 +186,15 @@ class Node:
         return any(isinstance(step, Reduce | Fold) for step in self.steps)
 
     @cached_property
+    def counts(self) -> list[Counted]:
+        """The sizes that it mentions and the host does not know."""
+        own = [*self.axes, *(x for x in vars(self).values() if isinstance(x, Expr))]
+        return counts_in(self.steps, own + [i for x in self.stores for i in x.index + x.tensor.shape])
+
+    @cached_property
     def reads(self) -> tuple[Tensor, ...]:
         bases = (store.base for store in self.stores if store.base)
-        return tuple(dict.fromkeys((*(load.tensor for load in self.loads), *bases)))
+        return tuple(dict.fromkeys((*(load.tensor for load in self.loads), *bases, *(x.tensor for x in self.counts))))
 
     @property
     def writes(self) -> tuple[Tensor, ...]:
@@ -397,6 +408,18 @@ def replace_tensors(node: Node, others: Mapping[Tensor, Tensor]) -> Node:
         for x in node.stores
     )
     return node.replace(stores=tuple(stores))
+
+
+def counts_in(steps: Iterable[Scalar], others: Iterable[Index] = ()) -> list[Counted]:
+    indices = set(others)
+    for step in steps:
+        indices.update(step.indices)
+        if isinstance(step, Load):
+            indices.update(step.tensor.shape)
+        elif isinstance(step, Reduce | Fold):
+            indices.add(step.var)
+    found = {symbol for index in indices if isinstance(index, Expr) for symbol in index.symbols}
+    return sorted((symbol for symbol in found if isinstance(symbol, Counted)), key=str)
 
 
 def joint_origins(*nodes: Node) -> tuple[Origin, ...]:

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from pumice.ir.interning import Interned, cached_property
 
 if TYPE_CHECKING:
+    from pumice.ir.graph import Tensor
     from pumice.ir.scalar import Placeholder, Scalar
 
 INT32_MAX = 2**31 - 1
@@ -135,6 +136,14 @@ class Symbol(Atom, metaclass=Interned):
 
     def __repr__(self) -> str:
         return self.name
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Counted(Symbol):
+    """A size that a kernel works out, and that others read from `tensor`. The host knows only its `most`."""
+
+    most: Index
+    tensor: Tensor
 
 
 class Var(Atom):
@@ -258,6 +267,10 @@ def free(index: Index) -> Free:
 
 def symbols(index: Index) -> frozenset[Symbol]:
     return frozenset() if isinstance(index, int) else index.symbols
+
+
+def counts(index: Index) -> list[Counted]:
+    return [symbol for symbol in symbols(index) if isinstance(symbol, Counted)]
 
 
 def is_size(index: Index) -> bool:

@@ -23,7 +23,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from pumice.ir.algebra import unflatten
-from pumice.ir.index import INT32_MAX, Div, Expr, Index, Lookup, Mod, Var, product, terms
+from pumice.ir.index import INT32_MAX, Atom, Div, Expr, Index, Lookup, Mod, Var, counts, product, terms
 from pumice.ir.index_ranges import clamp, interval, known_le, known_within
 from pumice.ir.scalar import Apply, Const, Fold, IndexValue, Number, Operand, Placeholder, Reduce, ReduceKind, Scalar
 from pumice.plan.dtypes import DType
@@ -93,7 +93,7 @@ def scalar(value: Operand, dtype: DType) -> Scalar:
 
 def _wide(index: Expr) -> Scalar:
     """An index as an int64. The host works out a size, and sends it as two words."""
-    if not index.is_size:
+    if not index.is_size or (counts(index) and not isinstance(index, Atom)):
         factors = ([*(scalar(x, DType.I64) for x in atoms), const(factor, DType.I64)] for atoms, factor in terms(index))
         return functools.reduce(operator.add, (functools.reduce(operator.mul, x) for x in factors))
     # Nothing is simplified, since it is each atom that a kernel is sent.

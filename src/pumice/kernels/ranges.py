@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from pumice.ir.forms import form_of
 from pumice.ir.graph import Attention, Loops, MatMul, Node
-from pumice.ir.index import Atom, Index, Symbol, symbols, total
+from pumice.ir.index import Atom, Index, Symbol, counts, symbols, total
 from pumice.ir.index_ranges import at_most, evaluate, planned_for
 from pumice.kernels.generate import candidates, generate, slowness
 from pumice.kernels.launch import Launch
@@ -90,14 +90,14 @@ def ranges(node: Node, target: Target, first: Hashable, most: int) -> tuple[Rang
 
 
 def _measures(node: Node) -> list[Index]:
-    """The dynamic sizes that its kernel's speed depends on."""
+    """The dynamic sizes that its kernel's speed depends on, of those that the host knows."""
     sizes: list[Index] = []
     if isinstance(node, MatMul | Attention):
         sizes = [node.size, *(x.extent for x in (*node.axes, node.k if isinstance(node, MatMul) else node.j))]
     elif isinstance(node, Loops) and (node.has_loops or symbols(node.size)):
         nest = nest_of(node)
         sizes = [nest.row_count, nest.inner_count, *(x.var.extent for x in nest.reductions)]
-    return [size for size in dict.fromkeys(sizes) if symbols(size)]
+    return [size for size in dict.fromkeys(sizes) if symbols(size) and not counts(size)]
 
 
 def _spread(node: Node, measures: Sequence[Index], most: int) -> list[Point]:

@@ -99,6 +99,8 @@ class Boundary:
         return self._on_host[value]
 
     def _copy_out(self, name: str, value: Any) -> Tensor:
+        if isinstance(value, Expr) and not value.is_size:
+            value = ops.scalar(value, DType.I64)
         if isinstance(value, Expr | int):
             dtype = DType.BOOL if isinstance(value, bool) else DType.I64
             return _tensor(name, HostForm(dtype, (), True, value + 0), Role.INPUT)

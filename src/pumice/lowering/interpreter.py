@@ -15,16 +15,17 @@ from pumice.frontend.aten.origins import names_operator, origin_of, stays_fp32
 from pumice.frontend.quantization.quantizer import QuantizedUse
 from pumice.ir import ops
 from pumice.ir.graph import Check, Condition
-from pumice.ir.index import Expr
+from pumice.ir.index import Expr, symbols
 from pumice.ir.index_ranges import hint, known_le
 from pumice.lowering.boundary import Boundary
 from pumice.lowering.core.builder import Builder, Placed, Spec, check, current, settle
 from pumice.lowering.core.registry import COMPLEX_LOWERINGS, LOWERINGS, aten
 from pumice.lowering.core.sizes import Sizes
 from pumice.lowering.core.value import Complex, Declined, Value, dtype_of, real_dtype, real_or_complex
+from pumice.lowering.fresh_sizes import bind_shape, bind_slice, has_shape_from_data
+from pumice.lowering.items import Items
 from pumice.lowering.ops import control_flow
 from pumice.lowering.ops.packed_weights import unpacked
-from pumice.lowering.ops.slice_positions import binds_a_size, is_only_a_position, position_in
 from pumice.plan.dtypes import DType
 from pumice.plan.target import Feature
 from pumice.weights.recipes import Recipe, literal
@@ -42,6 +43,7 @@ _IGNORED = (
 class Interpreter:
     def __init__(self, builder: Builder, sizes: Sizes, boundary: Boundary) -> None:
         self._builder, self._sizes, self._boundary = builder, sizes, boundary
+        self._items = Items(sizes)
         self.values: dict[fx.Node, Any] = {}
 
     def run(self, module: fx.GraphModule, constants: Mapping[fx.Node, Any]) -> None:
@@ -77,9 +79,10 @@ class Interpreter:
             if target is aten._assert_scalar.default:
                 return self._assert(self._sizes.truth(node.args[0], args[0]), args[1])
             if isinstance(example, _NUMBERS) and not node.meta.get("unbacked_bindings"):
-                return self._sizes.number(example)
-            with self._boundary.attempt():
-                lowered = self._lower(node, args, kwargs)
+                lowered = self._items.number(node, args)
+            else:
+                with self._boundary.attempt():
+                    lowered = self._lower(node, args, kwargs)
         except Declined as declined:
             return self._leave_to_host(node, args, kwargs, str(declined))
         for number, added in enumerate(self._builder.nodes[nodes:], start=nodes):
@@ -107,10 +110,6 @@ class Interpreter:
         builder, example = self._builder, node.meta.get("val")
         if self._is_forced_to_host():
             raise Declined("is named in host_ops")
-        if is_only_a_position(node) and not builder.options.host_ops:
-            return self._sizes.bind(example, position_in(args[0]))
-        if binds_a_size(node):
-            raise Declined("reads a value back" if isinstance(example, _NUMBERS) else "has a data-dependent shape")
         examples = list(example) if isinstance(example, tuple | list) else [example]
         tensors = [
             x
@@ -124,17 +123,25 @@ class Interpreter:
             if not builder.target.has(Feature.FLOAT64):
                 raise Declined(f"uses float64, which {builder.target.name} does not have")
             args, kwargs = fx.map_arg((node.args, node.kwargs), self._in_float64)
-        builder.results = tuple(self._spec(x) if isinstance(x, torch.Tensor) else None for x in examples)
+        if node.target is aten._local_scalar_dense.default:
+            return self._items.read(node, args[0])
+        if from_data := has_shape_from_data(node):
+            bind_slice(node, args, self._sizes)
+        builder.results = tuple(self._spec(x, may_be_unknown=from_data) for x in examples)
         builder.used = used = {user.args[1] for user in node.users if user.target is operator.getitem}
         builder.views = lambda: list(self._views(node.args[0]))
         builder.keep_fp32 = stays_fp32(node, builder.options.keep_fp32)
         lowered = _dispatch(node.target, args, kwargs, complex_=any(dtype.is_complex for dtype in dtypes))
-        if not isinstance(example, tuple | list):
-            return self._finish(lowered, builder.results[0])
-        wanted = [x if i in used else None for i, x in enumerate(lowered)]
-        if any(lowered[i] is None for i in used if isinstance(i, int)):
+        several = isinstance(example, tuple | list)
+        wanted = [x if i in used else None for i, x in enumerate(lowered)] if several else [lowered]
+        if several and any(lowered[i] is None for i in used if isinstance(i, int)):
             raise Declined("has a result that kernels do not compute")
-        return [self._finish(x, spec) for x, spec in zip(wanted, builder.results, strict=False)]
+        if from_data:
+            for value, traced in zip(wanted, examples, strict=False):
+                bind_shape(value, traced, self._sizes)
+            builder.results = tuple(self._spec(x, may_be_unknown=True) for x in examples)
+        finished = [self._finish(x, spec) for x, spec in zip(wanted, builder.results, strict=False)]
+        return finished if several else finished[0]
 
     def _in_float64(self, node: fx.Node) -> Any:
         """An argument of a float64 operator. A float that depends on sizes is worked out again, in that precision."""
@@ -152,7 +159,9 @@ class Interpreter:
                 return
             node = source.args[0]
 
-    def _spec(self, example: torch.Tensor) -> Spec:
+    def _spec(self, example: Any, *, may_be_unknown: bool) -> Spec | None:
+        if not isinstance(example, torch.Tensor) or (may_be_unknown and any(map(self._sizes.is_fresh, example.shape))):
+            return None
         return Spec(self._sizes.shape(example), dtype_of(example.dtype))
 
     def _finish(self, lowered: Any, spec: Spec | None) -> Any:
@@ -161,7 +170,9 @@ class Interpreter:
         if isinstance(lowered, Complex):
             part = Spec(spec.shape, real_dtype(spec.dtype))
             return Complex(self._finish(lowered.real, part), self._finish(lowered.imag, part))
-        if list(map(hint, lowered.shape)) != list(map(hint, spec.shape)):
+        # A size from data has no example, so the hints of two that the model asserts to be equal may differ.
+        comparable = not any(symbols(n).intersection(self._builder.measured) for n in lowered.shape + spec.shape)
+        if comparable and list(map(hint, lowered.shape)) != list(map(hint, spec.shape)):
             raise LoweringError(
                 f"{self._builder.origin} was lowered to the shape {lowered.shape}, not {spec.shape}. That is a bug in "
                 "Pumice: please report it, and meanwhile name the operator in host_ops."
@@ -181,7 +192,7 @@ class Interpreter:
     def _run_body(self, module: fx.GraphModule, arguments: Sequence[Any]) -> list[Any]:
         origin = self._builder.origin
         self.values.update(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
-        with self._boundary.scope():
+        with self._boundary.scope(), self._sizes.afresh(module):
             self.run(module, {})
         self._builder.origin = origin
         return [*fx.map_arg(pytree.tree_leaves(module.graph.output_node().args[0]), self.values.get)]

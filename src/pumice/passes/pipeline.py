@@ -24,6 +24,7 @@ from pumice.passes.fusion.split_k import split_deep_products
 from pumice.passes.fusion.statistics import merge_statistics
 from pumice.passes.fusion.vectors import fold_norms
 from pumice.passes.graph.attention import expand_softmax, recognise_attention
+from pumice.passes.graph.extents import keep_stores_inside
 from pumice.passes.graph.key_bounds import bound_keys, unbound_few_keys
 from pumice.passes.graph.long_reductions import split_long_reductions
 from pumice.passes.graph.operands import write_out_gathered_operands
@@ -46,6 +47,7 @@ def method_passes(target: Target, options: Options, has_template: Callable[[Node
         yield partial(recognise_attention, has_template=OncePerForm(has_template))
         yield partial(bound_keys, target=target)
     yield prune
+    yield keep_stores_inside
     yield expand_softmax
     if options.half:
         yield partial(choose_half_products, half=options.half)

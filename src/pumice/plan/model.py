@@ -261,6 +261,7 @@ class HostValue:
     size: Size | None = None  # For an integer or Boolean number: what it equals.
     blob: str | None = None  # For a constant that a host call reads: its bytes.
     strides: tuple[Size, ...] | None = None  # For an argument whose layout changes the result: what it must be.
+    room: Size | None = None  # If the segment that makes it also binds its shape's sizes: the elements to set aside.
 
 
 @dataclass(frozen=True)

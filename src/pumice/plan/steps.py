@@ -18,7 +18,7 @@ from pumice.plan.model import (
     Window,
     loop_symbols,
 )
-from pumice.plan.sizes import Evaluator, evaluate, symbols_in
+from pumice.plan.sizes import Evaluator, Size, evaluate, symbols_in
 
 _LARGE = 1 << 20
 
@@ -86,8 +86,12 @@ def _rounds(dispatch: Dispatch, sizes: Mapping[str, int]) -> Iterator[Evaluator]
         yield value
 
 
+def shape_in_segment(value: HostValue) -> tuple[Size, ...]:
+    return value.shape if value.room is None else (value.room,)
+
+
 def shape_of(value: HostValue, sizes: Mapping[str, int]) -> tuple[int, ...]:
-    return tuple(evaluate(extent, sizes) for extent in value.shape)
+    return tuple(evaluate(extent, sizes) for extent in shape_in_segment(value))
 
 
 def bytes_of(value: HostValue, sizes: Mapping[str, int]) -> int:
@@ -106,7 +110,7 @@ def largest_sizes(method: Method) -> dict[str, int]:
 def symbols_used(segment: Segment, values: Sequence[HostValue]) -> frozenset[str]:
     """Those that a recording of it depends on."""
     sizes = [*segment.arenas, *(x.size for x in segment.images), *(x.bound for x in segment.checks)]
-    sizes += (extent for index in segment.inputs + segment.outputs for extent in values[index].shape)
+    sizes += (extent for index in segment.inputs + segment.outputs for extent in shape_in_segment(values[index]))
     for each in segment.dispatches:
         sizes += (each.guard, each.flops, each.work or 0, *each.groups, *each.constants)
         sizes += (size for x in each.loops for size in (x.end, x.step))

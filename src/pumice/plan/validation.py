@@ -26,11 +26,12 @@ from pumice.plan.model import (
     Variable,
     While,
     Window,
+    leaves,
     loop_symbols,
 )
 from pumice.plan.operators import is_allowed
 from pumice.plan.sizes import Size, symbols_in
-from pumice.plan.steps import padded
+from pumice.plan.steps import padded, shape_in_segment
 from pumice.plan.streams import Streamed, gathered
 from pumice.plan.tree import Kind, Literal, LiteralKind, Tree
 
@@ -160,6 +161,11 @@ class _MethodChecker:
             if value.strides is not None:
                 fits = index in method.inputs and len(value.strides) == len(value.shape)
                 _require(fits, f"{value.name!r} has strides that do not fit it")
+            if value.room is not None:
+                given = (x.inputs for x in (method, *leaves(method.stages)))
+                made = any(isinstance(x, Segment) and index in x.outputs for x in method.stages)
+                fits = made and not value.number and all(index not in inputs for inputs in given)
+                _require(fits, f"{value.name!r} has room, but is not just a segment's result")
             if value.blob is not None:
                 size = _static_bytes(value)
                 stored = _blob(self._blobs, value.blob).size
@@ -250,7 +256,7 @@ class _MethodChecker:
         self._sizes(image.size for image in segment.images)
         _require(all(image.texel in _TEXELS for image in segment.images), "an image has texels of an unknown size")
         self._sizes(check.bound for check in segment.checks)
-        self._sizes(extent for index in segment.outputs for extent in self._value(index).shape)
+        self._sizes(extent for index in segment.outputs for extent in shape_in_segment(self._value(index)))
         extents: dict[Space, list[int | None]] = {
             Space.WEIGHTS: _block_sizes(self._plan.weights),
             Space.STATE: [None if block.grows else block.size for block in self._plan.state],
@@ -306,5 +312,6 @@ def _block_sizes(blocks: Iterable[Block | Image]) -> list[int | None]:
 
 
 def _static_bytes(value: HostValue) -> int | None:
-    extents = [extent for extent in value.shape if isinstance(extent, int)]
-    return math.prod(extents) * value.dtype.itemsize if len(extents) == len(value.shape) else None
+    shape = shape_in_segment(value)
+    extents = [extent for extent in shape if isinstance(extent, int)]
+    return math.prod(extents) * value.dtype.itemsize if len(extents) == len(shape) else None

@@ -1,11 +1,13 @@
 """Reading dynamic sizes off tensors, and checking tensors against them."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from pumice.errors import InputError
+from pumice.errors import FileFormatError, InputError
 from pumice.plan.model import HostValue, Method, Symbol
 from pumice.plan.sizes import evaluate, size_text, symbols_in
+from pumice.runtime.tensors import DeviceTensor
 
 _RECOMPILE = "To take other sizes, declare them in dynamic_shapes= where the model is exported or compiled."
 
@@ -16,7 +18,6 @@ class Binder:
     def __init__(self, method: Method, fresh: Sequence[int], bound: Collection[str] | None, noun: str) -> None:
         """`bound` names the symbols that are known before; it is None for the arguments, which come first."""
         self._method = method
-        self._fresh = fresh
         self._noun = noun
         self.symbols = [symbol for symbol in method.symbols if symbol.value in fresh]
         self.bound = frozenset([*(bound or ()), *(symbol.name for symbol in self.symbols)])
@@ -25,20 +26,24 @@ class Binder:
             for condition in method.conditions
             if (used := symbols_in(condition.holds)) <= self.bound and (bound is None or not used <= set(bound))
         ]
+        self._roomy = [index for index in fresh if method.values[index].room is not None]
+        self._shaped = [index for index in fresh if index not in self._roomy]
 
-    def bind(self, values: Sequence[Any], known: Mapping[str, int]) -> dict[str, int]:
+    def bind(self, values: Any, known: Mapping[str, int]) -> dict[str, int]:
         specs = self._method.values
-        for index in self._fresh:
+        for index in self._shaped:
             if not specs[index].number and len(values[index].shape) != len(specs[index].shape):
                 raise self._wrong_shape(specs[index], values[index], "")
         sizes = dict(known)
         for symbol in self.symbols:
             sizes[symbol.name] = self._solve(symbol, values[symbol.value])
-        for index in self._fresh:
+        for index in self._shaped:
             self._check(specs[index], values[index], sizes)
         for condition in self._conditions:
             if not evaluate(condition.holds, sizes):
                 raise InputError(f"{condition.message.rstrip('.')}{self._explain(symbols_in(condition.holds), sizes)}.")
+        for index in self._roomy:
+            values[index] = _trimmed(values[index], tuple(evaluate(extent, sizes) for extent in specs[index].shape))
         return sizes
 
     def _solve(self, symbol: Symbol, value: Any) -> int:
@@ -81,3 +86,14 @@ class Binder:
 
         known = [f"{s.name} = {sizes[s.name]}, from {origin(s)}" for s in self._method.symbols if s.name in names]
         return f" ({'; '.join(known)})" if known else ""
+
+
+def _trimmed(flat: Any, shape: tuple[int, ...]) -> Any:
+    """The first elements of the room that was made for a result."""
+    count = math.prod(shape)
+    if min(shape, default=0) < 0 or count > flat.shape[0]:
+        raise FileFormatError("The plan is damaged: a result does not fit its room. Compile the model again.")
+    if isinstance(flat, DeviceTensor):
+        return DeviceTensor(flat.lease, shape, flat.dtype)
+    head = flat[:count].reshape(shape)
+    return head if 2 * count > len(flat) else head.copy()  # A small result must not keep all of it alive.

@@ -80,8 +80,9 @@ def _search_for(node: Node, target: Target) -> _Search:
     launch = generate(node, target, choices[0])
     sizes = [at_typical_sizes(size) for size in (*launch.constants, *launch.groups) if not isinstance(size, Tensor)]
     key = cache.key(target.name, target.driver, launch.source, repr(sizes), repr(choices))
-    # Where tensors share a binding, their places are not known until the plan is laid out.
-    placed = any(isinstance(x, Tensor) for x in launch.constants)
+    # Where tensors share a binding, their places are not known until the plan is laid out. Nor has a trial the data
+    # that some sizes depend on.
+    placed = any(isinstance(x, Tensor) for x in launch.constants) or bool(node.counts)
     work = at_typical_sizes(launch.flops) + _DISPATCH_FLOPS
     return _Search(key, node, choices[:1] if placed else choices, work, _leaner(node, target))
 

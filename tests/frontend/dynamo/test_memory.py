@@ -123,12 +123,11 @@ def test_sizes_of_one_and_zero():
 
 @pytest.mark.slow
 @torch._dynamo.config.patch(capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True)
-@pytest.mark.filterwarnings("ignore::pumice.PumiceWarning")
 def test_sizes_that_depend_on_data():
     def select(x, y):
         return (z := x[x > 0]), z[1:], y[y[:, 0] > -1].t() * 2, x.max().item() * 0.1
 
-    check_calls(select, rows, (3, 5), options={"fallback": "host"})
+    check_calls(select, rows, (3, 5))
 
 
 def test_an_argument_that_starts_elsewhere():

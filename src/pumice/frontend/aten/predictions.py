@@ -1,6 +1,7 @@
 """Corrects what PyTorch predicts of some operators while tracing, where its own kernels give something else.
 
-PyTorch 2.11 traces counts and inverse indices with the dtype of the input.
+PyTorch 2.11 traces counts and inverse indices with the dtype of the input. Runs along a dimension that is counted from
+the end get the wrong shape.
 """
 
 import functools
@@ -19,6 +20,13 @@ def _unique(predict: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return values, *(x.new_empty(x.shape, dtype=torch.int64) for x in numbers)
 
 
+def _runs(predict: Callable[..., Any], mode: Any, op: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+    given = dict(zip(("return_inverse", "return_counts", "dim"), args, strict=False)) | kwargs
+    if given.get("dim") is not None:
+        given = {"return_inverse": True, "return_counts": True, "dim": given["dim"] % max(x.dim(), 1)}
+    return _unique(predict, mode, op, x, **given)
+
+
 def _bincount(predict: Callable[..., Any], mode: Any, op: Any, x: Any, weights: Any = None, minlength: Any = 0) -> Any:
     counts = predict(mode, op, x, weights, minlength)
     dtype = torch.int64 if weights is None else torch.float32 if weights.dtype is torch.float32 else torch.float64
@@ -28,7 +36,7 @@ def _bincount(predict: Callable[..., Any], mode: Any, op: Any, x: Any, weights: 
 _CORRECTIONS: dict[Any, Callable[..., Any]] = {
     aten._unique2.default: _unique,
     aten.unique_dim.default: _unique,
-    aten.unique_consecutive.default: _unique,
+    aten.unique_consecutive.default: _runs,
     aten.bincount.default: _bincount,
 }
 

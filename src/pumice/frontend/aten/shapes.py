@@ -13,8 +13,10 @@ from typing import Any, TypeAlias
 
 import sympy
 import torch
+from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
+from torch.utils import _pytree as pytree
 
 from pumice.errors import LoweringError
 from pumice.frontend import private
@@ -102,6 +104,16 @@ def extents(leaves: Sequence[Any]) -> Iterator[Any]:
     for leaf in leaves:
         if isinstance(leaf, torch.Tensor | torch.SymInt | int) and not isinstance(leaf, bool):
             yield from leaf.shape if isinstance(leaf, torch.Tensor) else (leaf,)
+
+
+def takes_as_integer(user: fx.Node, number: fx.Node) -> bool:
+    """Whether an operator is given a number as a size, a position or the like, and not as a value to compute with."""
+    if not isinstance(user.target, private.OpOverload):
+        return False
+    parameters = private.schema(user.target).arguments
+    given = dict(zip((p.name for p in parameters), user.args, strict=False)) | user.kwargs
+    places = [p for p in parameters if any(x is number for x in pytree.tree_leaves(given.get(p.name)))]
+    return any("int" in str(p.type) for p in places)
 
 
 def expression(number: Any) -> Any:

@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 
 from pumice.frontend import private
 from pumice.frontend.aten.operators import aten
+from pumice.frontend.aten.shapes import takes_as_integer
 from pumice.frontend.aten.supplied import Number
 from pumice.plan.dtypes import DType
 
@@ -175,7 +176,4 @@ def _dtype_as_data(node: fx.Node, user: fx.Node, *, is_size: bool) -> DType | No
         return DType.BOOL
     if not isinstance(user.target, private.OpOverload):
         return None
-    parameters = private.schema(user.target).arguments
-    given = dict(zip((p.name for p in parameters), user.args, strict=False)) | user.kwargs
-    places = [p for p in parameters if any(x is node for x in pytree.tree_leaves(given.get(p.name)))]
-    return None if any("int" in str(p.type) for p in places) else DType.I64
+    return None if takes_as_integer(user, node) else DType.I64

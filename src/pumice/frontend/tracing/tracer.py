@@ -14,6 +14,7 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from pumice.errors import LoweringError, PumiceWarning
+from pumice.frontend.aten.detection import batched_nms_kept_whole
 from pumice.frontend.aten.predictions import corrected_predictions
 from pumice.frontend.aten.recurrent import layers_kept_whole
 from pumice.frontend.aten.shapes import Shapes, recorded_guards
@@ -147,6 +148,7 @@ class Tracer:
             hooks_kept(self.module),
             warnings.catch_warnings(record=True, action="always") as attempt.warned,
             layers_kept_whole(),
+            batched_nms_kept_whole(),
             corrected_predictions(),
             nullcontext() if self._strict else annotating_once(self.module.forward),
             watching(is_model_code) as decisions,

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from pumice.ir.algebra import ceil_div
 from pumice.ir.graph import Condition, Store
-from pumice.ir.index import Atom, Index, Var
+from pumice.ir.index import Atom, Index, Var, counts
 from pumice.ir.index_ranges import known_le, minimum
 from pumice.ir.packed import line_of
 from pumice.ir.rewrite import Rewriter
@@ -142,6 +142,7 @@ class KernelBuilder(KernelScope):
 
         It ends by calling `report_overflows()`. `subgroups` says that the kernel counts on the target's subgroup size.
         """
+        groups, when = (groups * self._when, 1) if counts(self._when) else (groups, self._when)
         side = 1 << self.target.limits.groups.bit_length() - 1
         planes = ceil_div(groups, side * side) if side < 1 << 15 else 1
         grid = (minimum(groups, side), minimum(ceil_div(groups, side), side), planes)
@@ -164,7 +165,7 @@ class KernelBuilder(KernelScope):
             "\n".join(filter(None, parts)) + "\n",
             self.storage.bindings,
             tuple(self._constants),
-            (grid[0] * self._when, *grid[1:]),
+            (grid[0] * when, *grid[1:]),
             invocations,
             self.target.subgroup_size if subgroups else None,
             flops,

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextvars
 import itertools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from pumice.ir import ops
 from pumice.ir.algebra import unflatten
@@ -25,18 +25,20 @@ from pumice.ir.graph import (
     Tensor,
     Window,
 )
-from pumice.ir.index import Index, Shape, Var, is_size, product, terms, variables
+from pumice.ir.index import Index, Shape, Symbol, Var, is_size, product, terms, variables
 from pumice.ir.index_ranges import extremes, known_le
 from pumice.ir.nesting import is_tangled
 from pumice.ir.packed import line_of, unrounded
 from pumice.ir.rewrite import substitute
 from pumice.ir.scalar import Apply, Fold, Load, Reduce, Scalar, walk
 from pumice.ir.shared_bindings import part_length
-from pumice.lowering.core.value import Complex, Position, Value, stored
+from pumice.lowering.core.value import Complex, Declined, Position, Value, stored
 from pumice.options import Options
 from pumice.plan.dtypes import DType
 from pumice.plan.model import Origin
 from pumice.plan.target import Target
+
+T = TypeVar("T")
 
 _UNPACKING = 128  # Steps, which is enough for blocks whose scales are packed too.
 _FREE_ARITHMETIC = 12  # A value of this few steps that reads no memory is never worth storing.
@@ -77,6 +79,9 @@ class Builder:
     keep_fp32: bool = False
     random_sites: Iterator[int] = field(default_factory=itertools.count)  # Numbers the operators that draw.
     decisions: Iterator[int] = field(default_factory=itertools.count)  # And the predicates that the host reads.
+    measured: list[Symbol] = field(default_factory=list)  # The sizes that lowerings have taken from data.
+    read: frozenset[str] = frozenset()  # The names of those that the host must know, though they have bounds.
+    shared: dict[Hashable, tuple[Any, Node]] = field(default_factory=dict)  # What `once` made, and its last node.
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -100,9 +105,20 @@ def current() -> Builder:
 
 def result(number: int = 0) -> Spec:
     """What PyTorch says of the operator being lowered. The shape of a result need never be worked out again."""
-    spec = current().results[number]
-    assert spec is not None
+    if (spec := current().results[number]) is None:
+        raise Declined("has a data-dependent shape")
     return spec
+
+
+def once(key: Hashable, make: Callable[[], T]) -> T:
+    """What an earlier operator made for the same key, if its nodes are still here."""
+    builder = current()
+    if key in builder.shared and builder.shared[key][1] in builder.nodes:
+        made: T = builder.shared[key][0]
+        return made
+    made = make()
+    builder.shared.update((key, (made, last)) for last in builder.nodes[-1:])
+    return made
 
 
 def settle(value: Value, *, pinned: bool = False) -> Value:
@@ -335,3 +351,8 @@ def require(small: Index, large: Index, message: str) -> None:
         check(Value((), DType.BOOL, lambda _: ops.less(large, small)), lambda failed: failed, message)
     elif not known_le(small, large):
         current().conditions.append(Condition(large - small, message))
+
+
+def require_equal(a: Index, b: Index, message: str) -> None:
+    require(a, b, message)
+    require(b, a, message)

@@ -19,9 +19,9 @@ from pumice.plan.dtypes import DType
 Values: TypeAlias = Sequence[Value]
 
 
-def read_size(value: Scalar, symbol: Symbol) -> Symbol:
+def read_size(value: Scalar, symbol: Symbol, name: str = "") -> Symbol:
     """From here on the symbol is a dynamic size like any other. A value outside its bounds fails the call."""
-    current().add(ReadSize, symbol=symbol, inputs=(_for_the_host(symbol.name, value, symbol),))
+    current().add(ReadSize, symbol=symbol, inputs=(_for_the_host(name or symbol.name, value, symbol),))
     return symbol
 
 

@@ -68,7 +68,7 @@ def handwritten(
         outputs=tuple(_array(name, x) for name, x in outputs.items()),
         names=tuple((name, len(x) if isinstance(x, list) else None) for name, x in named.items()),
         numbers=tuple(each for x in named.values() for each in (x if isinstance(x, list) else [x])),
-        rounds=rounds or 0,
+        rounds=0 if rounds is None else rounds,
         exact=True,
     )
     return [stored(stores[name].tensor) if name in stores else _zeros(x) for name, x in outputs.items()]

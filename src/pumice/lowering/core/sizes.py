@@ -1,14 +1,16 @@
 """PyTorch's symbolic numbers as indices and scalars."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from fractions import Fraction
 from typing import Any
 
 import sympy
 import torch
 
+from pumice.frontend.aten.shapes import SYMBOLIC
 from pumice.ir import ops
 from pumice.ir.index import INT32_MAX, Index, Symbol, is_size, product, total
 from pumice.ir.index_ranges import at_most, known_le, maximum, minimum
@@ -35,6 +37,17 @@ class Sizes:
         self._fixed = fixed
         self._symbols: dict[Any, Index] = {}
         self._reals: dict[Any, Scalar] = {}
+        self._bound_in: dict[Hashable, set[Any]] = {}
+
+    @contextlib.contextmanager
+    def afresh(self, body: Hashable) -> Iterator[None]:
+        """A body that is lowered again takes its numbers from other data."""
+        for expr in self._bound_in.pop(body, ()):
+            self._symbols.pop(expr, None)
+            self._reals.pop(expr, None)
+        before = {*self._symbols, *self._reals}
+        yield
+        self._bound_in[body] = {*self._symbols, *self._reals} - before
 
     def index(self, number: Any, most: int = _INT64_MAX) -> Index:
         """An integer, or a Boolean as 0 or 1."""
@@ -90,6 +103,22 @@ class Sizes:
     def bind_real(self, number: Any, value: Scalar) -> None:
         self._reals[number.node.expr] = value
 
+    def bind_data(self, expr: Any, value: Scalar) -> None:
+        """A number that only kernels have. Floats can be made of it, but no size."""
+        self._reals[expr] = value
+
+    def data(self, expr: Any) -> Scalar | None:
+        return self._reals.get(expr)
+
+    def is_fresh(self, number: Any) -> bool:
+        """Whether it has a symbol that nothing has given a value yet."""
+        return isinstance(number, SYMBOLIC) and self._is_fresh(number.node.expr)
+
+    def _is_fresh(self, expr: Any) -> bool:
+        if expr in self._symbols or expr in self._reals:
+            return False
+        return bool(expr.is_Symbol) or any(map(self._is_fresh, expr.args))
+
     def symbols(self, expr: Any) -> list[Index]:
         return [self._symbols[symbol] for symbol in sorted(expr.free_symbols, key=str)]
 
@@ -131,6 +160,9 @@ class Sizes:
         name = type(expr).__name__
         if name in _ROUNDINGS:
             return self._rounded(expr, up="eil" in name)
+        if name == "Piecewise":
+            *cases, (chosen, _) = ([*map(self._translate, case.args)] for case in expr.args)
+            return functools.reduce(lambda other, case: case[0] * case[1] + other * (1 - case[1]), cases[::-1], chosen)
         operands = [self._translate(operand) for operand in expr.args]
         match name, operands:
             case "Add", _:
@@ -198,7 +230,7 @@ class Sizes:
             return operands[0]
         if name in ("IntTrueDiv", "FloatTrueDiv"):
             return operands[0] / operands[1]
-        if name in ("FloatPow", "Pow", "OpaqueUnaryFn_sqrt", "OpaqueUnaryFn_log", "OpaqueUnaryFn_exp"):
+        if name in ("Abs", "FloatPow", "Pow", "OpaqueUnaryFn_sqrt", "OpaqueUnaryFn_log", "OpaqueUnaryFn_exp"):
             return ops.apply(name.rpartition("_")[2].removeprefix("Float").lower(), *operands)
         raise Declined(f"uses a number, {expr}, that kernels cannot work out")
 

@@ -13,7 +13,7 @@ from pumice.ir import ops
 from pumice.ir.index import Expr, Index, Symbol
 from pumice.ir.scalar import Scalar
 from pumice.lowering.core import control
-from pumice.lowering.core.builder import check, require
+from pumice.lowering.core.builder import check, require_equal
 from pumice.lowering.core.control import Values
 from pumice.lowering.core.registry import aten, lowers
 from pumice.lowering.core.sizes import Sizes
@@ -61,8 +61,7 @@ def _require_equal(own: Index | Scalar, size: Index) -> None:
     if isinstance(own, Scalar):
         check(Value((), own.dtype, lambda _: own), lambda n: ~ops.eq(n, ops.scalar(size, own.dtype)), message)
     else:
-        require(own, size, message)
-        require(size, own, message)
+        require_equal(own, size, message)
 
 
 def while_loop(site: Site, test: fx.GraphModule, body: fx.GraphModule, initial: Any, shared: Any) -> list[Any]:

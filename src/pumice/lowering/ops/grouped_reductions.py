@@ -5,9 +5,6 @@ The owner of each result gathers it in a fixed order, so there are no atomics an
 
 import math
 from collections.abc import Sequence
-from typing import Any
-
-import torch
 
 from pumice.ir import ops
 from pumice.ir.algebra import ceil_div
@@ -16,7 +13,7 @@ from pumice.ir.index_ranges import hint, longest, minimum
 from pumice.ir.scalar import Operand, ReduceKind, Scalar
 from pumice.lowering.core.along_dims import combine, mapped, reduced
 from pumice.lowering.core.builder import check, checked_index, result, settle
-from pumice.lowering.core.registry import aten, decomposes, lowers
+from pumice.lowering.core.registry import aten, lowers
 from pumice.lowering.core.value import Declined, Position, Value, generate, normalize_dim, replaced
 from pumice.lowering.ops.indexing import gathered
 from pumice.lowering.ops.scans import is_little_work, scanned
@@ -255,11 +252,3 @@ def histogram(x: Value, edges: Value, *, weight: Value | None, density: bool) ->
         whole = settle(reduced("add", totals, [0])).to(x.dtype)
         totals = mapped(lambda v, total, width: v / total / width, totals, whole, lengths_between(edges, 0))
     return totals, edges
-
-
-@decomposes(aten.unique_consecutive.default)
-def unique_consecutive(x: torch.Tensor, inverse: bool = False, counts: bool = False, dim: int | None = None) -> Any:
-    """It runs on the host. PyTorch mispredicts its shapes along dimension -1, and those of results not asked for."""
-    if dim is None or (dim >= 0 and inverse and counts):
-        return NotImplemented
-    return aten.unique_consecutive(x, True, True, dim % max(x.dim(), 1))

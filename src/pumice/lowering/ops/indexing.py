@@ -7,9 +7,11 @@ import torch
 
 from pumice.ir import ops
 from pumice.ir.index import Index, Shape
-from pumice.lowering.core.builder import check, checked_index, result
+from pumice.lowering.core.along_dims import reduced
+from pumice.lowering.core.builder import check, checked_index, require, result, settle
+from pumice.lowering.core.extents import measured_within
 from pumice.lowering.core.registry import aten, decomposes, lowers
-from pumice.lowering.core.value import Declined, Position, Value, broadcast_shapes, generate, normalize_dim, replaced
+from pumice.lowering.core.value import Position, Value, broadcast_shapes, generate, normalize_dim, replaced
 from pumice.plan.dtypes import DType
 
 
@@ -20,6 +22,10 @@ def with_an_axis(x: Value) -> Value:
 
 def is_mask(index: Value) -> bool:
     return index.dtype in (DType.BOOL, DType.U8)
+
+
+class InRange(Value):
+    """Indices that need no check."""
 
 
 @dataclass(frozen=True)
@@ -42,23 +48,21 @@ class Selection:
 
 
 def select_by(x: Value, indices: Sequence[Value | None]) -> Selection:
+    """None of the indices is a mask."""
     given = {dim: index for dim, index in enumerate(indices) if index is not None}
-    if any(map(is_mask, given.values())):
-        raise Declined("selects with a mask, so its shape depends on data. Use torch.where to keep it on the GPU")
     picked = broadcast_shapes(*(index.shape for index in given.values()))
     # As in NumPy, the picked axes replace the indexed ones if those are neighbours, and otherwise come first.
     first = min(given) if max(given) - min(given) < len(given) else 0
     others = [extent for dim, extent in enumerate(x.shape) if dim not in given]
-    coordinates: dict[int, Callable[[Position], Index]] = {
-        dim: checked_index(index.expand(picked), x.shape[dim], wrap=True) for dim, index in given.items()
-    }
+
+    def coordinate(index: Value, extent: Index) -> Callable[[Position], Index]:
+        spread = index.expand(picked)
+        if isinstance(index, InRange):
+            return lambda at: ops.to_index(spread[at], extent)
+        return checked_index(spread, extent, wrap=True)
+
+    coordinates = {dim: coordinate(index, x.shape[dim]) for dim, index in given.items()}
     return Selection((*others[:first], *picked, *others[first:]), first, picked, coordinates)
-
-
-@lowers(aten.index.Tensor, aten._unsafe_index.Tensor, linear=True)
-def index(x: Value, indices: Sequence[Value | None]) -> Value:
-    selection = select_by(x, indices)
-    return x.reindex(selection.shape, selection.source)
 
 
 @lowers(aten.embedding.default, linear=True)
@@ -107,6 +111,9 @@ def take(x: Value, indices: Value) -> Value:
 @lowers(aten.one_hot.default)
 def one_hot(labels: Value, classes: Index) -> Value:
     if classes == -1:
-        raise Declined("takes its number of classes from the data. Pass num_classes to keep it on the GPU")
+        require(1, labels.numel, "one_hot cannot tell the number of classes from no labels")
+        greatest = settle(reduced("max", labels, range(labels.rank)))[(0,) * labels.rank]
+        classes = measured_within(ops.maximum(greatest, 0) + 1)
     check(labels, lambda i: (i < 0) | (i >= classes), "class {value} is out of range for {bound} classes", classes)
-    return generate(result().shape, DType.BOOL, lambda at: ops.eq(ops.cast(labels[at[:-1]], DType.I32), at[-1]))
+    shape = (*labels.shape, classes)
+    return generate(shape, DType.BOOL, lambda at: ops.eq(ops.cast(labels[at[:-1]], DType.I32), at[-1]))

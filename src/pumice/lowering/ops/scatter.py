@@ -8,18 +8,19 @@ from collections.abc import Sequence
 
 from pumice.ir import ops
 from pumice.ir.algebra import flatten
-from pumice.ir.index import Index, product, variables
+from pumice.ir.index import Index, product, symbols, variables
 from pumice.ir.index_ranges import interval, known_le
 from pumice.ir.scalar import Operand, Scalar
 from pumice.lowering.core.along_dims import combine, mapped
-from pumice.lowering.core.builder import Spec, check, checked_index, result, scatter, settle
+from pumice.lowering.core.builder import Spec, check, checked_index, current, require_equal, result, scatter, settle
 from pumice.lowering.core.provenance import counts_up
 from pumice.lowering.core.registry import aten, lowers
-from pumice.lowering.core.value import Declined, Position, Value, generate, normalize_dim, replaced
+from pumice.lowering.core.value import Position, Value, generate, normalize_dim, replaced
 from pumice.lowering.ops.grouped_reductions import KINDS, Bins
 from pumice.lowering.ops.indexing import is_mask, select_by, with_an_axis
 from pumice.lowering.ops.scans import pairs_are_cheap
 from pumice.lowering.ops.searching import numbered
+from pumice.lowering.ops.selecting import without_masks
 from pumice.lowering.ops.sorting import sort_keys
 from pumice.plan.dtypes import DType
 from pumice.weights.questions import Values, question
@@ -195,8 +196,12 @@ def max_unpool(x: Value, indices: Value, size: Sequence[Index], *_: object) -> V
 
 
 def _broadcast_to(values: Value, shape: Sequence[Index]) -> Value:
-    """As `expand`, but assignment also drops leading axes of extent 1."""
-    return values.reshape(values.shape[max(values.rank - len(shape), 0) :]).expand(shape)
+    """As `expand`, but assignment also drops leading axes of extent 1. PyTorch cannot vouch for a mask's count."""
+    values = values.reshape(values.shape[max(values.rank - len(shape), 0) :])
+    for given, wanted in zip(values.shape[::-1], shape[::-1], strict=False):
+        if given != 1 and symbols(wanted).intersection(current().measured):
+            require_equal(given, wanted, f"{given} values are assigned to {wanted} elements, in {current().origin}")
+    return values.expand(shape)
 
 
 @lowers(aten.index_put.default, aten._unsafe_index_put.default, linear=True)
@@ -204,7 +209,7 @@ def index_put(x: Value, indices: Sequence[Value | None], values: Value, accumula
     given = {dim: index for dim, index in enumerate(indices) if index is not None}
     if any(map(is_mask, given.values())):
         if len(given) > 1:
-            raise Declined("mixes a mask with other indices. Use torch.where to keep it on the GPU")
+            return index_put(x, without_masks(indices), values, accumulate)
         ((dim, mask),) = given.items()
         return _put_by_mask(x, dim, mask.to(DType.BOOL), values.to(x.dtype), accumulate)
     selection = select_by(x, indices)

@@ -6,13 +6,14 @@ import torch
 
 from pumice.ir import ops
 from pumice.ir.algebra import unflatten
-from pumice.ir.index import Index
+from pumice.ir.index import INT32_MAX, Index
 from pumice.ir.index_ranges import longest
 from pumice.ir.scalar import Operand, Scalar
 from pumice.lowering.core.along_dims import mapped, reduced
 from pumice.lowering.core.builder import check, checked_index, result, settle
+from pumice.lowering.core.extents import measured_within
 from pumice.lowering.core.registry import aten, lowers
-from pumice.lowering.core.value import Declined, Position, Value, dtype_of, generate, torch_dtype
+from pumice.lowering.core.value import Position, Value, dtype_of, generate, torch_dtype
 from pumice.lowering.ops.scans import scanned
 from pumice.plan.dtypes import DType
 
@@ -82,10 +83,11 @@ def _owners(counts: Value, total: Index) -> Value:
 
 @lowers(aten.repeat_interleave.Tensor)
 def repeat_interleave(repeats: Value, *, output_size: Index | None) -> Value:
-    if output_size is None:
-        raise Declined("has a shape that depends on data. Pass output_size to keep it on the GPU")
-    check(repeats, lambda n: (n < 0) | (n > output_size), "{value} repeats do not fit a size of {bound}", output_size)
+    repeats, most = repeats.to(DType.I64), INT32_MAX if output_size is None else output_size
+    check(repeats, lambda n: (n < 0) | (n > most), "{value} repeats do not fit a size from 0 to {bound}", most)
     total = settle(reduced("add", repeats, range(repeats.rank)))
+    if output_size is None:
+        return _owners(repeats, measured_within(total[(0,) * total.rank]))
     check(total, lambda n: ~ops.eq(n, output_size), "the repeats add up to {value}, not {bound}", output_size)
     return _owners(repeats, output_size)
 

@@ -6,7 +6,8 @@ Top-k drops all but the first k of each run as it goes. Ties keep their order, a
 """
 
 import dataclasses
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
 from pumice.ir import ops
 from pumice.ir.algebra import ceil_div
@@ -28,14 +29,21 @@ _FIRST_FAN_IN = 128
 _FAN_IN = 32  # With the first, three passes sort a vocabulary of 130,000.
 _MOST_PASSES = 4  # The last merges all that is left, so an unbounded axis costs no more dispatches than this.
 
+Comparison: TypeAlias = Callable[[Scalar, Scalar, Scalar], Scalar]
+"""Whether one key goes before another. The third operand is the answer if they are equal."""
+
 
 class Sorted(NamedTuple):
     keys: Value
     order: Value  # Where each key was, as int32.
 
 
-def sort_keys(keys: Value, dim: int, keep: int = INT32_MAX) -> Sorted:
-    """Sorts integers. No more than the first `keep` are given."""
+def _is_less(a: Scalar, b: Scalar, or_equal: Scalar) -> Scalar:
+    return ops.where(or_equal, a <= b, a < b)
+
+
+def sort_keys(keys: Value, dim: int, keep: int = INT32_MAX, is_before: Comparison = _is_less) -> Sorted:
+    """Sorts integers, by their size unless told how. No more than the first `keep` are given."""
     state = Sorted(keys, positions(keys, [dim]))
     runs, run, fan_in = longest(keys.shape[dim]), 1, _FIRST_FAN_IN
     if runs <= 1 or keys.numel == 0 or keep == 0:
@@ -43,12 +51,12 @@ def sort_keys(keys: Value, dim: int, keep: int = INT32_MAX) -> Sorted:
     for _ in range(_MOST_PASSES - 1):
         if runs <= fan_in or (run == 1 and pairs_are_cheap(keys, dim)):
             break
-        state = _merged(state, dim, run, fan_in, keep)
+        state = _merged(state, dim, run, fan_in, keep, is_before)
         runs, run, fan_in = -(-runs // fan_in), min(run * fan_in, keep), _FAN_IN
-    return _merged(state, dim, run, None, keep)
+    return _merged(state, dim, run, None, keep, is_before)
 
 
-def _merged(state: Sorted, dim: int, run: int, fan_in: int | None, keep: int) -> Sorted:
+def _merged(state: Sorted, dim: int, run: int, fan_in: int | None, keep: int, is_before: Comparison) -> Sorted:
     """Merges each `fan_in` runs into one, or else all of them. Only the last run may be short."""
     keys, total = state.keys, state.keys.shape[dim]
     axes = tuple(0 if extent == 1 else Var(extent) for extent in keys.shape)
@@ -61,8 +69,7 @@ def _merged(state: Sorted, dim: int, run: int, fan_in: int | None, keep: int) ->
         group, span, width = own // (run * fan_in), run * fan_in, minimum(fan_in, ceil_div(total, run))
 
     def precedes(i: Index) -> Scalar:
-        other = keys[replaced(axes, dim, i)]
-        return ops.where(ops.less(i, own), other <= key, other < key)
+        return is_before(keys[replaced(axes, dim, i)], key, ops.less(i, own))
 
     def ahead_in(number: Position) -> Scalar:
         start = group * span + number[0] * run

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from pumice.ir.algebra import flatten, unflatten
 from pumice.ir.digits import shape_of
-from pumice.ir.graph import STATUS, Attention, Graph, Loops, MatMul, Node, Role, Store, Tensor
+from pumice.ir.graph import STATUS, Attention, Count, Graph, Loops, MatMul, Node, Role, Store, Tensor
 from pumice.ir.index import Div, Index, Mod, Var, free, product, terms
 from pumice.ir.index_ranges import evaluate, hint, step, typical
 from pumice.ir.rewrite import Rewriter, substitute
@@ -26,6 +26,8 @@ def lay_out(graph: Graph) -> Graph:
     wanted_last = _contiguous_for_templates(graph)
 
     def flattened(tensor: Tensor) -> Tensor:
+        if isinstance(tensor, Count):  # Sizes name it.
+            return tensor
         if tensor not in flat:
             flat[tensor] = dataclasses.replace(tensor, shape=(tensor.numel,), part_of=tensor.whole)
         return flat[tensor]

@@ -10,6 +10,7 @@ from pumice.ir.algebra import round_up
 from pumice.ir.graph import Node, Role, Tensor
 from pumice.ir.index import Index
 from pumice.ir.index_ranges import interval, maximum, typical
+from pumice.ir.rooms import room
 from pumice.ir.shared_bindings import grows_large, is_small, shares_bindings
 from pumice.plan.model import PADDING
 from pumice.plan.target import Limits
@@ -43,7 +44,7 @@ class _Allocation:
 
 
 def padded_bytes(tensor: Tensor, multiple: int = PADDING) -> Index:
-    return round_up(maximum(tensor.numel * tensor.dtype.itemsize, 1), multiple)
+    return round_up(maximum(room(tensor.numel) * tensor.dtype.itemsize, 1), multiple)
 
 
 def plan_memory(waves: Sequence[Sequence[Node]], limits: Limits, texels: Mapping[Tensor, int]) -> Memory:

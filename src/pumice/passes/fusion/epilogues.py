@@ -66,7 +66,7 @@ def _joined(node: Node, producer: Node, made: dict[Tensor, _Made]) -> tuple[Node
         return None
     (store,), written = node.stores, set(producer.writes)
     shared = [load for load in node.loads if load.tensor in written]
-    if any(load.tensor not in made for load in shared) or producer.size != node.size:
+    if not shared or any(load.tensor not in made for load in shared) or producer.size != node.size:
         return None
     position, *others = {made[load.tensor].position(load.index) for load in shared}
     axes = None if others else invert(position, node.axes, producer.position)

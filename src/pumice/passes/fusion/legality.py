@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from pumice.ir import ops
-from pumice.ir.graph import Check, Graph, Loops, Node, Role, Stage, Tensor
+from pumice.ir.graph import Check, Graph, Loops, Node, Role, Stage, Tensor, counts_in
 from pumice.ir.index import Index
 from pumice.ir.length import LONGEST, LONGEST_IN_TEMPLATE, length, own_length
 from pumice.ir.nesting import DEEPEST, MOST_DIVISIONS, depth, divisions, indices_in
@@ -51,9 +51,10 @@ class Outline:
         """With `body` in place of the load. Every load of that tensor must be replaced in turn."""
         steps = list(walk(body))
         added = max(sum(map(own_length, steps)) - length(load), 0)
+        read = (*(x.tensor for x in steps if isinstance(x, Load)), *(x.tensor for x in counts_in(steps)))
         return replace(
             self,
-            reads=self.reads.union(x.tensor for x in steps if isinstance(x, Load)) - {load.tensor},
+            reads=self.reads.union(read) - {load.tensor},
             indices=self.indices | indices_in(steps),
             operands=self.operands + added * in_operand,
             rest=self.rest + added * (not in_operand),

@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from pumice.ir.graph import Graph, Node, Tensor
+from pumice.ir.index import counts
 
 
 def waves(graph: Graph) -> list[list[Node]]:
@@ -28,7 +29,8 @@ def _dependencies(graph: Graph) -> dict[Node, list[Node]]:
     readers: dict[Tensor, list[Node]] = defaultdict(list)
     for node in graph.nodes:
         earlier = (writer for x in node.reads + node.writes + node.overwrites for writer in writers[x])
-        needs[node] = [x for x in earlier if x.when + node.when != 1]  # Or else the two never run in one call.
+        # Of two alternatives, the host records only one, if it knows which.
+        needs[node] = [x for x in earlier if x.when + node.when != 1 or counts(node.when)]
         needs[node] += [reader for x in node.overwrites for reader in readers.pop(x, ())]
         for tensor in node.reads:
             readers[tensor].append(node)

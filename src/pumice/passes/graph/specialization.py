@@ -13,7 +13,7 @@ from pumice.ir.index import Symbol
 
 def step_length(graph: Graph) -> Symbol | None:
     """The size that counts the rows of most of a stateful method's products, if it can be one."""
-    if not graph.updates or any(isinstance(node, HostNode) for node in graph.nodes):
+    if not graph.updates or any(isinstance(node, HostNode) or node.counts for node in graph.nodes):
         return None
     rows = Counter(node.axes[1].extent for node in graph.nodes if isinstance(node, MatMul))
     return next((x for x, _ in rows.most_common(1) if isinstance(x, Symbol) and x.low <= 1 < x.high), None)

@@ -1,0 +1,57 @@
+"""The symbols that PyTorch gives a result whose shape depends on data, tied to the sizes that its lowering found."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from pumice.ir import ops
+from pumice.ir.algebra import ceil_div
+from pumice.ir.index import Index, is_size
+from pumice.ir.index_ranges import maximum
+from pumice.lowering.core.builder import current, require_equal
+from pumice.lowering.core.extents import measured
+from pumice.lowering.core.registry import aten
+from pumice.lowering.core.sizes import Sizes
+from pumice.lowering.core.value import Complex, Declined, Value, normalize_dim
+from pumice.lowering.ops.views import slice_start
+from pumice.plan.dtypes import DType
+
+
+def has_shape_from_data(node: fx.Node) -> bool:
+    """PyTorch binds no symbol where it knows the size already, from a like call or from an assertion."""
+    tagged = torch.Tag.dynamic_output_shape in getattr(node.target, "tags", ())
+    return tagged or bool(node.meta.get("unbacked_bindings"))
+
+
+def bind_slice(node: fx.Node, args: Sequence[Any], sizes: Sizes) -> None:
+    """PyTorch makes a symbol of a slice's length where it cannot tell which end the bounds count from."""
+    if node.target not in (aten.slice.Tensor, aten.slice_copy.Tensor):
+        return
+    x, dim, start, end, step = (*args, *(0, None, None, 1)[len(args) - 1 :])
+    dim = normalize_dim(dim, len(x.shape))
+    extent, traced = x.shape[dim], node.meta["val"].shape[dim]
+    last = extent if end is None else slice_start(end, extent)
+    length: Index = ceil_div(maximum(last - slice_start(start, extent), 0), step)
+    if sizes.is_fresh(traced):
+        sizes.bind(traced, length if is_size(length) else measured(ops.scalar(length, DType.I32), extent))
+
+
+def bind_shape(lowered: Value | Complex | None, example: Any, sizes: Sizes) -> None:
+    """Where PyTorch has put something else in a symbol's place, the model has asserted that the two are equal."""
+    if lowered is None:
+        return
+    if not isinstance(example, torch.Tensor):
+        raise Declined("reads a value back")
+    if len(lowered.shape) != example.dim():
+        raise Declined("has another number of dimensions than PyTorch traced")
+    for own, traced in zip(lowered.shape, example.shape, strict=True):
+        if not sizes.is_fresh(traced):
+            expected = sizes.index(traced)
+            message = f"{current().origin} gives a size of {own}, but the model needs it to be {expected}"
+            require_equal(own, expected, message)
+        elif traced.node.expr.is_Symbol:
+            sizes.bind(traced, own)
+        else:
+            raise Declined(f"has a size, {traced}, that depends on data which comes later")
