@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
@@ -26,6 +27,7 @@ Terms: TypeAlias = tuple[tuple[Monomial, int], ...]
 Free: TypeAlias = "frozenset[Var | Placeholder]"
 
 _serials = itertools.count()
+_RANK = operator.attrgetter("rank")
 
 
 class Expr:
@@ -72,7 +74,7 @@ class Expr:
         product: dict[Monomial, int] = {}
         for left, a in self.terms:
             for right, b in terms(other):
-                monomial = tuple(sorted(left + right, key=rank)) if left and right else left or right
+                monomial = tuple(sorted(left + right, key=_RANK)) if left and right else left or right
                 product[monomial] = product.get(monomial, 0) + a * b
         return polynomial(product)
 
@@ -224,10 +226,6 @@ class Polynomial(Expr, metaclass=Interned):
         return " + ".join(parts).replace("+ -", "- ")
 
 
-def rank(atom: Atom) -> tuple[int, str]:
-    return atom.rank
-
-
 def terms(index: Index) -> Terms:
     """The summands, highest degree first; a constant one comes last."""
     if isinstance(index, int):
@@ -245,7 +243,8 @@ def polynomial(coefficients: Mapping[Monomial, int]) -> Index:
             return coefficient
         if coefficient == 1 and len(atoms) == 1:
             return atoms[0]
-    kept.sort(key=lambda term: (-len(term[0]), [atom.rank for atom in term[0]]))
+    else:
+        kept.sort(key=lambda term: (-len(term[0]), *map(_RANK, term[0])))
     return Polynomial(tuple(kept))
 
 

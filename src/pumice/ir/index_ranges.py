@@ -16,9 +16,11 @@ from pumice.ir.index import (
     Max,
     Min,
     Mod,
+    Monomial,
     Symbol,
     Var,
     is_size,
+    polynomial,
     product,
     terms,
     total,
@@ -141,7 +143,11 @@ def clamp(index: Index, low: Index, high: Index) -> Index:
 
 
 def map_atoms(index: Index, replace: Callable[[Atom], Index]) -> Index:
-    return total(product(map(replace, atoms)) * coefficient for atoms, coefficient in terms(index))
+    coefficients: dict[Monomial, int] = {}
+    for atoms, factor in terms(index):
+        for monomial, coefficient in terms(replace(atoms[0]) if len(atoms) == 1 else product(map(replace, atoms))):
+            coefficients[monomial] = coefficients.get(monomial, 0) + factor * coefficient
+    return polynomial(coefficients)
 
 
 def evaluate(index: Index, values: Mapping[Atom, int]) -> int:

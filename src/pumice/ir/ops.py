@@ -193,9 +193,12 @@ def apply(op: str, *operands: Operand) -> Scalar:
 
 
 def _unify(op: str, operands: Sequence[Operand]) -> tuple[Scalar, ...]:
-    dtypes = {x.dtype for x in operands if isinstance(x, Scalar)} or {DType.I32}
+    given = [x for x in operands if isinstance(x, Scalar)]
+    dtypes = {x.dtype for x in given} or {DType.I32}
     if len(dtypes) > 1:
         raise TypeError(f"{op} of mixed dtypes {sorted(map(str, dtypes))}")
+    if len(given) == len(operands):
+        return tuple(given)
     (dtype,) = dtypes
     if not dtype.is_float and any(isinstance(x, float) for x in operands):
         raise TypeError(f"{op} of {dtype} and a Python float")

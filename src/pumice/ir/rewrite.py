@@ -79,15 +79,15 @@ class Rewriter:
         return atom
 
     def _rebuild(self, node: Scalar) -> Scalar:
-        operands = tuple(self._done[operand] for operand in node.operands)
+        operands = tuple(map(self._done.__getitem__, node.operands))
         match node:
+            case Apply():
+                return node if operands == node.arguments else _reapply(node.op, operands, node.dtype)
             case Load():
                 load = Load(node.tensor, tuple(map(self.index, node.index)))
                 return self._on_load(load) if self._on_load else load
             case IndexValue():
                 return ops.scalar(self.index(node.index), node.dtype)
-            case Apply() if operands != node.arguments:
-                return _reapply(node.op, operands, node.dtype)
             case Reduce():
                 return Reduce(node.kind, node.var, operands[0])
             case Fold():

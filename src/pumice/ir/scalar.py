@@ -142,6 +142,13 @@ class Apply(Scalar, metaclass=Interned):
     def operands(self) -> tuple[Scalar, ...]:
         return self.arguments
 
+    def __post_init__(self) -> None:
+        """Most scalars are these, and most have the variables of one of their arguments."""
+        found: Free = frozenset()
+        for x in self.arguments:
+            found = x.free if found <= x.free else found if x.free <= found else found | x.free
+        vars(self).update(free=found, children=self.arguments)
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Reduce(Scalar, metaclass=Interned):
@@ -203,15 +210,19 @@ class Fold(Scalar, metaclass=Interned):
 def walk(*roots: Scalar) -> Iterator[Scalar]:
     """Each distinct subexpression once, operands before their users."""
     seen: set[Scalar] = set()
-    stack = [(root, False) for root in reversed(roots)]
-    while stack:
-        node, expanded = stack.pop()
-        if expanded:
-            yield node
-        elif node not in seen:
-            seen.add(node)
-            stack.append((node, True))
-            stack.extend((child, False) for child in reversed(node.children))
+    path: list[Scalar] = []
+    waiting = [iter(roots)]
+    while waiting:
+        for node in waiting[-1]:
+            if node not in seen:
+                seen.add(node)
+                path.append(node)
+                waiting.append(iter(node.children))
+                break
+        else:
+            waiting.pop()
+            if path:
+                yield path.pop()
 
 
 def loads(*roots: Scalar) -> list[Load]:
