@@ -4,13 +4,14 @@ import contextlib
 import importlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 from pumice.errors import DeviceError, FileFormatError, InputError, LoweringError, PumiceError, PumiceWarning
 
 if TYPE_CHECKING:
     from pumice.options import Options
     from pumice.runtime import DeviceTensor, Program, Report, load, upload
+    from pumice.training.trainer import Trainer
 
 _Thing = TypeVar("_Thing")
 
@@ -29,6 +30,7 @@ __all__ = [
     "optimize",
     "register",
     "report",
+    "trainer",
     "upload",
 ]
 
@@ -160,21 +162,54 @@ def register(
         from pumice import registration
     launch = {"header": header, "outputs": outputs, "threads": threads, "groups": groups, "workgroup": workgroup}
     registration.register(op, decomposition, slang, {**launch, "initial": initial})
+def trainer(
+    model: Any,
+    loss_function: Callable[..., Any],
+    optimizer: Any,
+    example_inputs: Any,
+    *,
+    max_grad_norm: float | None = None,
+    accumulate: int = 1,
+    recompute: bool | None = None,
+    **options: Any,
+) -> "Trainer":
+    """Compiles a whole step of training. Calling the result with a batch takes one, and returns the loss before it.
+
+    The weights and the optimizer's state stay on the device until `sync()`. Learning rates are read on each call.
+
+    Args:
+        model: An nn.Module, in the mode in which it is to be trained.
+        loss_function: Called as `loss_function(model, *batch)`.
+        optimizer: torch.optim's SGD, Adam, AdamW or RMSprop. Only its parameters are trained.
+        example_inputs: A batch: a tuple of arguments, or a dict of keyword arguments.
+        max_grad_norm: Clips all the gradients together to this norm.
+        accumulate: Updates the weights on every so many calls, with the mean of their gradients.
+        recompute: Whether the backward pass works activations out again, to save memory. Unset, when that is short.
+        options: Those of `compile`. With `precision`, master weights are float32, and "fp16" scales the loss.
+    """
+    with _importing_the_compiler():
+        from pumice.training.trainer import Trainer
+        from pumice.training.updating import Regime
+    chosen = _options(**options)
+    regime = Regime(max_grad_norm, accumulate, recompute, scales_loss=chosen.precision == "fp16")
+    return Trainer(model, loss_function, optimizer, example_inputs, regime, chosen)
 
 
 def report(thing: object) -> "Report":
     """Where each part runs and why, what was compiled, and the device's memory. Printed, it is a table.
 
     Args:
-        thing: A program, or what `optimize` or `from_pretrained` has returned.
+        thing: A program, or what `optimize`, `from_pretrained` or `trainer` has returned.
     """
     from pumice.runtime import Program
     from pumice.runtime.report import with_memory
 
-    if isinstance(thing, Program):  # It may have come from a file, with no PyTorch in the process.
+    program = getattr(thing, "program", None) if type(thing).__module__.startswith("pumice.training") else thing
+    if isinstance(program, Program):  # It may have come from a file, with no PyTorch in the process.
+        own: Report = cast(Any, thing).report()
         with contextlib.suppress(PumiceError):  # It is closed, or meant for another device.
-            return with_memory(thing.report(), thing.device)
-        return thing.report()
+            return with_memory(own, program.device)
+        return own
     from pumice.integrations.optimizing import things
 
     return things.report(thing)

@@ -1,6 +1,7 @@
 """On a release of PyTorch that drops a private name, the case of that name fails."""
 
 import inspect
+import warnings
 
 import pytest
 import torch
@@ -50,6 +51,30 @@ def remembers_a_size():
     return size.node.expr == 3 and private.first_expression(size).is_Symbol
 
 
+def renames():
+    private.rename(node := torch.fx.Graph().placeholder("x"), "y")
+    return node.name == "y"
+
+
+def numbers_derivatives():
+    x, seen, number = torch.ones(1, requires_grad=True), [], private.next_derivative()
+    (y := x * 2).grad_fn.register_hook(lambda *_: seen.append(private.running_derivative()))
+    y.backward()
+    return seen == [number] and private.running_derivative() is None
+
+
+def finds_hooks():
+    (optimizer := torch.optim.SGD([torch.ones(1)])).register_step_pre_hook(print)
+    return private.step_hooks(optimizer) == [print]
+
+
+def quiets_a_scheduler():
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer := torch.optim.SGD([torch.ones(1)]), 1)
+    private.mark_stepped(optimizer)
+    with warnings.catch_warnings(action="error"):
+        return scheduler.step() is None
+
+
 # What shows that each of the module's functions works.
 PROBES = {
     "schema": lambda: private.schema(aten.add_.Tensor).is_mutable,
@@ -60,6 +85,11 @@ PROBES = {
     "is_erased": lambda: not private.is_erased(torch.fx.Graph().placeholder("x")),
     "replace_tensors": replaces_tensors,
     "memory": lambda: private.memory(x := torch.zeros(2)) == private.memory(x[1:]) != private.memory(x + 1),
+    "rename": renames,
+    "running_derivative": numbers_derivatives,
+    "next_derivative": numbers_derivatives,
+    "step_hooks": finds_hooks,
+    "mark_stepped": quiets_a_scheduler,
     "with_graph": takes_a_graph,
     "in_dual_level": lambda: not private.in_dual_level(),
     "is_static": lambda: seen_by_dynamo(lambda _, x: private.is_static(x)) == (True, False),

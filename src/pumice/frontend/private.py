@@ -23,6 +23,7 @@ NAMES = {
     "FunctionalTensorMode": "torch._subclasses.functional_tensor:FunctionalTensorMode",
     "HigherOrderOperator": "torch._ops:HigherOrderOperator",
     "LazyGraphModule": "torch.fx._lazy_graph_module:_LazyGraphModule",
+    "LocalSource": "torch._dynamo.source:LocalSource",
     "Mod": "torch.utils._sympy.functions:Mod",
     "OpOverload": "torch._ops:OpOverload",
     "OpOverloadPacket": "torch._ops:OpOverloadPacket",
@@ -139,6 +140,30 @@ def with_graph(
     other._graph_signature = dataclasses.replace(program.graph_signature, output_specs=outputs)
     other._range_constraints = ranges
     return other
+
+
+def rename(node: torch.fx.Node, name: str) -> None:
+    node._rename(name)
+
+
+def running_derivative() -> int | None:
+    """The number of the node that autograd is running in this thread, if any."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
+def next_derivative() -> int:
+    """The number that autograd will give its next node."""
+    return int(torch.autograd._get_sequence_nr())  # type: ignore[attr-defined]
+
+
+def step_hooks(optimizer: torch.optim.Optimizer) -> list[Any]:
+    return [*optimizer._optimizer_step_pre_hooks.values(), *optimizer._optimizer_step_post_hooks.values()]
+
+
+def mark_stepped(optimizer: Any) -> None:
+    """Or else a scheduler warns that it is ahead of its optimizer."""
+    optimizer._opt_called = True
 
 
 def memory(tensor: torch.Tensor) -> int:

@@ -87,11 +87,12 @@ def _refuse_aliases(method: Captured, states: Mapping[fx.Node, Tensor], held: Ma
     memory = {node: (name, _bytes(data)) for node, name, data in used if _is_plain(data)}
     written = {states[node]: node for node in method.mutated_buffers}
     for state in dict.fromkeys(states.values()):
+        own = _bytes(held[state]) if _is_plain(held[state]) else None
         for node, (name, data) in memory.items():
             if states.get(node) is state:
                 clashes = written.get(state, node) is not node
             else:
-                clashes = _is_plain(held[state]) and np.shares_memory(data, _bytes(held[state]))
+                clashes = own is not None and np.shares_memory(data, own)
             if clashes:
                 raise LoweringError(
                     f"{name} shares memory with {state.name}, which the model changes. Keep one buffer, and take "

@@ -70,6 +70,10 @@ class Shapes:
         for symbol, bounds in program.range_constraints.items():
             low, high = (int(x) if x.is_Integer else None for x in (bounds.lower, bounds.upper))
             ranges[symbol] = (lows.get(symbol, 1) if low == 2 else low), high
+        return Shapes.traced(inputs, guards, ranges)
+
+    @staticmethod
+    def traced(inputs: tuple[Any, ...], guards: Sequence[Any], ranges: Mapping[Any, Any]) -> "Shapes":
         sizes = [size for size in extents(inputs) if isinstance(size, torch.SymInt)]
         if not sizes:
             return Shapes(inputs, ranges, {}, ())

@@ -12,6 +12,9 @@ from pumice.frontend import private
 from pumice.frontend.aten.origins import origin_of
 from pumice.frontend.constants.translation import reads_storage, recipe_for
 
+DRAW = "draw"
+"""In a random node's `meta`: a number that it has in common only with nodes that must draw the same values."""
+
 _ALWAYS_AFFORDABLE = 1 << 22  # A folded result may take this many bytes, however small its sources.
 _CHEAP = {"arange", "full", "full_like", "scalar_tensor", "_to_copy", "clone", "iota", "linspace", "empty"}
 
@@ -27,10 +30,10 @@ def is_pure(node: fx.Node) -> bool:
 
 def share_repeats(graph: fx.Graph) -> None:
     """Makes one node of each set of pure nodes that have the same operator and arguments."""
-    seen: dict[tuple[object, str], fx.Node] = {}
+    seen: dict[tuple[object, str, object], fx.Node] = {}
     for node in list(graph.nodes):
-        if is_pure(node):
-            first = seen.setdefault((node.target, repr((node.args, node.kwargs))), node)
+        if is_pure(node) or DRAW in node.meta:
+            first = seen.setdefault((node.target, repr((node.args, node.kwargs)), node.meta.get(DRAW)), node)
             if first is not node and "unbacked_bindings" not in node.meta:
                 node.replace_all_uses_with(first)
                 graph.erase_node(node)

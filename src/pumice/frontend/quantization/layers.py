@@ -52,6 +52,7 @@ def _use(node: fx.Node, user: fx.Node) -> tuple[Any, bool] | None:
     if name == "aten.embedding.default" and user.args[0] is node:
         return None, False
     source, weight, transposed = _PRODUCTS.get(name, (0, 0, False))
+    transposed ^= bool(user.meta.get("custom", {}).get("backward"))  # A gradient goes back through the same weight.
     return (user.args[source], transposed) if name in _PRODUCTS and user.args[weight] is node else None
 
 

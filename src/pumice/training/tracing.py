@@ -1,0 +1,198 @@
+"""Traces a whole step into one functional graph. Autograd itself runs, so hooks and custom derivatives are in it."""
+
+import contextlib
+import operator
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental import proxy_tensor
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
+from torch.utils import _pytree as pytree
+
+from pumice.errors import LoweringError, PumiceError, PumiceWarning
+from pumice.frontend import private
+from pumice.frontend.aten.derivatives import differentiable
+from pumice.frontend.aten.operators import aten
+from pumice.frontend.aten.predictions import corrected_predictions
+from pumice.frontend.aten.shapes import Guard, Shapes
+from pumice.frontend.aten.trees import tree_of
+from pumice.frontend.capture import Captured
+from pumice.frontend.constants.folding import DRAW, share_repeats
+from pumice.frontend.tracing.module_snapshot import ABSENT, Snapshot, hooks_kept
+from pumice.lowering.core.sizes import bounds_of
+from pumice.training.batches import Form
+from pumice.training.learner import Learner
+from pumice.training.notes import Notes
+from pumice.training.updating import SCALE, Regime, stepped
+
+
+class Step:
+    """The method gives the pair of what the loss function returns and the gradients' norm."""
+
+    def __init__(
+        self, learner: Learner, regime: Regime, initial: Mapping[str, Tensor], form: Form, table: Mapping[Any, Any]
+    ) -> None:
+        self._learner, self._regime, self._initial, self.form = learner, regime, initial, form
+        self._changed: list[str] = []
+        self._written: list[int] = []  # The tensors of the batch that the loss function changes.
+        self._results = pytree.tree_structure(None)
+        self._constants: dict[int, Any] = {}  # The results that are no tensors, by number.
+        self.reached: frozenset[str] = frozenset()  # The parameters that get a gradient.
+        self.checkpoints = False
+        try:
+            self.captured = self._captured(table)
+        except PumiceError:
+            raise
+        except Exception as error:
+            raise LoweringError(f"PyTorch could not trace the step. {type(error).__name__}: {error}") from error
+
+    def _captured(self, table: Mapping[Any, Callable[..., Any]]) -> Captured:
+        mode = private.FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
+        batch = self.form.fakes(mode)
+        with (
+            self._learner.as_compiled(),
+            torch.random.fork_rng(devices=[]),
+            torch.inference_mode(False),
+            mode,
+            corrected_predictions(),
+            private.exporting(),
+            differentiable(),
+        ):
+            held = [torch.empty(x.shape, dtype=x.dtype, device="cpu") for x in self._initial.values()]
+            module = proxy_tensor.make_fx(lambda *x: self._traced(x[: len(batch)], x[len(batch) :]), table)(
+                *batch, *held
+            )
+        graph = module.graph
+        if mode.shape_env.deferred_runtime_asserts:
+            insert_deferred_runtime_asserts(module, mode.shape_env, "step", export=True)
+        placeholders = graph.find_nodes(op="placeholder")
+        inputs, nodes = placeholders[: len(batch)], dict(zip(self._initial, placeholders[len(batch) :], strict=True))
+        for node, name in zip(inputs, self.form.names, strict=True):
+            private.rename(node, name)
+        returned = list(graph.output_node().args[0])
+        cuts = len(returned) - len(self._changed) - len(self._written), len(returned) - len(self._changed)
+        graph.output_node().args = ((returned[: cuts[0]], returned[cuts[0] : cuts[1]], returned[cuts[1] :]),)
+        _tidy(graph)
+
+        changed = set(self._changed)
+        stored = {node: (name, self._initial[name]) for name, node in nodes.items() if node.users or name in changed}
+        for node in graph.find_nodes(op="get_attr"):
+            if isinstance(constant := operator.attrgetter(node.target)(module), Tensor):
+                stored[node] = node.name, constant.detach()
+        ranges = {symbol: bounds_of(x) for symbol, x in mode.shape_env.var_to_range.items()}
+        shapes = Shapes.traced(tuple(batch), [x.expr for x in mode.shape_env.guards], ranges)
+        return Captured(
+            name="forward",
+            module=module,
+            arguments=self.form.arguments,
+            inputs=tuple(inputs),
+            stored=stored,
+            results=tree_of(self._results, self._constants),
+            mutated_inputs=tuple(inputs[number] for number in self._written),
+            mutated_buffers=tuple(nodes[name] for name in self._changed),
+            ranges=shapes.ranges,
+            guards=tuple(map(Guard, shapes.guards)),
+            example=shapes.example,
+        )
+
+    def _traced(self, batch: Sequence[Tensor], held: Sequence[Tensor]) -> list[Tensor]:
+        learner, before = self._learner, dict(zip(self._initial, held, strict=True))
+        graph = proxy_tensor.get_proxy_mode().tracer.graph  # type: ignore[union-attr]
+        notes = Notes(graph, learner.modules, {id(learner.tensors[name]): name for name in learner.trained})
+        with private.FunctionalTensorMode(), torch.enable_grad():
+            inputs = [_functional(x) for x in batch]
+            own = {name: _functional(before[name]).requires_grad_(name in learner.trained) for name in learner.tensors}
+            with _standing_in(learner, own) as assigned, notes:
+                args, kwargs = self.form.call(inputs)
+                result = learner.function(*args, **kwargs)
+                loss, notes.has_loss = _loss_in(result), True
+                (loss * _functional(before[SCALE]) if self._regime.scales_loss else loss).backward()
+        self.checkpoints = notes.checkpoints
+        with private.FunctionalTensorMode(), torch.no_grad():
+            gradients = {name: _plain(x) for name in learner.trained if (x := own[name].grad) is not None}
+            finals = {name: _plain(x) for name, x in (own | assigned).items()}
+            written = {number: final for number, x in enumerate(inputs) if (final := _plain(x)) is not batch[number]}
+            result, loss = pytree.tree_map_only(Tensor, _plain, (result, loss))
+        if not gradients:
+            raise LoweringError("the loss depends on none of the optimizer's parameters.")
+        changed = {name: x for name, x in finals.items() if x is not before[name]}
+        with torch.no_grad():
+            after, norm = stepped(learner, self._regime, before, changed, gradients, loss)
+        leaves, self._results = pytree.tree_flatten((result, norm))
+        self._constants = {number: x for number, x in enumerate(leaves) if not isinstance(x, Tensor)}
+        self._changed, self._written, self.reached = list(after), list(written), frozenset(gradients)
+        return [*(x for x in leaves if isinstance(x, Tensor)), *written.values(), *after.values()]
+
+
+def _functional(x: Tensor) -> Tensor:
+    wrapped: Tensor = private.FunctionalTensor.to_functional(x)
+    return wrapped
+
+
+def _plain(x: Tensor) -> Tensor:
+    """Its value by now, which is the very tensor that it was made from if nothing has written to it."""
+    inner: Tensor = x.from_functional() if isinstance(x, private.FunctionalTensor) else x
+    return inner
+
+
+def _loss_in(result: Any) -> Tensor:
+    loss = next(iter(pytree.tree_leaves(result)), None)
+    if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.is_floating_point():
+        found = f"a {loss.dtype} tensor of shape {list(loss.shape)}" if isinstance(loss, Tensor) else repr(loss)
+        raise LoweringError(
+            f"loss_function gives {found}. It must give a tensor of one float, or a tuple that starts so."
+        )
+    if not loss.requires_grad:
+        raise LoweringError("the loss depends on none of the optimizer's parameters. Is it detached, or under no_grad?")
+    return loss.reshape(())
+
+
+@contextlib.contextmanager
+def _standing_in(learner: Learner, traced: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+    """Puts traced tensors wherever the model has real ones, and afterwards gives those that it assigned instead."""
+    snapshot, assigned = Snapshot(learner.function), dict[str, Tensor]()
+    names = {id(x): name for name, x in learner.tensors.items()}
+    stand_ins = {id(x): traced[name].to(x.dtype) for name, x in learner.tensors.items()}
+    try:
+        with hooks_kept(learner.function):
+            for slot in (x for x in snapshot.slots if id(x.value) in names):
+                slot.container[slot.key] = stand_ins[id(slot.value)]
+            yield assigned
+        missed = []
+        for slot in snapshot.changes():
+            old, new = slot.value, slot.current
+            if id(old) in names and new is not stand_ins[id(old)]:
+                if isinstance(new, Tensor) and (new.shape, new.dtype) == (old.shape, old.dtype):
+                    assigned |= {} if old.grad_fn else {names[id(old)]: new}  # Or else it only keeps a result.
+                elif id(old) in learner.registered:
+                    missed.append(slot.path)
+            elif type(old) in (int, float) and new is not ABSENT and old != new:
+                missed.append(slot.path)
+        if missed:
+            warnings.warn(
+                f"The step changes {missed[0].removeprefix('self.')}, but each starts from what was there when it was "
+                "compiled. To carry state along, keep it in a tensor whose shape and dtype do not change.",
+                PumiceWarning,
+                stacklevel=2,
+            )
+    finally:
+        snapshot.restore()
+
+
+def _tidy(graph: fx.Graph) -> None:
+    for target in (aten.alias.default, aten.detach.default):
+        for node in graph.find_nodes(op="call_function", target=target):
+            node.replace_all_uses_with(node.args[0])
+            graph.erase_node(node)
+    share_repeats(graph)
+    graph.eliminate_dead_code()
+    if max(Counter(node.meta[DRAW] for node in graph.nodes if DRAW in node.meta).values(), default=0) > 1:
+        raise LoweringError(
+            "the model puts PyTorch's generator back, to draw the same numbers for another purpose. A program cannot "
+            "follow that: draw them once, and use them twice."
+        )
