@@ -99,7 +99,17 @@ MORE_ATTENTION = {
     "a lone query": (sdpa, (1, 2, 1, 8), *[(1, 2, 6, 8)] * 2),
     "more keys": (partial(sdpa, is_causal=True), (1, 1, 5, 16), *[(1, 1, 70, 16)] * 2),
 }
-QUICK = {"convolutions": CONVOLUTIONS, "pools": POOLS, "resizes": RESIZES, "attention": ATTENTION}
+LABELS = torch.tensor([2, 0, 1, 1, 3, 2])
+NORMS = {
+    "layer": (lambda x, w, b: F.layer_norm(x + 9, (3, 5), w, b), (2, 2, 3, 5), (3, 5), (3, 5)),
+    "one row": (lambda x, w: F.layer_norm(x, (7,), w), (7,), (7,)),
+    "batch": (lambda x, w, b: F.batch_norm(x + 9, None, None, w, b, True), (4, 3, 5), (3,), (3,)),
+    "running": (lambda x, w: F.batch_norm(x, LABELS * 0.5, LABELS + 0.5, w), (2, 6), (6,)),
+    "weighted": (lambda x: F.nll_loss(x, LABELS, torch.arange(4.0) + 1, ignore_index=1), (6, 4)),
+    "pixels": (lambda x: F.nll_loss(x, LABELS.view(1, 2, 3), ignore_index=3, reduction="none"), (1, 3, 2, 3)),
+    "one label": (lambda x: F.nll_loss(x, LABELS[0], reduction="sum"), (4,)),
+}
+QUICK = {"norms": NORMS, "convolutions": CONVOLUTIONS, "pools": POOLS, "resizes": RESIZES, "attention": ATTENTION}
 SLOW = {"more convolutions": MORE_CONVOLUTIONS, "more resizes": MORE_RESIZES, "more attention": MORE_ATTENTION}
 
 
