@@ -30,6 +30,7 @@ class Options:
     tune: bool = False
     device: Any = None
     fuse: bool = True  # Off only to test fusion against its absence.
+    trains: bool = False  # The graph has a backward pass, and its state is weights.
 
     @property
     def half(self) -> DType | None:

@@ -30,7 +30,7 @@ from pumice.passes.graph.long_reductions import split_long_reductions
 from pumice.passes.graph.operands import write_out_gathered_operands
 from pumice.passes.graph.orientation import orient_products
 from pumice.passes.graph.partition import partition
-from pumice.passes.graph.precision import choose_half_products, store_halves, store_state_as_half
+from pumice.passes.graph.precision import choose_half_products, copy_master_weights, store_halves, store_state_as_half
 from pumice.passes.graph.prune import prune
 from pumice.passes.graph.repeats import share_definitions
 from pumice.passes.graph.split_keys import share_out_keys
@@ -51,6 +51,8 @@ def method_passes(target: Target, options: Options, has_template: Callable[[Node
     yield expand_softmax
     if options.half:
         yield partial(choose_half_products, half=options.half)
+    if options.half and options.trains:
+        yield copy_master_weights
     if options.fuse:
         yield partial(fold_norms, target=target)
     yield partial(reduce_thin_products, target=target, has_template=has_template)
@@ -65,7 +67,7 @@ def segment_passes(target: Target, options: Options, has_template: Callable[[Nod
         yield partial(merge_epilogues, target=target)
         yield prune
     if options.half:
-        yield partial(store_halves, half=options.half, target=target)
+        yield partial(store_halves, half=options.half, target=target, trains=options.trains)
     if options.fuse:
         yield partial(use_winograd, target=target)
     yield checks_first

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any, Self, cast
 
 from torch import nn
+from torch.utils import _pytree as pytree
 
 from pumice import collecting, progress
 from pumice.compiler import build_captured, decompositions
@@ -45,7 +46,7 @@ class Trainer:
         options: Options,
     ) -> None:
         self._learner = learner = Learner(model, loss_function, optimizer, masters=options.half is not None)
-        self._regime, self._options = regime, options
+        self._regime, self._options = regime, replace(options, trains=True)
         self._initial = learner.initial | regime.initial(learner)
         self._numbers = learner.numbers()
         self._lock = threading.RLock()
@@ -126,7 +127,8 @@ class Trainer:
         if not math.isfinite(self.grad_norm):
             self.skipped += 1
             # A scale that is too high is found by overflowing. But no scale cures the forward pass.
-            if not overflows or float(self._variables[SCALE]) <= LEAST_SCALE:
+            may_pass = self._regime.scales_loss and math.isfinite(pytree.tree_leaves(result)[0].item())
+            if not may_pass or self._variables[SCALE].item() <= LEAST_SCALE:
                 cure = f" Try keep_fp32={list(overflows[0].keep_fp32)}, or precision='bf16'." if overflows else ""
                 message = f"A batch was skipped, because its loss or a gradient is not finite.{cure}"
                 warnings.warn(message, PumiceWarning, stacklevel=3)

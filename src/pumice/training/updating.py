@@ -69,8 +69,8 @@ def stepped(
     if regime.accumulate > 1:
         share, gain = gain / regime.accumulate, torch.ones_like(gain)
         gradients = {name: torch.addcmul(before[_sum_name(name)], x, share) for name, x in gradients.items()}
-    squares = [x.to(learner.precision).square().sum() for x in gradients.values()]
-    norm = torch.where(loss.isfinite(), torch.stack(squares).sum().sqrt() * gain, math.nan)
+    norms = torch.stack([torch.linalg.vector_norm(x, dtype=learner.precision) for x in gradients.values()])
+    norm = torch.where(loss.isfinite(), torch.linalg.vector_norm(norms) * gain, math.nan)
     sound = taken = norm.isfinite()
     if regime.accumulate > 1:
         taken = sound & (before[_GATHERED] + 1 >= regime.accumulate)
@@ -85,7 +85,7 @@ def stepped(
             after[_sum_name(name)] = torch.where(taken, 0.0, torch.where(sound, total, before[_sum_name(name)]))
         after[_GATHERED] = torch.where(taken, 0, before[_GATHERED] + sound)
     if regime.scales_loss:
-        after |= _rescaled(before[SCALE], before[_STREAK], sound)
+        after |= _rescaled(before[SCALE], before[_STREAK], sound, loss.isfinite())
     return after, norm
 
 
@@ -107,9 +107,10 @@ def _optimized(
     return after | unchanged  # The numbers are state because the host changes them.
 
 
-def _rescaled(scale: Tensor, streak: Tensor, sound: Tensor) -> dict[str, Tensor]:
+def _rescaled(scale: Tensor, streak: Tensor, sound: Tensor, has_loss: Tensor) -> dict[str, Tensor]:
+    """Without a finite loss, the scale is not at fault."""
     grows = sound & (streak + 1 >= _GROWTH_INTERVAL)
-    factor = torch.where(grows, 2.0, torch.where(sound, 1.0, 0.5))
+    factor = torch.where(grows, 2.0, torch.where(sound | ~has_loss, 1.0, 0.5))
     return {
         SCALE: (scale * factor).clamp(LEAST_SCALE, _GREATEST_SCALE),
         _STREAK: torch.where(sound & ~grows, streak + 1, 0),

@@ -6,7 +6,7 @@ float32, so only for that are magnitudes estimated, and do kernels test what the
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 
@@ -21,9 +21,9 @@ from pumice.ir.contents import (
     is_within,
     keeps_units,
 )
-from pumice.ir.graph import STATUS, Attention, Graph, MatMul, Node, Role, Store, Tensor
+from pumice.ir.graph import RESULT, STATUS, Attention, Graph, MatMul, Node, Role, Store, Tensor, define
 from pumice.ir.handwritten import Handwritten
-from pumice.ir.index import Expr
+from pumice.ir.index import Expr, variables
 from pumice.ir.index_ranges import typical
 from pumice.ir.magnitudes import HUGE, PACKED_LEVEL, WIDE, Magnitudes
 from pumice.ir.rewrite import Rewriter
@@ -37,6 +37,7 @@ from pumice.plan.target import Target
 _LEVELS = {DType.U32: PACKED_LEVEL, DType.U8: PACKED_LEVEL, DType.I8: 64.0}  # Usual sizes. Float8 is held as int8.
 _LARGE_TABLE = 1 << 16  # Elements. Smaller constants that only look-ups read are not worth their lost bits.
 _ORDINARY = 2.0**-6  # An operand of this size or more counts as one, so that errors of estimate never add up.
+_WORTH_A_COPY, _MANY_READS = 1 << 15, 256  # A weight's elements, and how often a product multiplies by each.
 _SMALL_PRODUCT = 1 << 22  # Multiplications. Its dispatch takes longer than they do.
 
 
@@ -48,7 +49,7 @@ def choose_half_products(graph: Graph, half: DType) -> Graph:
     kept: set[Tensor] = set()
     for node in graph.nodes:
         if isinstance(node, MatMul | Attention | ChainedProduct):
-            exact = node.exact or not spectral.isdisjoint(node.writes)
+            exact = node.exact or any(x.tensor in spectral and RESULT in x.value.free for x in node.stores)
             fits = _constants_fit(node, half)
             if half is DType.F16:
                 in_range, result = _judge_range(node, magnitudes)
@@ -110,11 +111,34 @@ def _is_large_table(load: Load) -> bool:
     return looked_up and large and table.role is Role.CONSTANT and table.dtype is DType.F32
 
 
-def store_halves(graph: Graph, half: DType, target: Target) -> Graph:
+def copy_master_weights(graph: Graph) -> Graph:
+    """Tile after tile reads a weight. So one that is state is copied once, which `store_halves` then makes a half."""
+    copies: dict[Tensor, Tensor] = {}
+    nodes: list[Node] = []
+
+    def copied(load: Load) -> Load:
+        return Load(copies.get(load.tensor, load.tensor), load.index)
+
+    for node in graph.nodes:
+        if isinstance(node, MatMul) and _is_half(node):
+            for weight in (x for operand in node.operands for x in _plain_sources(operand)):
+                is_master = weight.role is Role.STATE and weight.dtype is DType.F32 and weight not in copies
+                if is_master and _WORTH_A_COPY <= typical(weight.numel) <= _multiplications(node) // _MANY_READS:
+                    copies[weight], axes = Tensor(f"{weight}_half", weight.shape, DType.F32), variables(weight.shape)
+                    nodes.append(define(copies[weight], axes, weight[axes], node.origins).replace(pinned=True))
+            rewrite = Rewriter(on_load=copied)
+            node = node.replace(a=rewrite(node.a), b=rewrite(node.b))
+        nodes.append(node)
+    return graph.with_nodes(nodes)
+
+
+def store_halves(graph: Graph, half: DType, target: Target, *, trains: bool = False) -> Graph:
     """After fusion: halves in memory wherever a template would round the value anyway, or is about to.
 
     So a residual stream, and anything that a norm sums or that becomes a coordinate, stays float32. So does whatever
     a kernel would have to narrow with no binding to spare for reporting an overflow.
+
+    A graph that `trains` keeps its products' results until the backward pass, and there they are halves as in autocast.
     """
     operands = {x for node in graph.nodes if _is_half(node) for value in node.operands for x in _plain_sources(value)}
     exact = {x for node in graph.nodes for x in _read_exactly(node)}
@@ -130,11 +154,31 @@ def store_halves(graph: Graph, half: DType, target: Target) -> Graph:
             if wanted and (half is DType.BF16 or _can_report(node, store, target)):
                 halves.add(tensor)
 
+    leading = _leading_to(operands, graph) - exact if trains else ()  # Not so the weights' gradients.
+    for node in filter(_is_half, graph.nodes):
+        for store in (x for x in node.stores if x.tensor in leading and RESULT in x.value.free and not x.base):
+            ordinary = {x.tensor for x in loads(store.value) if x.tensor in halves or x.tensor.role is Role.STATE}
+            wanted = store.tensor.role is Role.TEMPORARY and store.tensor.dtype is DType.F32
+            if (
+                wanted
+                and _is_tame(store.value, half, ordinary)
+                and (half is DType.BF16 or _can_report(node, store, target))
+            ):
+                halves.add(store.tensor)
+
     def reporting(node: Node) -> Node:
         reports = half is DType.F16 and _is_half(node) and any(map(may_overflow, node.operands))
         return node.replace(precision=DType.F32) if reports and not fits_bindings(node, target) else node
 
     return graph.with_nodes(map(reporting, _stored_as_half(graph, halves, half).nodes))
+
+
+def _leading_to(tensors: Collection[Tensor], graph: Graph) -> set[Tensor]:
+    found = set(tensors)
+    for node in reversed(graph.nodes):
+        found.update(x.tensor for store in node.stores if store.tensor in found for x in loads(store.value))
+        found.update(node.reads if node.operands and not found.isdisjoint(node.writes) else ())
+    return found
 
 
 def _can_report(node: Node, store: Store, target: Target) -> bool:
@@ -204,9 +248,9 @@ def _only_feeds(reader: Node, halves: set[Tensor]) -> bool:
     return bool(reader.writes) and halves.issuperset(reader.writes) and not sums
 
 
-def _is_tame(value: Scalar, half: DType) -> bool:
+def _is_tame(value: Scalar, half: DType, ordinary: Collection[Tensor] = ()) -> bool:
     """Whether it is a template's result with no more than a bias and an activation: no mask, tiny factor or power."""
-    if _has_large_literal(value) or any(map(_may_be_mask, loads(value))):
+    if _has_large_literal(value) or any(x.tensor not in ordinary and _may_be_mask(x) for x in loads(value)):
         return False
     if half is DType.BF16:
         return True
