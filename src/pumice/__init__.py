@@ -162,6 +162,8 @@ def register(
         from pumice import registration
     launch = {"header": header, "outputs": outputs, "threads": threads, "groups": groups, "workgroup": workgroup}
     registration.register(op, decomposition, slang, {**launch, "initial": initial})
+
+
 def trainer(
     model: Any,
     loss_function: Callable[..., Any],
