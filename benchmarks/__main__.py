@@ -20,7 +20,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks import report
-from benchmarks.suite import FULL, STANDARD, Row, Variant
+from benchmarks.suite import FULL, HEAVY, STANDARD, Row, Variant
 from benchmarks.workers import STEP_SECONDS, Worker
 
 _START = time.monotonic()
@@ -36,7 +36,7 @@ def log(text):
     print(f"[{time.monotonic() - _START:4.0f} s] {text}", file=sys.stderr, flush=True)
 
 
-def parse_arguments():
+def parse_arguments(models, defaults):
     parser = argparse.ArgumentParser(
         "python -m benchmarks", None, __doc__, formatter_class=argparse.RawTextHelpFormatter
     )
@@ -52,9 +52,10 @@ def parse_arguments():
     add("--tune-jobs", type=int, default=1, help="processes that tune at once; more is faster and noisier")
     add("--prepare-seconds", type=float, default=1800, help="give up on what has not compiled by then")
     add("--tune-seconds", type=float, default=1800, help="give up on what has not been tuned by then")
+    parser.set_defaults(**defaults)
     arguments = parser.parse_args()
     arguments.work = {}
-    for item in (*arguments.items, *FULL * arguments.full) or STANDARD:
+    for item in (*arguments.items, *FULL * arguments.full) or models:
         model, _, variants = item.partition("@")
         try:
             parsed = [Variant.parse(text) for text in (variants.split(",") if variants else arguments.variants)]
@@ -82,8 +83,8 @@ def peer_workers(work, peers):
     return workers
 
 
-def main():
-    arguments = parse_arguments()
+def main(models=STANDARD, **defaults):
+    arguments = parse_arguments(models, defaults)
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     os.environ.setdefault("PYTHONWARNINGS", "ignore:resource_tracker")  # Workers are killed, not asked to leave.
     log(about := machine())
@@ -128,7 +129,7 @@ def main():
         for worker in peers + holders:
             worker.stop()
         for worker in ours:
-            if about["cuda"]:
+            if about["cuda"] and worker.label.model not in HEAVY:  # Those hold a context for their reference.
                 step(worker, "time", "alone_")
             if worker.label.model in arguments.startup:
                 step(worker, "time_startup")

@@ -4,7 +4,7 @@
   python -m benchmarks.compiling --exported layers:40
 
 Each model is compiled twice, each time in a new process: with an empty cache, and with the cache that this left.
-`layers:N` is a transformer encoder of N small layers. `sd_unet` is Stable Diffusion 1.5's, and needs diffusers.
+`layers:N` is a transformer encoder of N small layers. Others are the zoo's, or the heavy models.
 """
 
 import argparse
@@ -24,21 +24,9 @@ def build(name):
         count = int(name.removeprefix("layers:"))
         layers = (torch.nn.TransformerEncoderLayer(64, 4, 128, batch_first=True) for _ in range(count))
         return torch.nn.Sequential(*layers).eval(), (torch.randn(1, 32, 64),)
-    if name == "sd_unet":
-        from diffusers import UNet2DConditionModel
+    from benchmarks import heavy_models, zoo
 
-        class Denoiser(torch.nn.Module):
-            def __init__(self):
-                super().__init__()
-                self.unet = UNet2DConditionModel(sample_size=64, cross_attention_dim=768)
-
-            def forward(self, latents, times, text):
-                return self.unet(latents, times, text).sample
-
-        return Denoiser().eval(), (torch.randn(2, 4, 64, 64), torch.tensor([500, 500]), torch.randn(2, 77, 768))
-    from benchmarks import zoo
-
-    return zoo.build(name)
+    return (heavy_models if name in heavy_models.MODELS else zoo).build(name)
 
 
 def measure(name, cache, exported, precision):

@@ -1,6 +1,8 @@
 """The work of one process: one model under Pumice or under PyTorch. Each public method returns its rows so far."""
 
+import copy
 import dataclasses
+import functools
 import os
 import subprocess
 import sys
@@ -12,11 +14,12 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
-from benchmarks import torch_cuda, zoo
+from benchmarks import layers, torch_cuda
 from benchmarks.measure import activation_memory, clock_under_load, cosine, is_right, latency
-from benchmarks.suite import Row, Variant
+from benchmarks.suite import HEAVY, LayerRow, Row, Variant
 
 _USUAL_THREADS = torch.get_num_threads()
+_LEAST_LAYER_COSINE = 0.99  # CUDA adds some things up in halves.
 _STARTUP = """
 import sys, time
 start = time.perf_counter()
@@ -33,10 +36,15 @@ def describe(error):
 
 class _Job:
     def __init__(self, model):
+        from benchmarks import heavy_models, zoo  # They import transformers, which takes seconds.
+
         name, _, batch = model.partition(":")
         self.model, self.ranked = model, name in zoo.RANKED
-        self.module, self.inputs = zoo.build(name, int(batch or 1))
-        self.want = tree_leaves(self.module(*self.inputs))
+        self.module, self.inputs = heavy_models.build(name) if name in HEAVY else zoo.build(name, int(batch or 1))
+        if name in HEAVY and torch.cuda.is_available():
+            self.want = torch_cuda.in_fp32(self.module, self.inputs)
+        else:
+            self.want = tree_leaves(self.module(*self.inputs))
         self.rows, self.calls = {}, {}
 
     def _update(self, name, **fields):
@@ -140,6 +148,55 @@ class PumiceJob(_Job):
         return self.prepared()
 
 
+class LayersJob:
+    """Some of a seed's drawn layers, each under Pumice and as a CUDA graph."""
+
+    def __init__(self, seed, numbers, kinds, deadline):
+        torch.backends.cudnn.benchmark = True
+        self.rows, self.calls = {}, {}
+        for number in numbers:
+            if time.time() < deadline:
+                kind, layer = layers.draw(seed, number, kinds)
+                self.rows[number] = LayerRow(number, kind, layer.text)
+                try:
+                    self.calls[number] = self._prepare(layer, layer.example())
+                except Exception as error:
+                    self.rows[number] = dataclasses.replace(self.rows[number], error=describe(error))
+
+    @staticmethod
+    def _prepare(layer, inputs):
+        import pumice
+
+        program, replay = pumice.compile(layer, inputs, precision="fp16", fallback="error"), None
+        if torch.cuda.is_available():
+            static, theirs = [x.cuda() for x in inputs], copy.deepcopy(layer).cuda()
+            replay = functools.partial(torch_cuda.graphed(theirs, static), static, theirs)
+            want = replay()
+        else:
+            want = layer(*inputs)
+        got = program(*inputs).to(want.device)
+        if not cosine([got.nan_to_num()], [want.nan_to_num()]) > _LEAST_LAYER_COSINE:
+            raise ValueError("its results are not PyTorch's")
+        return program, inputs, replay
+
+    def prepared(self):
+        return list(self.rows.values())
+
+    def time(self):
+        from pumice.runtime.profiling import profile
+
+        for number, (program, inputs, replay) in self.calls.items():
+            found = profile(program, inputs, repeats=3, warm_up_seconds=0)
+            longest = sorted(found.dispatches, key=lambda x: -x.seconds)[:3]
+            self.rows[number] = dataclasses.replace(
+                self.rows[number],
+                us=1e6 * found.gpu_seconds,
+                cuda_us=replay and torch_cuda.microseconds(replay),
+                kernels=", ".join(f"{x.kernel.name} {1e6 * x.seconds:.0f}" for x in longest),
+            )
+        return self.prepared()
+
+
 class ContextJob:
     """Holds a CUDA context, without which an NVIDIA GPU under light load may lower its clock."""
 
@@ -150,7 +207,7 @@ class ContextJob:
         return []
 
 
-JOBS = {"pumice": PumiceJob, "torch": PeerJob, "context": ContextJob}
+JOBS = {"pumice": PumiceJob, "torch": PeerJob, "layers": LayersJob, "context": ContextJob}
 
 
 def serve(connection, kind, *arguments):

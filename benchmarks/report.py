@@ -4,12 +4,13 @@ python -m benchmarks.report results.json [chart.svg]
 """
 
 import dataclasses
+import itertools
 import json
 import statistics
 import sys
 from pathlib import Path
 
-from benchmarks.suite import NETWORKS, Row
+from benchmarks.suite import HEAVY, NETWORKS, Row
 
 BROKEN_COSINE = 0.99  # A peer's mode counts unless its outputs are plainly wrong: doubt goes against Pumice.
 
@@ -73,11 +74,12 @@ def markdown(machine, rows):
         "cosine": _verdict,
     }
     parts = ["{vulkan} ({driver}); PyTorch {torch}".format(**machine), _table(columns, ours)]
-    for name in dict.fromkeys(row.name for row in ours):
-        ratios = [ratio(row, rows) for row in ours if row.name == name and row.model in NETWORKS]
+    suites = {"networks": NETWORKS, "heavy models": HEAVY}
+    for name, suite in itertools.product(dict.fromkeys(row.name for row in ours), suites):
+        ratios = [ratio(row, rows) for row in ours if row.name == name and row.model in suites[suite]]
         if len(ratios) > 1 and all(ratios):
             mean = statistics.geometric_mean(ratios)
-            parts.append(f"{name}: geometric mean {mean:.2f} over {len(ratios)} networks, least {min(ratios):.2f}.")
+            parts.append(f"{name}: geometric mean {mean:.2f} over {len(ratios)} {suite}, least {min(ratios):.2f}.")
     times = {(row.model, row.name): row.ms for row in peers}
     modes = {row.name: lambda model, name=row.name: times.get((model, name)) for row in peers}
     parts.append(

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 NETWORKS = ("minilm", "whisper_encode", "resnet50", "mobilenet_v2", "vit_base", "rf_detr", "smollm2_prefill")
 STANDARD = (*NETWORKS, "rife_warp", "minilm:32", "resnet50:32")
+HEAVY = ("sd_unet", "sd_vae", "dit", "upscaler", "whisper_medium", "bert_batch", "llama_prefill")
 FULL = (
     *(f"{model}@fp16+tuned,fp32+tuned" for model in NETWORKS),
     *(f"{model}@fp16+tuned" for model in ("minilm:32", "resnet50:32", "bert_base", "convnext_tiny")),
@@ -59,3 +60,20 @@ class Row:
     setup_s: float | None = None
     startup_s: float | None = None  # From `import pumice` to the first result, in a new process.
     error: str | None = None
+
+
+@dataclass(frozen=True)
+class LayerRow:
+    """One drawn layer, with the GPU's time in microseconds."""
+
+    number: int
+    kind: str
+    text: str
+    us: float | None = None
+    cuda_us: float | None = None
+    kernels: str = ""
+    error: str | None = None
+
+    @property
+    def ratio(self):
+        return self.cuda_us and self.cuda_us / self.us

@@ -1,6 +1,7 @@
 """PyTorch on CUDA as a peer, in each of its usual modes. Every contender takes and returns CPU tensors."""
 
 import copy
+import itertools
 import os
 
 import torch
@@ -84,11 +85,30 @@ def host_to_host(model, inputs, prepare=None):
     return call
 
 
+def in_fp32(module, inputs):
+    """A reference for what would take the CPU minutes."""
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    outputs = [y.cpu() for y in OnCuda(module, "fp32")(*(x.cuda() for x in inputs))]
+    torch.cuda.empty_cache()
+    return outputs
+
+
+def microseconds(replay, repeats=5):
+    """The least time that the GPU takes for a captured graph, without that of launching it."""
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
+    torch.cuda._sleep(500_000)  # So that all the replays are queued before the first starts.
+    for event in events:
+        replay()
+        event.record()
+    torch.cuda.synchronize()
+    return 1e3 * min(start.elapsed_time(end) for start, end in itertools.pairwise(events))
+
+
 def contenders(module, inputs, want, modes, precisions):
     """Yields (name, precision, a callable or the error that kept it from being one)."""
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
-    forms = ["fp32"] + ["half", "autocast"] * ("fp16" in precisions)
+    forms = ["fp32"] * ("fp32" in precisions or "eager" in modes) + ["half", "autocast"] * ("fp16" in precisions)
     models = {form: OnCuda(module, form) for form in forms}
 
     def attempt(mode, form):

@@ -61,6 +61,7 @@ def profile(
     *,
     method: str | None = None,
     repeats: int | None = None,
+    warm_up_seconds: float = _WARM_UP_SECONDS,
 ) -> Profile:
     """Time a call, with every repeat starting from the same state. The state and the arguments are left unchanged."""
     runner = program.method(method).runner
@@ -85,7 +86,7 @@ def profile(
                 before.restore(written)
 
         spent = call()
-        while not software and spent < _WARM_UP_SECONDS:
+        while not software and spent < warm_up_seconds:
             spent += call()
         call_seconds = statistics.median(call() for _ in range(repeats))
         timer = _SegmentTimer(engine, program.plan.kernels, written, repeats)
