@@ -238,22 +238,21 @@ def test_encode_and_decode_are_entry_points():
 def test_gradients_are_pytorchs():
     fast, model = pair(Net(lambda self, x: (self.both(x), self.both(x).detach())))
     assert [x.requires_grad for x in fast(X)] == [True, False]
-    with warned(1, "gradients of Net are computed on the CPU"):
-        for each in (fast, model):
-            each(each(X)[0])[0].square().sum().backward()
+    for each in (fast, model):
+        each(each(X)[0])[0].square().sum().backward()
+    assert "being trained" in pumice.report(fast).parts[0].reason
     assert_matches([x.grad for x in fast.parameters()], [x.grad for x in model.parameters()])
 
 
-def test_training_is_left_to_pytorch():
-    fast, model = pair(nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Dropout()))
-    with warned(1, "being trained"):
-        for each in (fast, model):
-            torch.manual_seed(1)
-            each.train()(X).square().sum().backward()
-            torch.optim.SGD(each.parameters(), 0.1).step()
-            with torch.no_grad():
-                each(X)
-    assert_matches(fast.eval()(X), model.eval()(X))
+def test_training_and_then_inference():
+    fast, model = pair(nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)), fallback="error")
+    for each in (fast, model) * 3:
+        each.zero_grad()
+        each.train()(X).sin().sum().backward()
+        torch.optim.SGD(each.parameters(), 0.1).step()
+    assert places(fast) == {"Sequential": "device"} and len(pumice.report(fast).parts[0].compilations) == 2
+    with torch.no_grad():
+        assert_matches(fast.eval()(X), model.eval()(X))
     assert places(fast) == {"Sequential": "device"}
 
 

@@ -1,11 +1,17 @@
 """A gradient is eager's or an error, and the forward pass works either way."""
 
+import copy
+
 import pytest
 import torch
+import torch.nn.functional as F
+from torch import nn
 from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 
 import pumice
 from pumice.frontend.dynamo import backend
+from pumice.frontend.dynamo.saved import Saved
 from tests.support import assert_matches
 
 
@@ -47,20 +53,23 @@ RIGHT = {
     "a write to a result's view": (lambda x: (y := x * 2, y[0]), lambda f, x, w: [(r := f(x))[1].mul_(w[0]), r[0]]),
     "a detached write": (lambda x: (y := x * 2, y.detach()), lambda f, x, w: [(r := f(x))[1].mul_(w), r[0]]),
     "no_grad": (without_gradients, lambda f, x, w: [*f(w + 1, w, x), w * w]),
-}
-REFUSED = {
     "a result": (lambda x, w: x * w, lambda f, x, w: [f(x, w)]),
     "chunks": (lambda x, w: (x * w).chunk(2), lambda f, x, w: f(x, w)[1:]),
     "the second source": (lambda v, w: (v * 2, v * w), lambda f, x, w: [f(x.requires_grad_(), w)[1]]),
     "a changed argument": (lambda x, w: x.mul_(w).shape, lambda f, x, w: [f(x[1], w[0]) and x]),
     "one with a history": (lambda h: h.mul_(3).shape, lambda f, x, w: [f(h := w * 2) and h]),
+    "a view with its own backward": (lambda h: Reversal.apply(h)[1:], lambda f, x, w: [f(w * 2)]),
+    "enable_grad": (torch.enable_grad()(lambda x, w: x * w), lambda f, x, w: [torch.no_grad()(f)(x, w)]),
+    "a later write to an argument": (lambda h: h + 1, lambda f, x, w: [f(h := w * 2), h.mul_(3)]),
+    "arguments that share memory": (lambda a, b: a * b, lambda f, x, w: [f((h := w * 2)[1:], h[:-1])]),
+}
+REFUSED = {
+    "an overlap after a graph break": (written_after_a_break, lambda f, x, w: [f(x, w)]),
     "an overlap": (
         lambda a, b, w: (a.mul_(w), b + 1)[1],
         lambda f, x, w: [f(x.clone(), x.clone(), w).detach(), f(x[:], x[:], w)],
     ),
-    "a graph break": (written_after_a_break, lambda f, x, w: [f(x, w)]),
-    "a view with its own backward": (lambda h: Reversal.apply(h)[1:], lambda f, x, w: [f(w * 2)]),
-    "enable_grad": (torch.enable_grad()(lambda x, w: x * w), lambda f, x, w: [torch.no_grad()(f)(x, w)]),
+    "no derivative": (lambda x, w: torch.igamma(w.abs(), x.abs()), lambda f, x, w: [f(x, w)]),
 }
 
 
@@ -83,17 +92,13 @@ def test_refused(name):
     function, use = REFUSED[name]
     loss, w = loss_of(torch.compile(function, backend=backend), use)
     assert_matches(loss, loss_of(function, use)[0])
-    with pytest.raises(pumice.PumiceError, match="inference only"):
+    with pytest.raises(pumice.PumiceError, match="No gradient can pass|could not trace the model's backward"):
         torch.autograd.grad(loss, w)
 
 
 def test_a_hook_is_never_left_out():
     loss, w = loss_of(torch.compile(hooked, backend=backend), lambda f, x, w: [f(w * 2)])
-    try:
-        (gradient,) = torch.autograd.grad(loss, w)  # Where Dynamo leaves the hook to eager mode.
-    except pumice.PumiceError:
-        return
-    assert gradient.unique().tolist() == [11]
+    assert torch.autograd.grad(loss, w)[0].unique().tolist() == [11]
 
 
 def test_a_tangent_is_never_left_out():
@@ -112,3 +117,78 @@ def test_nothing_is_saved_for_a_backward_pass(programs):
     assert torch.compile(model, backend=backend)(torch.ones(3)).requires_grad
     (method,) = programs[0]().plan.methods
     assert (len(method.inputs), len(method.outputs)) == (1, 1)
+
+
+@pytest.mark.parametrize("calls", [1, 2])
+def test_a_second_derivative_is_an_error(calls):
+    function, w = torch.compile(lambda w: (w * 2).exp().sum(), backend=backend), torch.ones(3, requires_grad=True)
+    for _ in range(calls - 1):
+        function(w).backward()
+    with pytest.raises(pumice.PumiceError, match="no second derivative"):
+        torch.autograd.grad(function(w), w, create_graph=True)
+
+
+def train(model, batches, **settings):
+    """The losses and the weights must follow those of a copy in eager mode."""
+    outcomes, eager = [], copy.deepcopy(model)
+    for own, run in ((model, torch.compile(model, backend=backend, **settings)), (eager, eager)):
+        optimizer, losses = torch.optim.SGD(own.parameters(), 0.1, momentum=0.9), []
+        for x in batches:
+            optimizer.zero_grad()
+            losses.append(run(x).sin().mean())
+            losses[-1].backward()
+            optimizer.step()
+        outcomes.append((losses, own.state_dict()))
+    assert_matches(*outcomes)
+
+
+def test_frozen_weights_and_saved_tensors_stay_on_the_device(programs):
+    model = nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 7).requires_grad_(False), nn.Tanh())
+    kinds = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kinds.append(type(x)) or x.detach(), lambda x: x):
+        train(model, torch.randn(4, 2, 3))
+    assert Saved in kinds
+    inference, *training = (made() for made in programs)
+    assert inference is None and len(training) == 2
+    for program in training:
+        (method,) = program.plan.methods
+        assert not {(7, 5), (5, 7)} & {tuple(method.values[at].shape) for at in (*method.inputs, *method.outputs)}
+
+
+@pytest.mark.slow
+def test_a_convolutional_net_at_any_size(programs):
+    layers = nn.Conv2d(2, 8, 3, 2, 1), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(8, 3, 1)
+    model = nn.Sequential(*layers, nn.Upsample(scale_factor=2, mode="bilinear"))
+    train(model, [torch.randn(shape) for shape in ((3, 2, 12, 14), (5, 2, 17, 9))], dynamic=True)
+
+
+class Attending(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.project, self.norm = nn.Embedding(11, 16), nn.Linear(16, 48), nn.LayerNorm(16)
+
+    def attend(self, x):
+        heads = self.project(self.norm(x)).unflatten(-1, (3, 2, 8)).permute(2, 0, 3, 1, 4)
+        return F.scaled_dot_product_attention(*heads, is_causal=True)
+
+    def forward(self, tokens):
+        return checkpoint(self.attend, self.table(tokens), use_reentrant=False)
+
+
+@pytest.mark.slow
+def test_attention_at_any_length_with_a_checkpoint():
+    train(Attending(), [torch.randint(11, (2, length)) for length in (5, 37)], dynamic=True)
+
+
+@pytest.mark.slow
+def test_dropout_is_the_same_in_both_passes():
+    """Each result is linear in `v`, so its gradient's product with `v` gives the result again."""
+
+    def model(q, v):
+        return F.dropout(F.scaled_dot_product_attention(q, q, v, dropout_p=0.3), 0.4).sum()
+
+    q, v = torch.randn(2, 9, 8), torch.randn(2, 9, 8, requires_grad=True)
+    results = [torch.compile(model, backend=backend)(q, v) for _ in range(2)]
+    assert results[0] != results[1]
+    for y in results:
+        assert_matches((torch.autograd.grad(y, v)[0] * v).sum(), y, atol=1e-4)

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -18,10 +19,12 @@ from pumice.frontend import private
 from pumice.frontend.aten.attention_op import attention
 from pumice.frontend.aten.operators import aten
 
-_RESIZES = [
-    *(getattr(aten, f"{name}{axes}d") for name in ("upsample_nearest", "_upsample_nearest_exact") for axes in "123"),
-    *(getattr(aten, f"upsample_{name}") for name in ("linear1d", "bilinear2d", "trilinear3d", "bicubic2d")),
+_RESIZE_NAMES = [
+    *(f"{name}{axes}d" for name in ("upsample_nearest", "_upsample_nearest_exact") for axes in "123"),
+    *(f"upsample_{name}" for name in ("linear1d", "bilinear2d", "trilinear3d", "bicubic2d")),
 ]
+_RESIZES = [getattr(aten, name) for name in _RESIZE_NAMES]
+_RESIZE_GRADIENTS = [getattr(aten, f"{name}_backward").default for name in (*_RESIZE_NAMES, "_upsample_bicubic2d_aa")]
 _lock = threading.RLock()
 
 
@@ -42,7 +45,12 @@ def differentiable() -> Iterator[None]:
             op.py_kernels.update({key: kernel} if kernel else {})
             private.forget_dispatch(op)
 
-    with _lock, private.ignore_backends(), private.python_dispatcher():
+    with (
+        _lock,
+        private.ignore_backends(),
+        private.python_dispatcher(),
+        mock.patch.dict(private.fake_implementations, dict.fromkeys(_RESIZE_GRADIENTS, _predict_resize_gradient)),
+    ):
         usual = {(op, key): op.py_kernels.get(key) for op in composites for key in keys}
         install({(op, key): composites[op] for op, key in usual})
         try:
@@ -81,6 +89,11 @@ def _resize(op: Any, x: Tensor, size: Sequence[int] | None, *settings: Any) -> A
         scaled = zip(x.shape[2:], factors, strict=True)
         size = [n * int(factor) if int(factor) == factor else torch.sym_int(n * factor) for n, factor in scaled]
     return op(x, size, *align_corners, *factors or ())
+
+
+def _predict_resize_gradient(_mode: Any, _op: Any, gradient: Tensor, _made: Any, shape: Any, *_: Any) -> Tensor:
+    """PyTorch's own predictions take no dynamic sizes."""
+    return gradient.new_empty(shape)
 
 
 def _embedding_bag(

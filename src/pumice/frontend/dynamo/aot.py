@@ -11,6 +11,7 @@ from torch import fx
 from pumice.errors import LoweringError
 from pumice.frontend import private
 from pumice.frontend.aten.custom import following_rules
+from pumice.frontend.aten.derivatives import differentiable
 from pumice.frontend.aten.operators import aten
 from pumice.frontend.aten.predictions import corrected_predictions
 from pumice.frontend.aten.recurrent import layers_kept_whole
@@ -18,6 +19,7 @@ from pumice.frontend.aten.writes import windows
 from pumice.frontend.dynamo.source import Source, copy_of, nodes_within, storage_of
 
 _RESULT = "pumice_result"
+_OWN_GRADIENTS = ("autograd_function_apply", "register_hook")
 _DIFFERENTIATING = ("_grad_increment_nesting", "_jvp_increment_nesting", "_make_dual", "grad", "backward")
 
 
@@ -41,17 +43,57 @@ def trace(
                 keep_inference_input_mutations=True,
             )
 
-    try:
+    with _explained("the model"):
         if _differentiates(module):
             return run_aot(decompositions, whole_composites=False)
         with suppress(_WriteThroughUnfold):
             return run_aot({**decompositions, aten.unfold_backward.default: _notice_unfold})
         _replace_unfolds(module)
+        _replace_unfolds(source.module)  # For its backward pass.
         return run_aot(decompositions)
+
+
+def joint_tracer(source: Source, decompositions: Mapping[Any, Callable[..., Any]]) -> Callable[..., Any]:
+    """What traces the forward and backward passes together, now or later, and gives a function of the arguments.
+
+    It takes what splits their graph in two, and what compiles each half.
+    """
+    module, fakes = _with_own_gradients_kept(source), _fakes(source, gradients=True)
+    autocast = {"enabled": torch.is_autocast_enabled("cpu"), "dtype": torch.get_autocast_dtype("cpu")}
+    grad = torch.is_grad_enabled()
+
+    def run_aot(split: Callable[..., Any], *compilers: Callable[[fx.GraphModule], Callable[..., Any]]) -> Any:
+        forward, backward = (lambda graph, _, f=f: private.make_boxed_func(f(graph)) for f in compilers)
+        with (
+            _explained("the model's backward pass"),
+            torch.set_grad_enabled(grad),
+            torch.autocast("cpu", **autocast),  # type: ignore[arg-type]
+            differentiable(),
+            _decomposing(decompositions, whole_composites=False) as table,
+            _settings(),
+            private.functorch_config.patch(donated_buffer=False, backward_pass_autocast="off"),
+        ):
+            return private.aot_module_simplified(
+                module,
+                fakes,
+                fw_compiler=forward,
+                bw_compiler=backward,
+                partition_fn=split,
+                decompositions=table,
+                keep_inference_input_mutations=True,
+            )
+
+    return run_aot
+
+
+@contextmanager
+def _explained(what: str) -> Iterator[None]:
+    try:
+        yield
     except (LoweringError, private.RestartAnalysis, *private.graph_break_errors):
         raise
     except Exception as error:
-        raise LoweringError(f"PyTorch could not trace the model. {type(error).__name__}: {error}") from error
+        raise LoweringError(f"PyTorch could not trace {what}. {type(error).__name__}: {error}") from error
 
 
 def result_number(node: object) -> int | None:
@@ -88,9 +130,13 @@ def _decomposing(decompositions: Mapping[Any, Callable[..., Any]], whole_composi
 
 @contextmanager
 def _settings() -> Iterator[None]:
+    # The second has nothing to do here, but refuses a checkpoint around attention.
+    changes = {"unlift_effect_tokens": True, "remat_using_tags_for_fwd_loss_bwd_graph": False}
     with (
         corrected_predictions(),
-        private.functorch_config.patch(unlift_effect_tokens=True),
+        private.functorch_config.patch(
+            {name: x for name, x in changes.items() if hasattr(private.functorch_config, name)}
+        ),
         # That pass computes floats on the device in float64, and has Dynamo compile in those that it cannot.
         mock.patch.object(private.graph_compile, private.tensorify.__name__),
     ):
@@ -138,8 +184,27 @@ def _with_results_marked(source: Source) -> fx.GraphModule:
     return module
 
 
-def _fakes(source: Source) -> list[Any]:
-    """None needs a gradient, so that no backward pass is traced, and nothing is saved for one.
+def _with_own_gradients_kept(source: Source) -> fx.GraphModule:
+    """AOTAutograd would make a view again from its base, past any hook or custom function, so it becomes a copy."""
+    module = copy_of(source.module)
+    called = {
+        node.target.name() for node in nodes_within(module) if isinstance(node.target, private.HigherOrderOperator)
+    }
+    if called.isdisjoint(_OWN_GRADIENTS):
+        return module
+    output = module.graph.output_node()
+    results: list[Any] = list(output.args[0])  # type: ignore[arg-type]
+    with module.graph.inserting_before(output):
+        for at, x in enumerate(source.results):
+            if storage_of(x) and x.grad_fn and source.shares_memory(x) and not any(x is y for y in source.inputs):
+                results[at] = module.graph.call_method("clone", (results[at],))
+    output.args = (tuple(results),)
+    module.recompile()
+    return module
+
+
+def _fakes(source: Source, *, gradients: bool = False) -> list[Any]:
+    """Without `gradients` none needs one, so that no backward pass is traced, and nothing is saved for one.
 
     None shares memory either, since Dynamo would use the graph for arguments that do not.
     """
@@ -151,11 +216,19 @@ def _fakes(source: Source) -> list[Any]:
                 named = {"symbolic_context": sizes, "source": sizes.tensor_source} if sizes else {"static_shapes": True}
                 x = context.fake_mode.from_tensor(x, trace=False, **named)
                 if (storage := storage_of(x)) and storage in seen:
-                    x = _elsewhere(x)
+                    x = _with_history_of(x, _elsewhere(x)) if gradients else _elsewhere(x)
                 seen.add(storage)
-                x = x.detach() if x.requires_grad else x
+                x = x.detach() if x.requires_grad and not gradients else x
             fakes.append(x)
     return fakes
+
+
+def _with_history_of(x: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    """Only a tensor that is no leaf may be changed in place."""
+    if x.is_leaf:
+        return other.requires_grad_(x.requires_grad)
+    with torch.enable_grad():
+        return other.copy_(torch.empty_like(other, requires_grad=True))
 
 
 def _elsewhere(x: torch.Tensor) -> torch.Tensor:

@@ -1,58 +1,91 @@
-"""Pumice has no backward pass. A gradient that would go through a program is an error, and is never left out."""
+"""The history of results that come from a program for inference.
 
-import copy
-from collections.abc import Collection, Sequence
-from typing import Any, NoReturn, Self
+Such a program saves nothing, and a model is often called with gradients on that nobody goes on to ask for. If somebody
+does, the call is made again for training. Where that cannot be, the backward pass is an error, and is never left out.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NoReturn
 
 import torch
+from torch import nn
 
 from pumice.errors import PumiceError
 from pumice.frontend import private
-from pumice.frontend.dynamo.source import Source
+from pumice.frontend.dynamo.source import Source, whole_of
+
+Again = Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
 
 
-class Gradients:
-    """Gives a history to all that has one in eager mode, so that only an actual backward pass fails."""
+def repeatable(
+    results: Sequence[torch.Tensor], sources: Sequence[torch.Tensor], others: Sequence[torch.Tensor], again: Again
+) -> Sequence[torch.Tensor]:
+    """The results, with a history. Its backward pass has `again` make them from aliases of the sources.
+
+    PyTorch objects then if one of those, or of the `others`, has been changed in place.
+    """
+    with torch.enable_grad():
+        linked: Sequence[torch.Tensor] = _Repeat.apply(again, results, others, *sources)  # type: ignore[no-untyped-call]
+    return linked
+
+
+class _Repeat(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, again: Again, results: Any, others: Any, *sources: torch.Tensor) -> Any:
+        context.again, context.are_parameters = again, [isinstance(x, nn.Parameter) for x in sources]
+        context.save_for_backward(*sources, *others)
+        context.set_materialize_grads(False)
+        return tuple(results)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> Any:
+        refuse_second_derivative()
+        # The pass ends at these. It would otherwise call the sources' hooks, and go on into whatever made them.
+        sources = zip(context.saved_tensors, context.are_parameters, strict=False)
+        aliases = [nn.Parameter(x.detach()) if is_one else x.detach().requires_grad_() for x, is_one in sources]
+        with torch.enable_grad():
+            pairs = zip(context.again(aliases), gradients, strict=True)
+        reached = [(x, gradient) for x, gradient in pairs if gradient is not None and x.requires_grad]
+        if not reached:
+            return (None,) * (3 + len(aliases))
+        outputs, given = zip(*reached, strict=True)
+        return None, None, None, *torch.autograd.grad(outputs, aliases, given, allow_unused=True)
+
+
+class Histories:
+    """Which of a graph's results, and of the arguments that it changes, have a history in eager mode."""
 
     def __init__(self, source: Source, mutated: Collection[int]) -> None:
         tensors = {at: x for at, x in enumerate(source.results) if isinstance(x, torch.Tensor)}
         self._results = {at: x for at, x in tensors.items() if not any(x is y for y in source.inputs)}
-        self._sources = [at for at, x in enumerate(source.examples) if getattr(x, "requires_grad", False)]
-        self._written = [at for at in mutated if _whole(source.inputs[at]).grad_fn]
-        self._derived = [at for at, x in self._results.items() if x.grad_fn]
-        views = [at for at, x in self._results.items() if self._sources and source.shares_memory(x)]
-        self._detached = [at for at in views if at not in self._derived]
-        # The host's views have the right gradient, unless the model gave them one of its own or cut it off.
-        self._views_are_exact = not any(
-            isinstance(node.target, private.HigherOrderOperator) or node.target is private.set_grad_enabled
-            for node in source.module.graph.nodes
-        )
+        self.sources = [at for at, x in enumerate(source.examples) if getattr(x, "requires_grad", False)]
+        self.written = [at for at in mutated if whole_of(source.inputs[at]).grad_fn]
+        self.derived = [at for at, x in self._results.items() if x.grad_fn]
+        self._views = [at for at, x in self._results.items() if self.sources and source.shares_memory(x)]
+        self.are_apart = not set(self._views).intersection(self.derived)
 
-    def if_inputs_overlap(self) -> Self:
-        """What is written to one argument may then reach any result through another, unknown to Dynamo."""
-        wary = copy.copy(self)
-        if self._written:
-            wary._derived = [at for at, x in self._results.items() if x.is_floating_point() or x.is_complex()]
-            wary._detached = []
-        return wary
+    def detach(self, results: Sequence[Any]) -> list[Any]:
+        """The host makes views with their history, which the model may have cut off."""
+        cut = [at for at in self._views if at not in self.derived and results[at].requires_grad]
+        return [x.detach() if at in cut else x for at, x in enumerate(results)] if cut else list(results)
 
-    def refuse(self, arguments: Sequence[Any], results: Sequence[Any]) -> Sequence[Any]:
-        if not (self._written or self._derived or self._detached):
-            return results
-        results = list(results)
+    def refuse(self, arguments: Sequence[Any], results: Sequence[Any], reason: str, *, overlap: bool) -> list[Any]:
+        """If arguments `overlap`, what is written to one may reach any result through another, unknown to Dynamo."""
+        derived = self.derived
+        if overlap and self.written:
+            derived = [at for at, x in self._results.items() if x.is_floating_point() or x.is_complex()]
+        results = list(results) if derived is not self.derived else self.detach(results)
         # One step leads to every source, or a pass that asks for only some gradients would leave it out.
-        sources = [arguments[at] for at in self._sources]
+        sources = [arguments[at] for at in self.sources]
         with torch.enable_grad():
-            for at in self._written:
-                sources = [_refused(arguments[at], *sources)]
-            for at in self._derived:
-                if not results[at].requires_grad:
-                    sources = [_refused(_whole(results[at]), *sources)]
-                elif not self._views_are_exact:
+            for at in self.written:
+                sources = [_refused(reason, arguments[at], *sources)]
+            for at in derived:
+                if results[at].requires_grad:
                     results[at] = results[at].view_as(results[at])
-                    results[at].register_hook(_fail)
-        for at in self._detached:
-            results[at] = results[at].detach() if results[at].requires_grad else results[at]
+                    results[at].register_hook(lambda _: _fail(reason))
+                else:
+                    sources = [_refused(reason, whole_of(results[at]), *sources)]
         return results
 
 
@@ -61,17 +94,21 @@ def refuse_tangents(arguments: Sequence[Any]) -> None:
     if private.in_dual_level():
         for x in arguments:
             if isinstance(x, torch.Tensor) and torch.autograd.forward_ad.unpack_dual(x).tangent is not None:
-                _fail()
+                raise PumiceError("Pumice has no forward-mode differentiation. Use backward(), or another backend.")
 
 
-def _whole(x: torch.Tensor) -> torch.Tensor:
-    return x if (base := private.base(x)) is None else base
+def refuse_second_derivative() -> None:
+    """Within a backward pass, gradients are on only if it is itself to be differentiated."""
+    if torch.is_grad_enabled():
+        raise PumiceError(
+            "Pumice gives no second derivative, so a backward pass through a compiled model cannot have "
+            "create_graph=True. For a gradient penalty or the like, call the model as it was before it was compiled."
+        )
 
 
-def _fail(*_: Any) -> NoReturn:
+def _fail(reason: str) -> NoReturn:
     raise PumiceError(
-        "Pumice runs inference only, so its results have no gradients. Train with another backend, or call "
-        ".detach() on the result if the gradient need not pass through the compiled model."
+        f"No gradient can pass through this compiled model. {reason} Call .detach() on its result if none need pass."
     )
 
 
@@ -79,13 +116,14 @@ class _Refusal(torch.autograd.Function):
     """Becomes the history of a tensor, and so of all its views."""
 
     @staticmethod
-    def forward(context: Any, tensor: torch.Tensor, *sources: torch.Tensor) -> torch.Tensor:
+    def forward(context: Any, reason: str, tensor: torch.Tensor, *sources: torch.Tensor) -> torch.Tensor:
+        context.reason = reason
         context.mark_dirty(tensor)
         return tensor
 
     @staticmethod
     def backward(context: Any, *gradients: Any) -> NoReturn:
-        _fail()
+        _fail(context.reason)
 
 
 _refused: Any = _Refusal.apply

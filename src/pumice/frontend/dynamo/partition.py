@@ -6,7 +6,7 @@ strides, writes to the arguments that the model changes, and makes those results
 
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,11 +31,12 @@ class Parts:
     weights: Sequence[int]  # The inputs of `device` that are compiled in until they change: tensors,
     settings: Sequence[int]  # and floats.
     mutated: frozenset[int]  # Dynamo's arguments that the model changes.
+    held: Mapping[int, int]  # Which of the program's results each result that is held is.
 
 
-def partition(functional: fx.GraphModule, source: Source) -> Parts:
-    """`functional` itself becomes the device's part."""
-    return _Partition(functional, source).parts()
+def partition(functional: fx.GraphModule, source: Source, held: Collection[int] = ()) -> Parts:
+    """`functional` itself becomes the device's part. The host passes on the results `held` as they come."""
+    return _Partition(functional, source).parts(held)
 
 
 class _Partition:
@@ -49,13 +50,15 @@ class _Partition:
         self._numbers = HostNumbers(self._device, self._inputs, self._call, self._fetch)
         self._shared = dict(self._inputs)  # The host's node for each tensor that results may be views of.
 
-    def parts(self) -> Parts:
+    def parts(self, held: Collection[int]) -> Parts:
         output = self._device.output_node()
-        writes = [node for node in self._device.nodes if _is_write(node)]
-        mutated = {_root(node.args[0]) for node in writes}
+        writes = [node for node in self._device.nodes if is_write(node)]
+        mutated = {root_of(node.args[0]) for node in writes}
         for node in writes:
             self._write(node)
-        self._host.output(tuple(map(self._result, output.args[0])))  # type: ignore[arg-type]
+        outputs: list[Any] = list(output.args[0])  # type: ignore[arg-type]
+        results = [self._fetch(node) if at in held else self._result(node) for at, node in enumerate(outputs)]
+        self._host.output(tuple(results))
 
         output.args = ((self._fetched, [], []),)
         for node in reversed(writes):
@@ -78,6 +81,7 @@ class _Partition:
             [at for at, node in enumerate(inputs) if node not in mutated and self._is_weight(node)],
             [at for at, node in enumerate(inputs) if node in numbers and self._is_setting(node.meta["val"])],
             frozenset(at for node in mutated if (at := argument_number(node)) is not None),
+            {at: results[at].args[1] for at in held},
         )
 
     def _is_weight(self, node: fx.Node) -> bool:
@@ -115,7 +119,7 @@ class _Partition:
         if is_number(node):
             return self._numbers.of_node(node)
         if node not in self._shared:
-            self._shared[node] = self._replayed(node) if _is_view(node) else self._laid_out(node, node.meta["val"])
+            self._shared[node] = self._replayed(node) if is_view(node) else self._laid_out(node, node.meta["val"])
         return self._shared[node]
 
     def _replayed(self, node: Any) -> fx.Node:
@@ -146,17 +150,17 @@ class _Partition:
         )
 
 
-def _is_write(node: fx.Node) -> bool:
+def is_write(node: fx.Node) -> bool:
     return isinstance(node.target, private.OpOverload) and private.schema(node.target).is_mutable
 
 
-def _is_view(node: Any) -> bool:
+def is_view(node: Any) -> bool:
     maker = node.args[0] if node.target is operator.getitem else node
     return bool(getattr(maker.target, "is_view", False))
 
 
-def _root(node: Any) -> Any:
-    return _root(node.args[0]) if _is_view(node) or _is_write(node) else node
+def root_of(node: Any) -> Any:
+    return root_of(node.args[0]) if is_view(node) or is_write(node) else node
 
 
 def _same(a: Any, b: Any) -> bool:

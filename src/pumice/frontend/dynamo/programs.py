@@ -22,7 +22,7 @@ from pumice.frontend.dynamo.source import copy_of, nodes_within
 from pumice.frontend.weight_watch import WeightWatch
 from pumice.plan.model import leaves
 from pumice.plan.tree import positional_tree, tuple_tree
-from pumice.runtime import Program
+from pumice.runtime import Program, upload
 
 _MOST_CHANGES = 2  # A weight that changes more often is sent with each call, like an activation.
 _NO_SEED = torch.zeros(Seed.words, dtype=torch.int32, device="cpu")
@@ -40,9 +40,10 @@ class _Instance:
 class Programs:
     """Called with the inputs of `parts.device`."""
 
-    def __init__(self, parts: Parts, compile_captured: Callable[[Captured], Program]) -> None:
+    def __init__(self, parts: Parts, compile_captured: Callable[[Captured], Program], resident: bool = False) -> None:
+        """If `resident`, the results stay on the device, as they do for any program that is given a tensor there."""
         self._module, self._compile = parts.device, compile_captured
-        self._seeded = _may_draw(parts.device)
+        self._resident, self._seeded = resident, resident or _may_draw(parts.device)
         self._weights, self._settings = list(parts.weights), list(parts.settings)
         self._values: list[float] | None = None  # Of the settings.
         self._free = [at for at in range(len(_inputs(parts.device))) if at not in {*parts.weights, *parts.settings}]
@@ -55,8 +56,14 @@ class Programs:
             instance = self._instance(given)
             arguments = [given[at] for at in self._free]
         if self._seeded:  # Where eager mode draws nothing, PyTorch's generator must not move.
-            arguments.append(_NO_SEED.new_empty(Seed.words).random_() if instance.draws else _NO_SEED)
+            seed = _NO_SEED.new_empty(Seed.words).random_() if instance.draws else _NO_SEED
+            arguments.append(upload(seed, instance.program.device) if self._resident else seed)
         return instance.program(*arguments)
+
+    def forget(self) -> None:
+        """Frees the programs. A later call compiles again."""
+        with self._lock:
+            self._instances.clear()
 
     def _instance(self, given: Sequence[Any]) -> _Instance:
         values = [given[at] for at in self._settings]

@@ -26,6 +26,11 @@ def storage_of(x: object) -> StorageWeakRef | None:
     return None
 
 
+def whole_of(x: torch.Tensor) -> torch.Tensor:
+    """What it is a view of, or else itself."""
+    return x if (base := private.base(x)) is None else base
+
+
 def copy_of(module: fx.GraphModule) -> fx.GraphModule:
     """Unlike `copy.deepcopy`, this shares the tensors, fake and real."""
     graph = fx.Graph()

@@ -49,12 +49,12 @@ class Call:
     def indices(self) -> list[torch.Tensor]:
         return [x for x in self.tensors if x.dtype in (torch.int64, torch.int32)]
 
-    def in_pytorch(self, leaves: Iterable[Any]) -> tuple[Outcome, list[Any]]:
-        """What a program should give for these leaves. The caller's own objects are left alone."""
+    def in_pytorch(self, leaves: Iterable[Any], instead: Callable[..., Any] | None = None) -> tuple[Outcome, list[Any]]:
+        """What a program should give for these leaves, or what another function does. The caller's objects stay."""
         joiner = Joiner(leaves)
         args, kwargs = joiner.value(self.form)
         if self._scaling and self.strength != 1:
             kwargs = kwargs | {self._scaling: {**kwargs.get(self._scaling, {}), "scale": self.strength}}
         splitter = Splitter(joiner.objects)
         with left_to_pytorch(), torch.autocast("cpu", self.autocast, enabled=self.autocast is not None):
-            return splitter.outcome(self.function(*args, **kwargs)), splitter.leaves
+            return splitter.outcome((instead or self.function)(*args, **kwargs)), splitter.leaves

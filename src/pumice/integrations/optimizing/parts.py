@@ -1,6 +1,7 @@
 """One entry point of one module: a call of it runs whole on the device, or else in Python, which calls its children."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,6 +18,7 @@ from pumice.integrations.optimizing.calls import Call, left_to_pytorch
 from pumice.integrations.optimizing.forms import Joiner, Opaque
 from pumice.integrations.optimizing.programs import Programs, Ran
 from pumice.integrations.optimizing.survey import Survey, has_global_hooks
+from pumice.integrations.optimizing.training import Training
 from pumice.integrations.optimizing.versions import Version, undisturbed
 from pumice.integrations.transformers import recording
 from pumice.options import Options
@@ -59,7 +61,8 @@ class Part:
         # Such a method tiles, loops over frames or samples, around the child that does the work.
         self._delegates = isinstance(getattr(module, f"{method}r", None), nn.Module) and method != "forward"
         self.programs = Programs(options)
-        self.last: Version | Obstacle | None = None
+        self._training = Training(module, method, options)
+        self.last: Version | Training | Obstacle | None = None
         self.multiplies_on_cpu = False
 
     def refresh(self) -> None:
@@ -74,12 +77,15 @@ class Part:
     @property
     def in_use(self) -> list[report.Planned]:
         """The programs that are on the device, or wait for their turn."""
-        return [x for x in self.programs.versions if x.program or x is self.last]
+        return [*(x for x in self.programs.versions if x.program or x is self.last), *self._training.programs]
 
     def described(self, path: str, *, has_pieces: bool) -> report.Part:
         """`has_pieces` says whether any module within it has a program."""
         name, kind = title(path, self._module, self._method), type(self._module).__name__
-        row = report.Part(name, kind, "device", "", compilations=tuple(self.programs.compilations))
+        compilations = *self.programs.compilations, *self._training.compilations
+        row = report.Part(name, kind, "device", "", compilations=compilations)
+        if isinstance(self.last, Training):
+            return replace(row, reason=self.last.description, precision=self.last.precision)
         if isinstance(self.last, Version):
             host_ops = len(self.last.report.host_ops)
             notes = (
@@ -103,6 +109,8 @@ class Part:
         else:
             if any(type(x) is not torch.Tensor and private.is_fake(x) for x in call.tensors):
                 return self._function(*args, **kwargs)
+            if self._is_trained(call) and not self._obstacle_in(call, known=False):
+                return self._train(args, kwargs, key=(call.kind, "training"))
             with turns.lock:
                 found = self._obstacle_in(call) or self._on_device(call)
         if isinstance(found, Obstacle):
@@ -110,8 +118,32 @@ class Part:
         self.last = found.version
         return Joiner(found.results, call.objects).result(found.outcome)
 
-    def _obstacle_in(self, call: Call) -> Obstacle | None:
-        """What can be told without looking through the module."""
+    def _is_trained(self, call: Call) -> bool:
+        """Whether a backward pass can be expected."""
+        expected = torch.is_grad_enabled() and (self._module.training or self._training.has_run)
+        return expected and any(x.requires_grad for x in itertools.chain(call.tensors, self._module.parameters()))
+
+    def _train(self, args: tuple[Any, ...], kwargs: dict[str, Any], key: object) -> Any:
+        if (obstacle := self._obstacles.get(key)) is None:
+            try:
+                with left_to_pytorch():
+                    result = self._training(*args, **kwargs)
+            except (LoweringError, private.DynamoError) as error:
+                reason = str(error).strip().partition("\n")[0].rstrip(".")
+                if self._options.fallback == "error" and isinstance(error, LoweringError):
+                    raise LoweringError(f"{self._name} cannot be compiled: {reason}.") from error
+                obstacle = Obstacle(
+                    f"it cannot be compiled for training ({reason})", holds_children=True, lasts_for=key
+                )
+            except InputError as error:  # PyTorch then raises the error that the user's code expects.
+                obstacle = Obstacle(str(error).rstrip("."), holds_children=True)
+            else:
+                self.last = self._training
+                return result
+        return self._in_python(obstacle, args, kwargs)
+
+    def _obstacle_in(self, call: Call, *, known: bool = True) -> Obstacle | None:
+        """What can be told without looking through the module, with what is `known` from compiling for inference."""
         if lora.is_wrapper(self._module):
             return Obstacle("it only chooses adapters", is_ordinary=True)
         if self._delegates and not self.multiplies_on_cpu:
@@ -125,17 +157,13 @@ class Part:
                 return Obstacle("it is given a sparse tensor", is_ordinary=True)
         if private.transforms_are_active() or private.in_dual_level():
             return Obstacle("it is called under a transform of torch.func", holds_children=True)
-        return None if self.programs.versions else self._obstacles.get((call.kind, self._module.training))
+        return None if self.programs.versions or not known else self._obstacles.get((call.kind, self._module.training))
 
     def _on_device(self, call: Call) -> Ran | Obstacle:
         earlier, survey = self._survey, self._current_survey(call.indices)
         if obstacle := self._obstacle_of(survey):
             return obstacle
         sources, key = gradients.sources_of(call, survey), (call.kind, self._module.training)
-        if sources and self._module.training:
-            return Obstacle(
-                "it is being trained. Call .eval() on it for inference, or use pumice.trainer", holds_children=True
-            )
         version = self.programs.serving(call, survey)
         if version is None and key in self._obstacles:
             return self._obstacles[key]
@@ -156,7 +184,11 @@ class Part:
             self._tell(f"{host_op.op} at {host_op.source} {host_op.reason}, so it runs on the host.")
         if not sources:
             return ran
-        results = gradients.with_history(ran.results, ran.version.findings.constant, call, survey, self._on_backward)
+
+        def train(*args: Any, **kwargs: Any) -> Any:
+            return self._train(args, kwargs, key=(call.kind, "training"))
+
+        results = gradients.with_history(ran.results, ran.version.findings.constant, call, survey, train)
         return replace(ran, results=results)
 
     def _current_survey(self, indices: Sequence[torch.Tensor]) -> Survey:
@@ -213,10 +245,6 @@ class Part:
 
     def _on_product(self) -> None:
         self.multiplies_on_cpu = True
-
-    def _on_backward(self) -> None:
-        if not self._has_told:
-            self._tell(f"The gradients of {self._name} are computed on the CPU. To train it, use pumice.trainer.")
 
     def _tell(self, message: str) -> None:
         self._has_told = True

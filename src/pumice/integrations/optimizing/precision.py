@@ -21,6 +21,12 @@ def fastest(options: Options, weights: Iterable[torch.Tensor], target: Target) -
     return replace(options, precision="bf16" if keeps else "fp16")
 
 
+def for_training(options: Options, target: Target) -> Options:
+    """Gradients need the range of float32, which bfloat16 has. Only matrix units make that worth its lost bits."""
+    is_faster = target.multiplying(DType.BF16).fragment(DType.F16)
+    return options if options.precision else replace(options, precision="bf16" if is_faster else "fp32")
+
+
 def has_halves(tensors: Iterable[Any]) -> bool:
     return any(getattr(x, "dtype", None) is torch.float16 for x in tensors)
 

@@ -6,7 +6,7 @@ import os
 import random
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from torch.export import Dim
 from pumice.compiler import capture_source
 from pumice.errors import LoweringError, PumiceWarning
 from pumice.frontend import private
+from pumice.frontend.aten.effects import draws
 from pumice.frontend.aten.origins import origin_of
 from pumice.frontend.capture import Captured
 from pumice.frontend.tracing.module_snapshot import Snapshot
@@ -214,22 +215,8 @@ def _check_effects(method: Captured) -> None:
     for node in reversed(method.module.graph.nodes):
         if node.op == "output" or node in needed:
             needed.update(node.all_input_nodes)
-            if _draws(node):
+            if draws(node):
                 raise LoweringError(f"it draws random numbers at {origin_of(node).source}, which must be PyTorch's")
-
-
-def _draws(node: fx.Node) -> bool:
-    """Dropout, attention and recurrent layers are tagged as random, whether or not they drop anything."""
-    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
-        return False
-    parameters = private.schema(node.target).arguments
-    given: Mapping[str, Any] = {
-        **{x.name: x.default_value for x in parameters},
-        **dict(zip((x.name for x in parameters), node.args, strict=False)),
-        **node.kwargs,
-    }
-    switches = ("train", "training", "dropout", "dropout_p", *(("p",) if "dropout" in str(node.target) else ()))
-    return not any(given.get(name) == 0 for name in switches)
 
 
 def _first_line(error: BaseException) -> str:
