@@ -38,6 +38,7 @@ class Job:
     samples: int | None = None  # How many to draw; None is all.
     seed: int = 0
     dynamic: bool = False  # Every size that export can leave open is, with no upper bound.
+    gradients: bool = False  # They are compared, instead of the results.
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,8 @@ class Result:
     compared: int = 0  # Samples whose values were compared with PyTorch's.
     machine: str = ""
     seconds: float = 0.0
+    on_gpu: int = 0  # Samples that were right with no host operator,
+    counted: int = 0  # of so many with a verdict that counts.
 
     @property
     def key(self):

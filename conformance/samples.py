@@ -28,6 +28,10 @@ class Sample:
     leaves: list[Any]
     nesting: pytree.TreeSpec
 
+    @classmethod
+    def of(cls, op, number, given):
+        return cls(op, number, *pytree.tree_flatten(((given.input, *given.args), given.kwargs)))
+
     @property
     def arguments(self):
         """The positional arguments and the keywords."""
@@ -38,10 +42,13 @@ class Sample:
         return [_copy(leaf) for leaf in self.leaves if isinstance(leaf, torch.Tensor)]
 
     def __call__(self, tensors):
+        return pytree.tree_leaves(self.apply(tensors))
+
+    def apply(self, tensors):
         given = iter(tensors)
         leaves = [next(given) if isinstance(leaf, torch.Tensor) else leaf for leaf in self.leaves]
         args, kwargs = pytree.tree_unflatten(leaves, self.nesting)
-        return pytree.tree_leaves(self.op(*args, **kwargs))
+        return self.op(*args, **kwargs)
 
     def __str__(self):
         args, kwargs = pytree.tree_map_only(torch.Tensor, _summary, self.arguments)
@@ -63,15 +70,13 @@ def _summary(tensor):
     return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
 
 
-def draw(job):
+def draw(job, kind=Sample):
     """A seeded choice among the samples that eager PyTorch accepts. The seed also decides their values."""
     op = ENTRIES[job.entry]
     for seed in (torch.manual_seed, random.seed, np.random.seed):
         seed(job.seed)
-    samples = []
-    for number, given in enumerate(op.sample_inputs_func(op, "cpu", getattr(torch, job.dtype), False)):
-        leaves, nesting = pytree.tree_flatten(((given.input, *given.args), given.kwargs))
-        samples.append(Sample(op, number, leaves, nesting))
+    made = op.sample_inputs_func(op, "cpu", getattr(torch, job.dtype), job.gradients)
+    samples = [kind.of(op, number, given) for number, given in enumerate(made)]
     random.Random(f"{job.entry} {job.dtype} {job.seed}").shuffle(samples)
     accepted = []
     for sample in samples:

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 import pumice
-from conformance import judging, pool, samples
+from conformance import gradients, judging, pool, samples
 from conformance.results import Result, Verdict
 from pumice.vulkan import open_device
 
@@ -21,13 +21,15 @@ _BATCH = 24
 def run(job, options, progress=lambda text: None):
     """`options` go to `pumice.compile`. `progress` is told of each step, so that a hang can be placed."""
     start = time.monotonic()
-    with warnings.catch_warnings(action="ignore"), torch.no_grad():
-        drawn = samples.draw(job)
-        verdicts, compared = [], 0
+    with warnings.catch_warnings(action="ignore"), torch.set_grad_enabled(job.gradients):
+        drawn = samples.draw(job, gradients.Differentiated if job.gradients else samples.Sample)
+        judged = gradients.verdicts if job.gradients else _verdicts
+        verdicts, compared, counted = [], 0, []
         for first in range(0, len(drawn), _BATCH):
-            for sample, verdict, detail in _verdicts(drawn[first : first + _BATCH], job, options, progress):
+            for sample, verdict, detail in judged(drawn[first : first + _BATCH], job, options, progress):
                 verdicts.append((verdict, detail))
                 compared += verdict in (Verdict.GPU, Verdict.HOST, Verdict.WRONG) and judging.is_defined(sample)
+                counted += [verdict] * (verdict.counts and judging.is_defined(sample))
                 if verdict.fails:
                     break
             if verdicts[-1][0].fails:
@@ -36,7 +38,8 @@ def run(job, options, progress=lambda text: None):
         verdict, detail = max(verdicts, key=lambda found: found[0].severity, default=nothing)
         if verdict in (Verdict.GPU, Verdict.HOST) and not compared:
             verdict, detail = Verdict.UNDEFINED, f"random or uninitialized; runs on the {verdict}"
-    return Result(job, verdict, detail, compared, seconds=round(time.monotonic() - start, 2))
+    shares = {"on_gpu": counted.count(Verdict.GPU), "counted": len(counted)}
+    return Result(job, verdict, detail, compared, seconds=round(time.monotonic() - start, 2), **shares)
 
 
 def _verdicts(chosen, job, options, progress):

@@ -42,6 +42,11 @@ def test_verdicts(entry, options, verdict):
     assert trial.run(Job(entry, "float32", samples=3), options).verdict is verdict
 
 
+@pytest.mark.parametrize(("options", "verdict"), [({}, Verdict.GPU), ({"precision": "bf16"}, Verdict.WRONG)])
+def test_verdicts_on_gradients(options, verdict):
+    assert trial.run(Job("mm", "float32", samples=3, gradients=True), options).verdict is verdict
+
+
 @pytest.mark.parametrize(
     ("entry", "dtype", "spoil"),
     [
