@@ -37,6 +37,8 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """The runtime, and with it NumPy, is imported when it is first wanted."""
+    if name == "executorch":
+        return importlib.import_module("pumice.executorch")
     if name not in __all__:
         raise AttributeError(f"module 'pumice' has no attribute {name!r}")
     return getattr(importlib.import_module("pumice.runtime"), name)
