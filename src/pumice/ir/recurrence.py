@@ -1,4 +1,4 @@
-"""The node of a recurrent layer that loops over time inside one kernel, and what it takes of a device."""
+"""The node of a recurrent layer that is one kernel for all of time, and what it takes of a device."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -15,6 +15,9 @@ FED_BACK = tuple(Placeholder(f"fed_back{gate}", DType.F32) for gate in range(4))
 STATE = Placeholder("hidden", DType.F32), Placeholder("memory", DType.F32)
 """A unit's own two values: before the step in `Recurrence.hidden` and `memory`, and after it in the stores."""
 
+CHUNK = 4
+"""How many neighbouring units a wide layer's kernel multiplies at once, and so loads the weights of."""
+
 _MOST_SPLITS = 8
 
 
@@ -29,7 +32,9 @@ class Recurrence(Node):
     first_memory: Scalar
     hidden: Scalar
     memory: Scalar
-    carry: Tensor  # Flat scratch, with STATE for each sequence and unit, so that a kernel can stop and go on.
+    carry: Tensor  # Flat scratch of `carried` values for each sequence, so that a kernel can stop and go on.
+    wide: bool  # The whole device takes each step, in a dispatch of its own. Or else a sequence has one workgroup.
+    directions: tuple[Index, Index]  # How many runs of sequences share their weights, and how long each run is.
 
     OPERANDS = ("weight",)
     EXPRESSIONS = ("first_hidden", "first_memory", "hidden", "memory")
@@ -37,6 +42,11 @@ class Recurrence(Node):
     @property
     def writes(self) -> tuple[Tensor, ...]:
         return *super().writes, self.carry
+
+
+def carried(units: int, *, wide: bool) -> int:
+    """A wide layer has the hidden state twice, since its workgroups read all of one while they write the next."""
+    return (len(STATE) + 1) * -(-units // CHUNK) * CHUNK if wide else len(STATE) * units
 
 
 @dataclass(frozen=True)

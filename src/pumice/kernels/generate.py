@@ -19,6 +19,7 @@ from pumice.kernels.loops import schedules
 from pumice.kernels.matmul import kernel as matmul
 from pumice.kernels.matmul.tiling import Tiling
 from pumice.kernels.recurrence import kernel as recurrence
+from pumice.kernels.recurrence import wide
 from pumice.plan.target import Target
 
 
@@ -31,7 +32,7 @@ def candidates(node: Node, target: Target) -> Iterator[Hashable]:
     if isinstance(node, ChainedProduct):
         return chained.tilings(node, target)
     if isinstance(node, Recurrence):
-        return recurrence.workgroups(node, target)
+        return wide.tiles(node, target) if node.wide else recurrence.workgroups(node, target)
     if isinstance(node, Handwritten):
         return iter([AsWritten()])
     assert isinstance(node, Loops)
@@ -59,6 +60,8 @@ def generate(node: Node, target: Target, choice: Hashable) -> Launch:
         return chained.generate_chained(node, target, choice)
     if isinstance(node, Recurrence) and isinstance(choice, Workgroup):
         return recurrence.generate_recurrence(node, target, choice)
+    if isinstance(node, Recurrence) and isinstance(choice, wide.Tile):
+        return wide.generate_step(node, target, choice)
     if isinstance(node, Handwritten):
         return generate_handwritten(node, target)
     assert isinstance(node, Loops) and isinstance(choice, schedules.Schedule)

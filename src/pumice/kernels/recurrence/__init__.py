@@ -1,1 +1,1 @@
-"""Recurrent layers that loop over time inside one kernel."""
+"""Recurrent layers as one kernel for all of time."""

@@ -1,4 +1,4 @@
-"""Kernels for `Recurrence` nodes."""
+"""Kernels for `Recurrence` nodes that give each sequence one workgroup."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -17,7 +17,7 @@ from pumice.plan.dtypes import DType
 from pumice.plan.target import SOFTWARE_LOOP_LIMIT, Target
 
 _RUN_WORK = 250_000_000  # For one sequence in one dispatch: by estimate, 0.5 ms on an H100 and 20 on a slow phone.
-_FIRST, _COUNT = (Symbol(name, 0, INT32_MAX, 0) for name in ("#first", "#count"))  # The steps of one dispatch.
+FIRST, COUNT = (Symbol(name, 0, INT32_MAX, 0) for name in ("#first", "#count"))  # The steps of one dispatch.
 
 
 def workgroups(node: Recurrence, target: Target) -> Iterator[Workgroup]:
@@ -32,7 +32,7 @@ def generate_recurrence(node: Recurrence, target: Target, group: Workgroup) -> L
     units, gates = hint(unit.extent), hint(node.gate.extent)
     weights = [substitute(node.weight, {node.gate: gate}) for gate in range(gates)]
     places = [((sequence * len(STATE) + part) * units + unit,) for part in range(len(STATE))]
-    kernel.constants(UNITS=units, LANES=group.lanes, FIRST=_FIRST, COUNT=_COUNT)
+    kernel.constants(UNITS=units, LANES=group.lanes, FIRST=FIRST, COUNT=COUNT)
     kernel.function("weights", (sequence, unit, node.k), weights + [ops.const(0, DType.F32)] * (len(FED_BACK) - gates))
     kernel.function("first_state", (sequence, unit), [node.first_hidden, node.first_memory])
     kernel.function("carried_state", (sequence, unit), [node.carry[place] for place in places])
@@ -48,7 +48,7 @@ def generate_recurrence(node: Recurrence, target: Target, group: Workgroup) -> L
         skeleton="recurrence",
         flops=2 * sequence.extent * time.extent * gates * units * units,
     )
-    assert launch.constants[:2] == (_FIRST, _COUNT)
+    assert launch.constants[:2] == (FIRST, COUNT)
     return replace(
         launch,
         constants=(0, time.extent, *launch.constants[2:]),

@@ -8,24 +8,26 @@ import torch
 
 from pumice.ir import ops
 from pumice.ir.algebra import unflatten
+from pumice.ir.contents import fits_half
 from pumice.ir.graph import Role, Store, Tensor
-from pumice.ir.index import Index, variables
-from pumice.ir.index_ranges import hint
-from pumice.ir.recurrence import FED_BACK, STATE, Recurrence, Workgroup
+from pumice.ir.index import Index, product, variables
+from pumice.ir.index_ranges import hint, typical
+from pumice.ir.recurrence import CHUNK, FED_BACK, STATE, Recurrence, Workgroup, carried
 from pumice.ir.scalar import Scalar
 from pumice.lowering.core.builder import current, settle
 from pumice.lowering.core.functions import sigmoid, tanh
 from pumice.lowering.core.registry import aten, lowers
-from pumice.lowering.core.value import Declined, Position, Value, constant, generate, stored
+from pumice.lowering.core.value import Declined, Position, Value, constant, generate, stored, torch_dtype
 from pumice.lowering.ops.products import times_transposed, transposed
 from pumice.lowering.ops.views import joined, narrowed
 from pumice.plan.dtypes import DType
 from pumice.plan.target import SOFTWARE_LOOP_LIMIT
-from pumice.weights.recipes import Reads, filled, join
+from pumice.weights.recipes import Reads, filled, join, padded
 from pumice.weights.steps import step as recipe_step
 
-_FEW_UNITS = 192  # By estimate, one core reads this layer's weights in the time of an unrolled step's dispatches.
+_FEW_UNITS = 192  # By estimate, one core reads this layer's weights in the time of a dispatch for the step.
 _LONG = 512  # More steps than this take too long to compile, one by one.
+_HEAVY = 4  # A step with the work of so many dispatches is better off as a product on the matrix units.
 
 _Gate = Callable[[int], Scalar]
 _Cell = Callable[[_Gate, _Gate, Sequence[Scalar]], Sequence[Scalar]]
@@ -126,17 +128,31 @@ def _unrolled(layer: _Layer, length: int) -> tuple[Value, Sequence[Value]]:
     return settle(_stacked(outputs)).permute((1, 0, 2, 3)), state
 
 
-def _looped(layer: _Layer) -> tuple[Value, Sequence[Value]]:
-    """One kernel for all of time, in which a sequence has one workgroup."""
+def _weights(layer: _Layer, *, wide: bool) -> Value:
+    """By (direction, gate, unit, k). Constants lie in the order in which the kernel's threads read them."""
+    directions, width, units = layer.weight.shape
+    shape = (directions, width // units, units, units)
+    if (data := layer.weight.data) is None:
+        return layer.weight.reshape(shape)
+    data = data.reshape(list(map(hint, shape)))
+    if not wide:
+        return constant(data).laid_out((0, 3, 2, 1))
+    half = None if current().keep_fp32 or data.dtype is not torch.float32 else current().options.half
+    if half and fits_half(Tensor("constant", shape, DType.F32, Role.CONSTANT, layer.weight.data), half):
+        data = data.to(torch_dtype(half))
+    data = padded(data, 3, CHUNK)
+    chunks = constant(data.reshape((*data.shape[:3], data.shape[3] // CHUNK, CHUNK))).laid_out((0, 3, 1, 2, 4))
+    return chunks.reindex(shape, lambda at: (*at[:3], at[3] // CHUNK, at[3] % CHUNK))
+
+
+def _looped(layer: _Layer, *, wide: bool) -> tuple[Value, Sequence[Value]]:
+    """One kernel for all of time."""
     if layer.projection:
-        return _looped_with_projection(layer, layer.projection)
+        return _looped_with_projection(layer, layer.projection, wide=wide)
     directions, length, batch, width = layer.given.shape
     axes = sequence, time, unit = variables((directions * batch, length, layer.units))
     direction, row = unflatten(sequence, (directions, batch))
     k, gate = variables((layer.units, width // layer.units))
-    weight = layer.weight
-    shape = (directions, gate.extent, layer.units, layer.units)
-    weight = weight.reshape(shape) if weight.data is None else constant(weight.data.reshape(list(map(hint, shape))))
     first = [value.widened()[direction, row, unit] for value in layer.initial]
     updated = layer.advanced((direction, time, row, unit), FED_BACK.__getitem__, STATE)
     hidden = current().temporary([axis.extent for axis in axes], DType.F32)
@@ -147,12 +163,14 @@ def _looped(layer: _Layer) -> tuple[Value, Sequence[Value]]:
         axes=axes,
         k=k,
         gate=gate,
-        weight=ops.cast(weight.laid_out((0, 3, 2, 1))[direction, gate, unit, k], DType.F32),
+        weight=ops.cast(_weights(layer, wide=wide)[direction, gate, unit, k], DType.F32),
         first_hidden=first[0],
         first_memory=first[-1],
         hidden=updated[0],
         memory=updated[-1],
-        carry=current().temporary((len(STATE) * memory.numel,), DType.F32),
+        carry=current().temporary((sequence.extent * carried(hint(layer.units), wide=wide),), DType.F32),
+        wide=wide,
+        directions=(directions, batch),
         stores=stores[: len(first)],
     )
     steps = stored(hidden).reshape((directions, batch, length, layer.units)).permute((0, 2, 1, 3))
@@ -164,7 +182,7 @@ def _product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return (a.double() @ b.double()).float()
 
 
-def _looped_with_projection(layer: _Layer, projection: Value) -> tuple[Value, Sequence[Value]]:
+def _looped_with_projection(layer: _Layer, projection: Value, *, wide: bool) -> tuple[Value, Sequence[Value]]:
     """The loop carries the hidden state unprojected. The first one is not of that kind, so it counts as an input."""
     head_start, given, memory = times_transposed(layer.initial[0], layer.weight), layer.given, layer.initial[1]
 
@@ -177,7 +195,8 @@ def _looped_with_projection(layer: _Layer, projection: Value) -> tuple[Value, Se
         weight = constant(_product(layer.weight.data, projection.data))
     initial = generate(memory.shape, given.dtype, lambda _: 0), memory
     steps, final = _looped(
-        _Layer(layer.cell, Value(given.shape, given.dtype, with_head_start), initial, weight, layer.bias, None)
+        _Layer(layer.cell, Value(given.shape, given.dtype, with_head_start), initial, weight, layer.bias, None),
+        wide=wide,
     )
     directions, length, batch, units = steps.shape
     y = times_transposed(steps.reshape((directions, length * batch, units)), projection)
@@ -192,16 +211,28 @@ def _at_the_end(steps: Value) -> Value:
 
 def _run(layer: _Layer) -> tuple[Value, Sequence[Value]]:
     """The hidden state at each (direction, time, batch), and the final state."""
-    target, length, units = current().target, layer.given.shape[1], hint(layer.units)
-    group = Workgroup.fitting(layer.units, target.limits) if layer.given.dtype is DType.F32 else None
-    if not isinstance(length, int):
-        if group is None:
-            raise Declined("has a dynamic length, which needs float32 and a state that fits in shared memory")
-        return _looped(layer)
-    if group is None or layer.given.numel == 0 or (units > _FEW_UNITS and length <= _LONG):
+    target, length, units = current().target, layer.given.shape[1], layer.units
+    if not isinstance(units, int) or layer.given.dtype is not DType.F32 or layer.given.numel == 0:
+        if not isinstance(length, int):
+            raise Declined("has a dynamic length, which needs float32 and a fixed number of units")
         return _unrolled(layer, length)
-    too_wide = target.software and group.rounds(units, 1) > SOFTWARE_LOOP_LIMIT
-    return _unrolled(layer, length) if too_wide else _looped(layer)
+    group = Workgroup.fitting(units, target.limits)
+    if group and units <= _FEW_UNITS and not (target.software and group.rounds(units, 1) > SOFTWARE_LOOP_LIMIT):
+        return _looped(layer, wide=False)
+    if isinstance(length, int) and length <= _LONG and _is_better_unrolled(layer):
+        return _unrolled(layer, length)
+    return _looped(layer, wide=True)
+
+
+def _is_better_unrolled(layer: _Layer) -> bool:
+    """A step has a few dispatches then, but a product's own kernel, and a projection that keeps its work small."""
+    builder = current()
+    directions, _, batch, width = layer.given.shape
+    work = typical(product((directions, batch, width, layer.units)))
+    half = None if builder.keep_fp32 else builder.options.half
+    on_matrix_units = half and builder.target.multiplying(half).fragment(DType.F16)
+    dispatch = builder.target.core.dispatch_work * builder.target.cores
+    return bool(layer.projection) or work > _HEAVY * dispatch * (1 if on_matrix_units else 4)
 
 
 def _layer(
