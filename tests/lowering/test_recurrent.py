@@ -22,7 +22,6 @@ CASES = {
         torch.randn(4, 3, 6),
         (torch.randn(2, 3, 200), torch.randn(2, 3, 200)),
     ),
-    "wide tanh": lambda: (nn.RNN(6, 193), torch.randn(1, 19, 6), torch.randn(1, 19, 193)),
     "gru": lambda: (nn.GRU(6, 7, bidirectional=True), torch.randn(4, 2, 6), torch.randn(2, 2, 7)),
     "tanh, with no batch axis": lambda: (nn.RNN(6, 5, bias=False), torch.randn(3, 6)),
     "relu": lambda: (nn.RNN(6, 5, 2, nonlinearity="relu"), torch.randn(1, 2, 6)),
@@ -62,8 +61,14 @@ def test_a_wide_layer_on_a_small_device(limits):
 
 @pytest.mark.slow
 def test_a_wide_layer_with_halves_or_a_projection():
+    check(nn.RNN(6, 193), torch.randn(1, 19, 6), torch.randn(1, 19, 193))
     check(nn.LSTM(6, 200, 2), torch.randn(6, 2, 6), precision="fp16")
     check(nn.LSTM(6, 200, proj_size=8), torch.randn(6, 2, 6), dynamic_shapes=({0: Dim("length")},))
+
+
+@pytest.mark.slow
+def test_a_wide_layer_can_be_tuned():
+    check(nn.GRU(6, 200), torch.randn(3, 8, 6), tune=True)
 
 
 @pytest.mark.slow
@@ -74,6 +79,33 @@ def test_every_tile_of_a_wide_layer(monkeypatch):
     )
     for number in range(8):  # noqa: B007
         check(nn.LSTM(6, 194, bidirectional=True), torch.randn(3, 19, 6), targets=as_a_gpu(cores=132))
+
+
+class Stepped(nn.Module):
+    def __init__(self, cell, time):
+        super().__init__()
+        self.cell, self.time = cell, time
+
+    def forward(self, x):
+        state, outputs = None, []
+        for row in x.unbind(self.time):
+            state = self.cell(row, state)
+            outputs.append(state[0] if isinstance(state, tuple) else state)
+        return torch.stack(outputs, self.time)
+
+
+@pytest.mark.parametrize(
+    ("cell", "time", "batch"),
+    [
+        (nn.RNNCell, 1, 3),
+        *(pytest.param(*x, marks=pytest.mark.slow) for x in ((nn.GRUCell, 0, 1), (nn.LSTMCell, 0, None))),
+    ],
+)
+def test_a_loop_over_a_cell_reuses_its_kernels(cell, time, batch):
+    x, others = torch.randn(10, batch or 2, 8).movedim(0, time), [] if batch else [(torch.randn(10, 5, 8),)]
+    sizes = None if batch else ({1: Dim("batch")},)
+    program = check(Stepped(cell(8, 16), time), x, dynamic_shapes=sizes, more_inputs=others)
+    assert program.report().kernels <= 7  # The first step and the last have their own.
 
 
 def test_export_is_left_as_it_was():

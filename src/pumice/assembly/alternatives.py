@@ -9,8 +9,8 @@ from pumice.assembly.reach import at_bounds, is_bounded
 from pumice.assembly.sizes import plan_size
 from pumice.assembly.windows import Windows
 from pumice.ir.graph import Condition, Node, Tensor
-from pumice.ir.index import INT32_MAX, Atom, Binary, Index
-from pumice.ir.index_ranges import known_le, map_atoms, maximum, minimum
+from pumice.ir.index import INT32_MAX, Atom, Index
+from pumice.ir.index_ranges import known_le, maximum, minimum, with_sizes
 from pumice.kernels.launch import Launch
 from pumice.plan import model
 from pumice.plan.sizes import Size, SizeOp
@@ -60,15 +60,9 @@ def _conditions(node: Node, piece: Launch, pieces: Pieces) -> tuple[Condition, .
     """What the largest piece needs. Offsets are still worked out from the start of a tensor."""
     largest: dict[Atom, Index] = {loop.start: 0 for loop in pieces.loops}
     largest |= {loop.count: minimum(loop.step, loop.end) for loop in pieces.loops}
-
-    def replaced(atom: Atom) -> Index:
-        if isinstance(atom, Binary):
-            return type(atom)(map_atoms(atom.left, replaced), map_atoms(atom.right, replaced))
-        return largest.get(atom, atom)
-
     counts = (x.numel for x in node.reads + node.writes if is_bounded(x.numel) and at_bounds(x.numel) > INT32_MAX)
     return (
-        *(replace(x, margin=map_atoms(x.margin, replaced)) for x in piece.conditions),
+        *(replace(x, margin=with_sizes(x.margin, largest)) for x in piece.conditions),
         *(Condition(INT32_MAX - count, "a tensor has too many elements for 32-bit indices") for count in counts),
     )
 

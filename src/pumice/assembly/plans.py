@@ -22,8 +22,8 @@ from pumice.errors import LoweringError
 from pumice.ir.control import Branch, ReadSize, Repeat, Stages, segments_in, with_segments
 from pumice.ir.forms import OncePerForm
 from pumice.ir.graph import Check, Condition, Graph, Held, HostCall, Node, Role, Signature, Tensor
-from pumice.ir.index import INT32_MAX, Counted, Symbol, counts
-from pumice.ir.index_ranges import interval, known_le
+from pumice.ir.index import INT32_MAX, Atom, Counted, Index, Symbol, counts, symbols
+from pumice.ir.index_ranges import interval, known_le, with_sizes
 from pumice.ir.rooms import room
 from pumice.kernels.generate import candidates
 from pumice.kernels.launch import FIRST_SITE, Launch
@@ -187,7 +187,7 @@ class PlanBuilder:
                 barrier, apart = (apart or spans) and bool(dispatches), spans
                 for way in ways:
                     scope.conditions.extend(self._conditions(way.launch, node))
-                    way = replace(way, launch=_numbered(way.launch, len(overflows)))
+                    way = replace(way, launch=_told(way.launch, {FIRST_SITE: len(overflows), **dict(node.offsets)}))
                     overflows += (scope.blame.overflow(node, site) for site in way.launch.sites)
                     dispatches.append(replace(self._dispatch(way, windows, grids), barrier=barrier))
             while grids.unwritten:  # Beside the wave before, unless that is where its sizes come from.
@@ -272,8 +272,12 @@ class PlanBuilder:
         return conditions
 
 
-def _numbered(launch: Launch, first_site: int) -> Launch:
-    return replace(launch, constants=tuple(first_site if x is FIRST_SITE else x for x in launch.constants))
+def _told(launch: Launch, sizes: Mapping[Atom, Index]) -> Launch:
+    """With the values of those sizes that belong to one dispatch."""
+    told = (
+        x if isinstance(x, Tensor) or symbols(x).isdisjoint(sizes) else with_sizes(x, sizes) for x in launch.constants
+    )
+    return replace(launch, constants=tuple(told))
 
 
 def _refusal(node: Node, reason: str) -> LoweringError:

@@ -17,7 +17,7 @@ T = TypeVar("T")
 N = TypeVar("N", bound=Node)
 P = ParamSpec("P")
 
-_NOT_OF_THE_FORM = {"name", "data", "pieces", "host", "held", "origin", "origins"}
+_NOT_OF_THE_FORM = {"name", "data", "pieces", "host", "held", "origin", "origins", "offsets"}
 
 
 class _Key(metaclass=Interned):

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Self
 
 from pumice.ir import ops
 from pumice.ir.algebra import flatten
-from pumice.ir.index import INT32_MAX, Counted, Expr, Index, Shape, Var, product
+from pumice.ir.index import INT32_MAX, Counted, Expr, Index, Shape, Symbol, Var, product
 from pumice.ir.rewrite import Rewriter, substitute
 from pumice.ir.scalar import Fold, Load, Placeholder, Reduce, Scalar, walk
 from pumice.plan.dtypes import DType
@@ -149,6 +149,7 @@ class Node:
     exact: bool = False  # Stays float32 in an fp16 program.
     reports: bool = False  # It reads the status beside kernels that report overflows there, so it binds it as they do.
     when: Index = 1  # It runs for the sizes that make this one. For those that make it zero, others do its work.
+    offsets: tuple[tuple[Symbol, Index], ...] = ()  # Sizes of its own, by which it differs from others of its kernel.
 
     OPERANDS: ClassVar[tuple[str, ...]] = ()  # The fields that a template multiplies.
     EXPRESSIONS: ClassVar[tuple[str, ...]] = ()  # The other fields that are scalars.

@@ -150,6 +150,17 @@ def map_atoms(index: Index, replace: Callable[[Atom], Index]) -> Index:
     return polynomial(coefficients)
 
 
+def with_sizes(size: Index, values: Mapping[Atom, Index]) -> Index:
+    """With these in place of some symbols, and nothing simplified."""
+
+    def replaced(atom: Atom) -> Index:
+        if isinstance(atom, Binary):
+            return type(atom)(with_sizes(atom.left, values), with_sizes(atom.right, values))
+        return values.get(atom, atom)
+
+    return map_atoms(size, replaced)
+
+
 def evaluate(index: Index, values: Mapping[Atom, int]) -> int:
     """The value where the given atoms are as given, other sizes are at their hints, and all else is at its least."""
     return index if isinstance(index, int) else _evaluate(index, values, {})

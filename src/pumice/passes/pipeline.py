@@ -27,6 +27,7 @@ from pumice.passes.graph.attention import expand_softmax, recognise_attention
 from pumice.passes.graph.extents import keep_stores_inside
 from pumice.passes.graph.key_bounds import bound_keys, unbound_few_keys
 from pumice.passes.graph.long_reductions import split_long_reductions
+from pumice.passes.graph.offsets import share_kernels
 from pumice.passes.graph.operands import write_out_gathered_operands
 from pumice.passes.graph.orientation import orient_products
 from pumice.passes.graph.partition import partition
@@ -90,6 +91,7 @@ def segment_passes(target: Target, options: Options, has_template: Callable[[Nod
         yield partial(share_out_keys, target=target, has_template=has_template)
         yield partial(unbound_few_keys, target=target)
     yield orient_products
+    yield partial(share_kernels, target=target)
 
 
 def optimise(

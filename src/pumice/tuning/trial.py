@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pumice.ir.graph import STATUS, Node, Role, Tensor
-from pumice.ir.index_ranges import at_typical_sizes
+from pumice.ir.index_ranges import at_typical_sizes, with_sizes
+from pumice.ir.recurrence import Recurrence
 from pumice.kernels.launch import Launch
 from pumice.plan.dtypes import DType
 from pumice.plan.model import Blob, Dispatch, Kernel, Space, Window
@@ -50,9 +51,9 @@ class Trial:
             if x.role is Role.CONSTANT
         }
         copies = min(weights, _CACHE_BYTES) // max(sum(self._strides.values()), 1)
-        streamed = (
-            bool(node.operands) or max(self._strides.values(), default=0) >= _LARGE_BYTES
-        ) and not device.target.software
+        streamed = (bool(node.operands) or max(self._strides.values(), default=0) >= _LARGE_BYTES) and not (
+            device.target.software or _is_one_step(node)
+        )
         self._copies = max(min(copies, _MOST_COPIES), 1) if streamed else 1
         buffers = {self._names[x]: data for x, data in self._data.items()}
         for tensor, stride in self._strides.items():
@@ -111,7 +112,10 @@ class Trial:
             Window(*self._names[x.tensor], copy * self._strides.get(x.tensor, 0), padded(self._data[x.tensor].size))
             for x in launch.bindings
         )
-        constants = (at_typical_sizes(size) for size in launch.constants if not isinstance(size, Tensor))
+        sizes = (with_sizes(x, dict(self._node.offsets)) for x in launch.constants if not isinstance(x, Tensor))
+        constants = [*map(at_typical_sizes, sizes)]
+        if _is_one_step(self._node):
+            constants[0] = 1  # The dispatch before it only puts the first state in place.
         x, y, z = map(at_typical_sizes, launch.groups)
         return Dispatch(
             number, windows, tuple(constants), (x, y, z), barrier=True, flops=at_typical_sizes(launch.flops)
@@ -122,6 +126,11 @@ class Trial:
 
     def __exit__(self, *exception: object) -> None:
         self._scratch.close()
+
+
+def _is_one_step(node: Node) -> bool:
+    """Of many, which find the same weights in the cache."""
+    return isinstance(node, Recurrence) and node.wide
 
 
 def _contents(tensor: Tensor) -> Blob:

@@ -36,7 +36,10 @@ class Tile:
 def tiles(node: Recurrence, target: Target) -> Iterator[Tile]:
     """A step is too short to be bound by arithmetic. It waits for its weights, which each tile of rows reads again."""
     limits, (directions, batch), units = target.limits, _runs(node), hint(node.k.extent)
-    batch, fewest = typical(batch), typical(directions) * -(-units // _LANES)
+    batch, fewest = (
+        batch if isinstance(batch, int) else max(typical(batch), 4),
+        typical(directions) * -(-units // _LANES),
+    )
 
     def fitted(lanes: int, rows: int, teams: int, threads: int) -> Tile:
         rows = min(rows, 1 << (max(batch, 1) - 1).bit_length(), 4 if target.lean else 8)
