@@ -14,7 +14,7 @@ from pumice.options import Options
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-RUNNABLE = "guide", "commands", "precision", "sizes", "state", "weights"
+RUNNABLE = "guide", "commands", "custom-operators", "precision", "sizes", "state", "weights"
 
 
 @pytest.mark.filterwarnings("ignore::pumice.PumiceWarning")

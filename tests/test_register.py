@@ -163,6 +163,7 @@ def test_under_torch_compile(registered):
         assert_matches((values, ours.keys), (copy, theirs.keys))
 
 
+@pytest.mark.slow
 def test_inside_a_branch(registered):
     def model(x):
         return torch.cond(x.sum() > 0, lambda x: axpy(x, x), lambda x: x - 1, (x,))
@@ -178,7 +179,7 @@ def test_a_decomposition_that_asks_about_sizes():
         program(torch.ones(9))
 
 
-@pytest.mark.parametrize("options", [{}, {"targets": bare, "storage": "texture"}], ids=["local", "bare"])
+@pytest.mark.parametrize("options", [{}, pytest.param({"targets": bare, "storage": "texture"}, marks=pytest.mark.slow)])
 def test_workgroup_memory_and_several_results(options):
     register_row_facts()
     options = options | {"targets": options["targets"]()} if options else {}
@@ -192,7 +193,7 @@ def test_workgroup_memory_and_several_results(options):
     )
 
 
-@pytest.mark.parametrize("target", [shrunken, bare])
+@pytest.mark.parametrize("target", [shrunken, pytest.param(bare, marks=pytest.mark.slow)])
 def test_every_dtype_is_read_written_and_read_back(target):
     body = "out[thread_id] = input[thread_id]; out[thread_id] = input_t(out[thread_id] + input[thread_id]);"
     pumice.register(doubled, slang=body)
@@ -220,6 +221,7 @@ def test_stray_accesses_are_harmless():
     check(lambda x: (doubled(x[:0]), doubled(x[0]), doubled(doubled(x)) + x), torch.randn(9))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sizes", [None, [{0: Dim("n", max=6000)}]], ids=["static", "dynamic"])
 def test_tensors_larger_than_a_binding(sizes):
     body = "out[thread_id] = input[thread_id]; out[thread_id] += input[thread_id];"
@@ -227,6 +229,7 @@ def test_tensors_larger_than_a_binding(sizes):
     check(lambda x: doubled(x) + 1, torch.randn(5000), dynamic_shapes=sizes, targets=shrunken(buffer_range=1 << 13))
 
 
+@pytest.mark.slow
 def test_between_products_in_half_precision():
     pumice.register(axpy, slang=AXPY)
     first, second = nn.Conv2d(8, 16, 3), nn.Linear(4, 8)
@@ -242,7 +245,8 @@ def test_a_loop_that_a_software_driver_cuts_short_is_reported():
             program(-torch.ones(1, 70_000))
 
 
-def test_a_new_registration_is_never_met_by_an_old_compilation(monkeypatch, tmp_path):
+@pytest.mark.slow
+def test_a_new_registration_is_never_met_by_an_old_compilation(monkeypatch):
     monkeypatch.setenv("PUMICE_CHECK_PASSES", "0")
     x, factor = torch.ones(4), [0]
     compiled, optimized = torch.compile(as_module(doubled), backend=backend), pumice.optimize(Optimized().eval())
@@ -269,6 +273,7 @@ class Optimized(nn.Module):
         return doubled(x @ self.weight)
 
 
+@pytest.mark.slow
 def test_host_ops_still_names_it(registered):
     program = check(uses_axpy, torch.randn(3, 4), torch.randn(3, 4), host_ops=["registered::axpy"])
     assert {x.op for x in program.report().host_ops} == {"registered.axpy.default"}

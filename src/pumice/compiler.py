@@ -303,4 +303,5 @@ def _warn_of_host_calls(plans: Sequence[Plan], options: Options) -> None:
         first = unasked[0]
         others = f" So do {len(unasked) - 1} more; program.report() lists them." if len(unasked) > 1 else ""
         message = f"{first.origin} {first.reason}, so it runs on the host.{others}"
+        message += " pumice.register can put it on the GPU." * first.reason.endswith("a custom operator")
         warnings.warn(message, PumiceWarning, stacklevel=5)

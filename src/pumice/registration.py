@@ -44,8 +44,8 @@ def register(op: object, decomposition: Any, slang: Any, settings: Mapping[str, 
 
 
 def _overloads(op: object) -> list[Any]:
-    """A packet stands for its overloads that change nothing, if it has any."""
-    if isinstance(op, torch.library.CustomOpDef):
+    """A packet stands for its overloads that change nothing, if it has any, and never for TorchScript's own."""
+    if isinstance(op, private.CustomOpDef):
         return [private.operator_of(op)]
     if isinstance(op, private.OpOverload):
         return [op]
@@ -54,7 +54,7 @@ def _overloads(op: object) -> list[Any]:
             f"Cannot register {op!r}, which is no operator. Give one such as torch.ops.my.op, or a function that "
             "torch.library.custom_op has decorated. Other functions are traced, and need no registering."
         )
-    overloads = [getattr(op, name) for name in op.overloads()]
+    overloads = [x for name in op.overloads() if private.has_kernel((x := getattr(op, name)).name())]
     return [x for x in overloads if not private.schema(x).is_mutable] or overloads
 
 

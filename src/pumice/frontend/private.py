@@ -15,6 +15,7 @@ from pumice.errors import LoweringError
 
 NAMES = {
     "CapturedTraceback": "torch.fx.proxy:CapturedTraceback",
+    "CustomOpDef": "torch._library.custom_ops:CustomOpDef",
     "DisableTorchFunctionSubclass": "torch._C:DisableTorchFunctionSubclass",
     "DispatchKey": "torch._C:DispatchKey",
     "DynamoError": "torch._dynamo.exc:TorchDynamoException",

@@ -94,8 +94,9 @@ class Interpreter:
     def _leave_to_host(self, node: fx.Node, args: Any, kwargs: Any, reason: str) -> Any:
         options = self._builder.options
         if options.fallback == "error" and not self._is_forced_to_host():
+            cure = "Give it to pumice.register" if reason.endswith("a custom operator") else "Replace it"
             raise LoweringError(
-                f'{self._builder.origin} {reason}, so it cannot run on the GPU. Replace it, or pass fallback="host" '
+                f'{self._builder.origin} {reason}, so it cannot run on the GPU. {cure}, or pass fallback="host" '
                 "to run it in PyTorch."
             )
         try:

@@ -52,7 +52,8 @@ class _Compiler:
             return self._session.compile(source)
         except libslang.SlangError as error:
             if author := re.search(f"^{AUTHOR}(.*)", source, re.M):
-                raise LoweringError(f"Slang rejected {author[1]}:\n{str(error).rstrip()}") from None
+                faults = str(error).partition("error[E39999]: import failed")[0]
+                raise LoweringError(f"Slang rejected {author[1]}:\n{faults.rstrip()}") from None
             raise LoweringError(
                 "Slang rejected a kernel that Pumice generated. That is a bug in Pumice: please report it with the "
                 f"folder that PUMICE_DEBUG=DIR writes.\n{str(error).rstrip()}"

@@ -124,7 +124,8 @@ class _Samples:
 
 def _interpolated(regions: _Regions, at: Position, place: Sequence[Scalar]) -> Scalar:
     """Within a pixel of the edge a sample takes the edge's value, and further out it is zero."""
-    near, taps = ops.TRUE, []
+    near: Scalar = ops.TRUE
+    taps = []
     for x, size in zip(place, regions.sizes, strict=True):
         near &= (x >= -1) & (x <= size)
         low = floor(inside := _limited(x, size - 1))
