@@ -56,7 +56,7 @@ def test_boxes_that_a_threshold_chooses():
         return vision.roi_align(convolution(x), rois[scores > 0.5], 0.5, 2, 2, 2, True).flatten(1).relu()
 
     x, rois, scores = torch.randn(2, 3, 12, 12), boxes(9), torch.rand(9)
-    program = check(head, x, rois, scores, host_ops=["aten.index"], more_inputs=[(x, rois, scores * 0)])
+    program = check(head, x, rois, scores, more_inputs=[(x, rois, scores * 0)])
     with pytest.raises(pumice.InputError, match="index 2 is out of range"):
         program(x, rois.index_fill(1, torch.tensor(0), 2), scores)
 

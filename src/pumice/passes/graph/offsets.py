@@ -26,7 +26,7 @@ _Stream = tuple[Tensor, Free]
 
 
 def share_kernels(graph: Graph, target: Target) -> Graph:
-    shifts = {node: _shifts(node) for node in graph.nodes if node.stores and _is_never_cut(node, target.limits)}
+    shifts = {node: _shifts(node) for node in graph.nodes if _may_share(node, target.limits)}
     roughly = _grouped({node: (node.size, len(node.reads), len(node.stores)) for node in shifts})
     shared: dict[Node, Node] = {}
     for nodes in (x for x in roughly if len({tuple(shifts[node].values()) for node in x}) > _FEW):
@@ -46,8 +46,10 @@ def _grouped(keys: Mapping[Node, Hashable]) -> list[list[Node]]:
     return list(groups.values())
 
 
-def _is_never_cut(node: Node, limits: Limits) -> bool:
-    """The windows of a node's pieces are worked out from its offsets."""
+def _may_share(node: Node, limits: Limits) -> bool:
+    """The host must know its offsets, and must not have to work out the windows of its pieces from them."""
+    if not node.stores or node.counts:
+        return False
     bounded = (x for x in node.reads + node.writes if all(size.high < INT32_MAX for size in symbols(x.numel)))
     return all(interval(x.numel)[1] * x.dtype.itemsize <= limits.buffer_range for x in bounded)
 
