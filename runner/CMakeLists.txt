@@ -47,9 +47,8 @@ else()
 endif()
 
 # Each file calls only those before it.
-set(reader
-  src/base.c src/json.c src/sizes.c src/parts.c src/names.c src/variables.c src/method.c src/plan.c src/file.c)
-set(sources ${os} ${reader}
+set(sources ${os}
+  src/base.c src/json.c src/sizes.c src/parts.c src/names.c src/variables.c src/method.c src/plan.c src/file.c
   src/instance.c src/adapter.c src/needs.c src/device.c src/memory.c src/transfers.c src/pipelines.c
   src/record.c src/task.c src/program.c src/describe.c src/state.c src/buffers.c
   src/values.c src/arguments.c src/results.c src/edges.c src/stages.c src/call.c)

@@ -1,4 +1,4 @@
-# Sourced by the scripts beside it. Everything that it installs goes under .env in the checkout.
+# Sourced by the scripts beside it. All that it installs, but Debian's packages, goes under .env in the checkout.
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 environment=$PWD/.env
@@ -21,6 +21,16 @@ use_python() {
         echo "Installing Pumice and PyTorch in $environment/python ..." >&2
         pip install --quiet --constraint scripts/constraints.txt --editable ".[$1]"
         touch "$stamp"
+    fi
+}
+
+# Installs those of Debian's packages that are missing, for the whole system.
+use_packages() {
+    if ! dpkg --status "$@" >/dev/null 2>&1; then
+        local sudo=$([ "$(id -u)" = 0 ] || echo sudo)
+        echo "Installing $* with apt ..." >&2
+        $sudo apt-get update --quiet=2
+        $sudo env DEBIAN_FRONTEND=noninteractive apt-get install --quiet=2 --no-install-recommends "$@" >/dev/null
     fi
 }
 

@@ -35,6 +35,12 @@ void pm_append(char *text, size_t size, const char *format, ...)
     va_end(arguments);
 }
 
+#ifdef PUMICE_TESTING /* Each thing then has an allocation of its own, whose ends the sanitizer can see. */
+enum { APART = true };
+#else
+enum { APART = false };
+#endif
+
 struct chunk {
     struct chunk *previous;
     size_t used, size;
@@ -45,10 +51,10 @@ void *pm_take(pool *memory, size_t count, size_t size, pumice_error *error)
 {
     size_t bytes = 0;
     bool fits = !__builtin_mul_overflow(count, size, &bytes) && bytes < SIZE_MAX / 2;
-    bytes = (size_t)padded(bytes);
+    bytes = APART ? MAX(bytes, 1) : (size_t)padded(bytes);
     struct chunk *chunk = memory->last;
     if (!fits || !chunk || bytes > chunk->size - chunk->used) {
-        size_t room = MAX(bytes, chunk ? MIN(2 * chunk->size, 1 << 20) : 4096);
+        size_t room = APART ? bytes : MAX(bytes, chunk ? MIN(2 * chunk->size, 1 << 20) : 4096);
         if (!fits || !(chunk = calloc(1, sizeof *chunk + room))) {
             pm_report(error, PUMICE_DEVICE_ERROR, "The host is out of memory. Use a smaller model or smaller inputs.");
             return NULL;

@@ -19,7 +19,17 @@ from pumice.plan.model import Loop, Segment, Space
 from pumice.plan.target import Limits, Target
 from pumice.runtime import Program
 from tests.plan.test_container import assign, places, rewrite
-from tests.runner.conftest import DEVICE_ERROR, FILE_ERROR, INPUT_ERROR, SOURCE, UNSUPPORTED, USAGE_ERROR, build
+from tests.runner.conftest import (
+    DEVICE_ERROR,
+    FILE_ERROR,
+    INPUT_ERROR,
+    SOURCE,
+    UNSUPPORTED,
+    USAGE_ERROR,
+    build,
+    output_of,
+)
+from tests.runner.platforms import NATIVE, PLATFORM
 from tests.runtime import plans
 from tests.support import as_module, require
 from tests.test_desktop import example
@@ -146,6 +156,17 @@ def test_both_runtimes_choose_the_same_plan_of_a_desktop_file(run):
     assert f"(plan for {program.plan.target.name})" in run(ids.numpy(), "--time", "1").printed
 
 
+def test_paths_may_be_long_and_in_any_script(run):
+    write_bundle(plans.bundle(plans.twice_plus()), run.model)
+    deep = "/".join(["папка 📁" * 6] * 8)
+    (run.folder / deep).mkdir(parents=True)
+    np.save(run.folder / deep / "入力.npy", ONES)
+    run(f"x={deep}/入力.npy", ONES, "-o", f"{deep}/ü/結果", "--cache", f"{deep}/κρυφή")
+    assert run.outputs(f"{deep}/ü/結果")[0].tolist() == [3] * 8
+    assert (run.folder / deep / "κρυφή").exists()
+    assert "Cannot read 없음.pumice" in run.start("없음.pumice", status=FILE_ERROR).printed
+
+
 def test_inputs_go_in_order_or_by_name(run):
     write_bundle(plans.bundle(plans.twice_plus()), run.model)
     np.save(run.folder / "x.npy", ONES), np.save(run.folder / "y.npy", ONES * 10)
@@ -236,6 +257,7 @@ def test_fuzzed_plans_with_a_good_checksum_do_not_crash_the_reader(run, count):
     assert count / 2 < refused < count
 
 
+@pytest.mark.skipif(not NATIVE, reason="Once is enough.")
 def test_each_file_calls_only_those_before_it(executable):
     listed = subprocess.run(
         ["nm", "-g", executable.with_name("libpumice.a")], capture_output=True, text=True, check=True
@@ -248,6 +270,13 @@ def test_each_file_calls_only_those_before_it(executable):
         defined.update(name for _, name in symbols)
 
 
+@pytest.mark.skipif(NATIVE, reason="This build has sanitizers.")
+def test_it_is_small(executable, tmp_path):
+    output_of(PLATFORM.compiler.replace("gcc", "strip"), executable, "-o", tmp_path / "stripped")
+    assert (tmp_path / "stripped").stat().st_size < 300_000
+
+
+@pytest.mark.skipif(not NATIVE, reason="Once is enough.")
 def test_it_cross_compiles_for_aarch64_and_is_small(tmp_path):
     require(shutil.which("aarch64-linux-gnu-gcc"), "the aarch64 cross compiler", needs_root=True)
     program = build(tmp_path, "-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc")

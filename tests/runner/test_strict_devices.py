@@ -13,6 +13,7 @@ from torch.export import Dim
 import pumice
 from pumice.plan.container import write_bundle
 from tests.runner.conftest import DEVICE_ERROR
+from tests.runner.platforms import NATIVE
 from tests.runtime import plans
 from tests.support import as_module, run_python
 
@@ -37,6 +38,8 @@ for size in (5, 200_000) * 3:
 
 @pytest.fixture(scope="module")
 def strict(executable):
+    if not NATIVE:
+        pytest.skip("The stand-in serves this machine's Python too.")
     library = executable.with_name("strict.so")
     subprocess.run(["cc", "-shared", "-fPIC", Path(__file__).with_name("strict_driver.c"), "-o", library], check=True)
     # The layer would see only the real device's memory types.
