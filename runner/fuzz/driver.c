@@ -161,10 +161,18 @@ static void update(void *device, uint32_t count, const VkWriteDescriptorSet *wri
     *within(window->buffer, window->offset, window->range) = mood >> 1 & 3;
 }
 
+/* The fuzzer watches strncmp, and would learn these names. */
+static bool starts_with(const char *text, const char *start)
+{
+    while (*start && *start == *text)
+        start++, text++;
+    return !*start;
+}
+
 static PFN_vkVoidFunction address_of(VkInstance instance, const char *name)
 {
-#define IS(start, function)                           \
-    if (!strncmp(name + 2, start, sizeof(start) - 1)) \
+#define IS(start, function)           \
+    if (starts_with(name + 2, start)) \
     return (PFN_vkVoidFunction)function
     IS("CreateInstance", create_instance);
     IS("CreateBuffer", create_buffer);

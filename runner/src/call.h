@@ -48,6 +48,7 @@ bool pm_accept(call *c, const request *asked);
 
 /* results.c: says where values go, and at the end takes them there. */
 bool pm_route(call *c, const request *asked);
+bool pm_check_room(call *c);
 bool pm_deliver(call *c);
 
 /* edges.c: submits a segment between the copies of its inputs and outputs. The last serves only the deliveries. */

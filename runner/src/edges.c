@@ -94,6 +94,7 @@ bool pm_exchange(call *c, const segment *stage, const recording *recorded, bool 
     pumice_program *p = c->p;
     exchange x = {.c = c, .g = &p->gpu, .is_last = is_last};
     /* Whatever can fail comes before the work, which may change the state. */
+    TRY(!is_last || pm_check_room(c));
     for (size_t i = 0; i < stage->inputs.count; i++)
         TRY(send(&x, &c->tensors[stage->inputs.at[i]], &p->inputs.at[i]));
     for (size_t i = 0; i < stage->outputs.count; i++)

@@ -34,7 +34,8 @@ static bool check_identity(const uint8_t *data, size_t size, pumice_error *error
     snprintf(digits, sizeof digits, "%08" PRIx32, crc);
     if (memcmp(digits, data + CHECKSUM_AT, 8))
         return DAMAGED(error, "its checksum does not match, so it was truncated or changed. Copy it again.");
-    return version >= 1 || DAMAGED(error, "its format version is unknown.");
+    bool is_known = version >= 1 && !memcmp(data + CHECKSUM_END, BEFORE_VERSION, sizeof BEFORE_VERSION - 1);
+    return is_known || DAMAGED(error, "its format version is unknown.");
 }
 
 static bool read_blobs(reader *r, const json *table, const uint8_t *data, size_t size, bundle *out)

@@ -44,6 +44,13 @@ static bool check_room(call *c, const delivery *d)
            BAD_INPUT(c, "Output '%s' has %" PRId64 " bytes, and there is room for %zu.", d->name, bytes, room);
 }
 
+bool pm_check_room(call *c)
+{
+    FOR (const delivery, d, c->deliveries)
+        TRY(check_room(c, d));
+    return true;
+}
+
 bool pm_route(call *c, const request *asked)
 {
     const method *owner = c->owner;
@@ -64,9 +71,7 @@ bool pm_route(call *c, const request *asked)
         TRY(find_place(c, output->name, &place));
         TRY(add_delivery(c, owner->outputs.at[place], owner->output_names[place], output, output));
     }
-    FOR (const delivery, d, c->deliveries)
-        TRY(check_room(c, d));
-    return true;
+    return pm_check_room(c);
 }
 
 static bool send(call *c, const delivery *d)

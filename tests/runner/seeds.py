@@ -18,6 +18,7 @@ from pumice.plan.model import Block, Bundle, Loop
 from tests.runner.test_library import Cell, counter
 from tests.runtime import plans
 from tests.support import as_module
+from tests.test_control_flow import doubling, uneven
 
 
 def by_hand():
@@ -33,7 +34,7 @@ def by_hand():
     )
     yield from map(plans.bundle, methods)
     yield plans.with_plan(plans.bundle(plans.accumulate(flops=10**12)), state=(Block(0, (), grows=True),))
-    yield plans.with_plan(counter(), methods=(plans.accumulate(),))
+    yield plans.with_plan(named := counter(), methods=named.plans[0].methods[-1:])
 
 
 def compiled(scratch):
@@ -41,7 +42,8 @@ def compiled(scratch):
     for model, example, options in (
         (Cell(), (x, x + 1, torch.ones(1)), {"dynamic_shapes": (rows, rows, None)}),
         (nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), (torch.ones(4, 8),), {"storage": "texture"}),
-        (as_module(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))), (x,), {}),
+        (as_module(uneven), (torch.ones(4, 2),), {"dynamic_shapes": [({0: Dim("n", min=2)},)]}),
+        (as_module(doubling), (x,), {}),
     ):
         pumice.compile(model.eval(), example, targets=["android"], **options).save(scratch)
         yield read_bundle(scratch)

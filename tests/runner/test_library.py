@@ -13,7 +13,7 @@ from torch.export import Dim
 import pumice
 from pumice.plan.container import write_bundle
 from pumice.plan.dtypes import DType
-from pumice.plan.model import Segment, Space, Variable
+from pumice.plan.model import HostValue, Origin, Segment, Space, Variable, While
 from tests.runner.conftest import SOURCE, Runner, build, output_of
 from tests.runner.platforms import NATIVE, PLATFORM
 from tests.runtime import plans
@@ -35,10 +35,13 @@ class Cell(nn.Module):
 
 
 def counter():
-    """With a method that takes long enough to be interrupted, and two named parts in its state."""
-    step = plans.dispatch(plans.ACCUMULATE, plans.read(Space.INPUT, size=32), plans.write(Space.STATE, size=32), n=8)
-    endless = replace(plans.accumulate(), name="endless")
-    endless = replace(endless, stages=(Segment((0,), (), (), (step,)),) * 2000 + endless.stages)
+    """With a method that adds to the state for ever, and two named parts in that."""
+    x, more = plans.read(Space.INPUT, size=32), HostValue("more", DType.I32, (), number=True)
+    step = plans.dispatch(plans.ACCUMULATE, x, plans.write(Space.STATE, size=32), n=8)
+    again = plans.dispatch(plans.ADD, x, x, plans.write(Space.OUTPUT, size=4), n=1)
+    loop = While(1, (Segment((0,), (2,), (), (step, again)),), 2, Origin("while_loop"))
+    once = plans.accumulate()
+    endless = replace(once, name="endless", values=(*once.values, more), stages=(loop, *once.stages))
     bundle = plans.bundle(plans.accumulate(), plans.accumulate_then_look_up(segments=2), endless)
     parts = ('t"ail é', DType.U8, (15,), 0, 16), ("head", DType.F32, (1, 2), 0, 0)
     return plans.with_plan(bundle, variables=tuple(Variable(*part) for part in parts))

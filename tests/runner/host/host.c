@@ -206,6 +206,8 @@ static void background(void)
     pumice_interrupt(counter); /* No call hears this one. */
     CHECK(count(counter, 0) == 50);
     OK(pumice_start(counter, "endless", in, 1, NULL, 0, NULL, NULL, &error));
+    usleep(20000);
+    CHECK(pumice_is_running(counter));
     pumice_interrupt(counter);
     REFUSED(pumice_wait(counter, &error), INTERRUPTED, "interrupted");
     CHECK(count(counter, 0) == 50);
