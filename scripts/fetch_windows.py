@@ -11,9 +11,10 @@ import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-VERSION = "3.12"
+VERSION = "3.11"  # From 3.12 on, the platform module calls what Debian's Wine lacks.
 # pip reads markers for the machine that it is on. So these are named, and PyTorch comes without Linux's CUDA.
-OTHERS = ["colorama", "filelock", "fsspec", "jinja2", "networkx", "setuptools", "pytest", "pytest-timeout"]
+OTHERS = ["colorama", "filelock", "fsspec", "jinja2", "networkx", "setuptools"]
+TESTING = ["hypothesis", "pytest", "pytest-timeout"]
 
 
 def pip_install(folder: str | Path, *words: str | Path) -> None:
@@ -37,7 +38,9 @@ def main(prefix: Path) -> None:
     needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     windows = ["--platform=win_amd64", f"--python-version={VERSION}", "--only-binary=:all:"]
     windows.append(f"--constraint={ROOT / 'scripts/constraints.txt'}")
-    pip_install(prefix / "Lib/site-packages", *windows, *OTHERS, *(x for x in needs if not x.startswith("torch")))
+    pip_install(
+        prefix / "Lib/site-packages", *windows, *OTHERS, *TESTING, *(x for x in needs if not x.startswith("torch"))
+    )
     pip_install(prefix / "Lib/site-packages", *windows, "--no-deps", "torch")
 
 
