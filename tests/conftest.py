@@ -65,7 +65,7 @@ def _validate_modules():
 
 os.environ.setdefault("PUMICE_CACHE_DIR", str(ENVIRONMENT / "cache"))
 os.environ.setdefault("PUMICE_CHECK_PASSES", "1")
-if LAYER:
+if LAYER and sys.platform != "win32":  # Under Wine those folders hold a library for Linux.
     _enable_layer()
 if SPIRV_VAL:
     _validate_modules()

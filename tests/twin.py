@@ -6,7 +6,6 @@ done for each that C can run.
 
 import contextlib
 import ctypes
-import fcntl
 import functools
 import os
 import shutil
@@ -53,6 +52,8 @@ def library():
     """None without the tools to build it. Workers and later runs share one build, which CMake keeps up to date."""
     if not (shutil.which("cmake") and shutil.which("cc") and Path("/usr/include/vulkan").exists()):
         return None
+    import fcntl  # Windows has none, and has returned by now.
+
     (folder := ROOT / ".env/twin").mkdir(parents=True, exist_ok=True)
     configure = "-S", ROOT / "runner", "-B", folder, "-DPUMICE_SHARED=ON", "-DCMAKE_BUILD_TYPE=Debug"
     with open(folder / "lock", "w") as lock:

@@ -32,7 +32,8 @@ def folder() -> Path:
     """PUMICE_CACHE_DIR, or else `pumice` in the platform's folder for a user's caches."""
     if chosen := os.environ.get("PUMICE_CACHE_DIR"):
         return Path(chosen)
-    default = {"win32": "~/AppData/Local", "darwin": "~/Library/Caches"}.get(sys.platform, "~/.cache")
+    local = os.environ.get("LOCALAPPDATA") or "~/AppData/Local"
+    default = {"win32": local, "darwin": "~/Library/Caches"}.get(sys.platform, "~/.cache")
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser(default), "pumice")
 
 
@@ -94,9 +95,9 @@ def _make_room(size: int) -> bool:
             used = sum(entry[1] for entry in entries)
             while entries and used + size > most - most // _SLACK:
                 _, freed, path = entries.pop()
-                with contextlib.suppress(FileNotFoundError):
-                    os.unlink(path)
-                used -= freed
+                with contextlib.suppress(PermissionError):  # Windows keeps a file that someone is reading.
+                    Path(path).unlink(missing_ok=True)
+                    used -= freed
             _room[where] = min(most - used, size + most // _SLACK)  # Other processes may be writing too.
         _room[where] -= size
     return True

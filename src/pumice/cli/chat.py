@@ -77,7 +77,7 @@ def _turns() -> Iterator[str]:
         return
     with contextlib.suppress(ImportError):
         importlib.import_module("readline")  # It gives `input` editing and a history.
-    notice("Ctrl-C stops an answer. Ctrl-D ends the chat.")
+    notice(f"Ctrl-C stops an answer. {'Ctrl-Z and Enter' if sys.platform == 'win32' else 'Ctrl-D'} ends the chat.")
     with contextlib.suppress(EOFError, KeyboardInterrupt):
         yield from map(input, itertools.repeat("> "))
     print()

@@ -86,6 +86,7 @@ def read_bundle(path: str | os.PathLike[str]) -> Bundle:
         for plan in plans:
             validate(plan, blobs)
     except FileFormatError as error:
+        blobs.unpin()
         raise FileFormatError(f"{path} is damaged: {error}. {_AGAIN}") from None
     return Bundle(plans, blobs)
 

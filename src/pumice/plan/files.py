@@ -3,9 +3,13 @@
 import contextlib
 import os
 import stat
+import sys
+import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
+
+_WINDOWS = sys.platform == "win32"
 
 
 def write_atomically(path: Path, pieces: Iterable[bytes | memoryview]) -> None:
@@ -23,13 +27,29 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        temporary.replace(path)
+        _move_over(temporary, path)
     except BaseException:
         temporary.unlink(missing_ok=True)
         raise
 
 
+def _move_over(new: Path, old: Path) -> None:
+    """Windows refuses while either file is open, as a virus scanner has a new one for a moment."""
+    for pause in (0.01, 0.1, 0.5, None):
+        try:
+            new.replace(old)
+            return
+        except PermissionError as error:
+            if not _WINDOWS:
+                raise
+            if pause is None:
+                raise PermissionError(error.errno, "it is open in this or another program, or read-only") from error
+            time.sleep(pause)
+
+
 def _inherit_access(old: Path, new: Path) -> None:
+    if _WINDOWS:  # The folder gives access. A mode could only make the new file one that cannot be removed.
+        return
     try:
         status = old.stat()
     except FileNotFoundError:

@@ -35,16 +35,22 @@ class MappedBlobs(Mapping[str, Blob]):
 
     def __init__(self, path: Path) -> None:
         self._path = path
+        self._whole_path = path.absolute()
         try:
-            self._file = path.open("rb", buffering=0)
-            weakref.finalize(self, self._file.close).atexit = False
-            self.data: mmap.mmap | bytes = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+            self._map()
         except OSError as error:
             raise FileFormatError(f"Cannot read {path}: {error.strerror or error}. Check the path.") from error
         self.extents: dict[str, tuple[int, int]] = {}
         self._checksum = self.data[CHECKSUM]
         self._checked: tuple[int, ...] = ()  # The file's size and times when it last matched that.
         _loaded[id(self)] = self
+
+    def _map(self) -> None:
+        with contextlib.ExitStack() as unless_mapped:
+            file = unless_mapped.enter_context(self._whole_path.open("rb", buffering=0))
+            self.data: mmap.mmap | bytes = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            weakref.finalize(self, unless_mapped.pop_all().close).atexit = False
+        self._file, self._status = file, os.fstat(file.fileno())
 
     def __getitem__(self, name: str) -> Blob:
         start, end = self.extents[name]
@@ -66,6 +72,11 @@ class MappedBlobs(Mapping[str, Blob]):
 
     def is_intact(self) -> bool:
         """Whether the bytes have the checksum that they were loaded with. They are read only if they may differ."""
+        if not self.data:
+            try:
+                self._map()
+            except (OSError, ValueError):  # It is gone, or empty.
+                return False
         if self._file.closed:
             return True
         status = os.fstat(self._file.fileno())
@@ -80,9 +91,19 @@ class MappedBlobs(Mapping[str, Blob]):
         if isinstance(self.data, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
             self.data.madvise(mmap.MADV_DONTNEED)
 
+    def unpin(self) -> None:
+        """Lets the file be deleted or replaced. It is opened and checked again if it is needed."""
+        if _MAPPING_PINS and isinstance(data := self.data, mmap.mmap):
+            self.data, self._checked = b"", ()
+            self._file.close()
+            with contextlib.suppress(BufferError):  # The last array that looks into it closes it.
+                data.close()
+
     def leave(self, file: os.stat_result) -> None:
         """If it looks into that file, take the bytes into memory instead."""
-        if not self._file.closed and os.path.samestat(file, os.fstat(self._file.fileno())) and self.is_intact():
+        if not self.data and os.path.samestat(file, self._status):
+            self.is_intact()
+        if not self._file.closed and os.path.samestat(file, self._status) and self.is_intact():
             self.data = self.data[:]
             self._file.close()
 

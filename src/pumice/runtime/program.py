@@ -195,6 +195,8 @@ class Program:
                     with contextlib.suppress(PumiceError):
                         self._bundle = _kept(self._bundle)
                 self._loaded.engine.close()
+            if isinstance(self._bundle.blobs, MappedBlobs):
+                self._bundle.blobs.unpin()
 
     def __enter__(self) -> Self:
         return self
