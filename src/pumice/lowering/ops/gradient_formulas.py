@@ -4,6 +4,7 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from pumice.lowering.core.registry import aten, borrow_decompositions, decomposes
 
@@ -70,13 +71,36 @@ def segment_reduce_backward(
     axis: int = 0,
     initial: float | None = None,
 ) -> Tensor:
-    if reduce not in ("sum", "mean") or y.numel() == 0:  # PyTorch shares out ties and zeros in ways of its own.
-        return NotImplemented  # type: ignore[no-any-return]
-    edges = torch.nn.functional.pad(lengths.cumsum(-1), (1, 0)) if lengths is not None else offsets
+    edges = pad(lengths.cumsum(-1), (1, 0)) if lengths is not None else offsets
     assert edges is not None
     places = torch.arange(x.shape[axis], device=x.device).expand(*edges.shape[:-1], -1)
     segments = torch.searchsorted(edges.long().contiguous(), places.contiguous(), right=True)
-    trailing = (..., *[None] * (x.dim() - edges.dim()))
-    gradient = gradient / edges.diff().clamp(min=1)[trailing] if reduce == "mean" else gradient
+    segments = segments[(..., *[None] * (x.dim() - edges.dim()))].expand(x.shape)
     margins = [0, 0] * (x.dim() - edges.dim()) + [1, 1]  # For what lies before the first segment, and after the last.
-    return torch.nn.functional.pad(gradient, margins).gather(axis, segments[trailing].expand(x.shape))
+
+    def spread(totals: Tensor) -> Tensor:
+        return pad(totals, margins).gather(axis, segments)
+
+    def over_segment(values: Tensor, how: str = "sum") -> Tensor:
+        start = torch.full_like(pad(y, margins), int(how == "prod"))
+        return start.scatter_reduce(axis, segments, values.to(y.dtype), how).gather(axis, segments)
+
+    own = spread(gradient)
+    if reduce in ("sum", "mean"):
+        return own / over_segment(torch.ones_like(x)) if reduce == "mean" else own
+    if reduce != "prod":  # PyTorch shares out among ties only a gradient that is positive.
+        own = torch.where(wins := x.isnan() | (x == spread(y)), own, 0)
+        return torch.where(own > 0, own / over_segment(wins), own)
+    zero, nan = x == 0, x.isnan()
+    others = over_segment(torch.where(zero | nan, 1, x), "prod") * (1 if initial is None else initial)
+    others = torch.where(over_segment(nan) > nan, math.nan, torch.where(over_segment(zero) > zero, 0, others))
+    return own * torch.where(zero | nan, others, spread(y) / x)
+
+
+@decomposes(aten._trilinear.default)
+def trilinear(a: Tensor, b: Tensor, c: Tensor, *dims: list[int]) -> Tensor:
+    """A bilinear layer and its gradients. Each operand lacks some of the axes, and the fourth list names the summed."""
+    *lacking, summed = dims[:4]
+    rank = a.dim() + len(lacking[0])
+    own = [[dim for dim in range(rank) if dim not in {x % rank for x in absent}] for absent in (*lacking, summed)]
+    return torch.einsum(a, own[0], b, own[1], c, own[2], own[3]).contiguous()
