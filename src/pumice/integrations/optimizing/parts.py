@@ -85,7 +85,8 @@ class Part:
         compilations = *self.programs.compilations, *self._training.compilations
         row = report.Part(name, kind, "device", "", compilations=compilations)
         if isinstance(self.last, Training):
-            return replace(row, reason=self.last.description, precision=self.last.precision)
+            place = "cpu" if not self.last.programs else "split" if self.multiplies_on_cpu else "device"
+            return replace(row, place=place, reason=self.last.description, precision=self.last.precision)
         if isinstance(self.last, Version):
             host_ops = len(self.last.report.host_ops)
             notes = (
@@ -126,7 +127,8 @@ class Part:
     def _train(self, args: tuple[Any, ...], kwargs: dict[str, Any], key: object) -> Any:
         if (obstacle := self._obstacles.get(key)) is None:
             try:
-                with left_to_pytorch():
+                on_product = None if self._training.has_run else self._on_product
+                with left_to_pytorch(), telling.watching_for_products(on_product):
                     result = self._training(*args, **kwargs)
             except (LoweringError, private.DynamoError) as error:
                 reason = str(error).strip().partition("\n")[0].rstrip(".")
@@ -139,6 +141,8 @@ class Part:
                 obstacle = Obstacle(str(error).rstrip("."), holds_children=True)
             else:
                 self.last = self._training
+                if not self._has_told and self.multiplies_on_cpu:
+                    self._tell(f"{self._name} trains partly on the CPU, since torch.compile leaves out some of it.")
                 return result
         return self._in_python(obstacle, args, kwargs)
 

@@ -55,6 +55,11 @@ def _warn(message: str) -> None:
 class _Lookout(private.TorchDispatchMode):  # type: ignore[misc]
     supports_higher_order_operators = True
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Or else Dynamo would compile nothing while this is on, nor those functions ever after."""
+        return True
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (on_product := _on_product.get()) and _PRODUCTS.fullmatch(op.name().partition(".")[0]):
             on_product()
