@@ -23,6 +23,8 @@ from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge_
 from executorch.exir.passes import MemoryPlanningPass
 from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
 from torch import nn, randn
+from torch._higher_order_ops import map as map_rows
+from torch._higher_order_ops import scan
 from torch.export import Dim
 from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves
@@ -210,6 +212,22 @@ def repeated_output():
 def branch():
     model = Model(lambda _, x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)))
     return Sample(model, [(randn(3),)], vulkan=None)
+
+
+@sample("1.6.0")
+def branches_and_loops():
+    def forward(self, x):
+        def step(carried, row):
+            a, b = carried
+            new = torch.cond(row.sum() > 0, lambda a: self.layer(a).tanh(), lambda a: a * b, (a + row,))
+            return (new, b + 1), (new * 2, row.sum())
+
+        (a, b), (each, sums) = scan(step, (torch.zeros(4), torch.ones(4)), x)
+        rows = map_rows(lambda row, a: (row * a).view(2, 2).softmax(1), each, a)
+        return torch.cond(sums.sum() > 0, lambda r: r.sin(), lambda r: r * b[0], (rows,)), sums
+
+    model = Model(forward, layer=nn.Linear(4, 4).requires_grad_(False))
+    return Sample(model, [(randn(6, 4),), (randn(4, 4) - 1,), (randn(3, 4) + 1,)], dynamic=({0: Dim("n", max=6)},))
 
 
 # Weights in a .ptd file

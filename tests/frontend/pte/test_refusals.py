@@ -30,7 +30,6 @@ def flip_last_weight(data):
     ("name", "edit", "error", "message"),
     [
         ("xnnpack_refused", bytes, LoweringError, "'XnnpackBackend'.*VulkanPartitioner"),
-        ("branch", bytes, LoweringError, "control flow.*pumice.compile"),
         ("ambiguous_input", bytes, FileFormatError, "which is which.*Remove the unused input"),
         ("external_host", bytes, FileFormatError, "kept in a .ptd file.*model.ptd"),
         ("external_blob", bytes, FileFormatError, "kept in a .ptd file.*model.ptd"),

@@ -13,7 +13,8 @@ from pumice.errors import PumiceWarning
 from pumice.frontend import pte
 
 SAMPLES = Path(__file__).parent / "samples"
-REFUSED = {"ambiguous_input", "branch", "xnnpack_refused"}
+REFUSED = {"ambiguous_input", "xnnpack_refused"}
+CONTROL_FLOW = {"branch", "branches_and_loops"}
 TOLERANCES = {"force_fp16": 5e-3}
 WARNINGS = {
     "mutable_buffer": "every call starts from their initial values",
@@ -52,10 +53,10 @@ def assert_replays(program, name, tolerance):
 
 
 @pytest.mark.parametrize("name", sorted({path.stem for path in SAMPLES.glob("*.pte")} - REFUSED - {"nested"}))
-def test_sample_runs_as_one_segment_a_method(name):
+def test_sample_runs_in_as_few_segments_as_can_be(name):
     program = compiled(name)
     assert not program.report().host_ops
-    assert program.report().segments == len(program.methods)
+    assert (program.report().segments == len(program.methods)) == (name not in CONTROL_FLOW)
     assert_replays(program, name, TOLERANCES.get(name, 1e-4))
 
 

@@ -1,7 +1,7 @@
 """ExecuTorch's .pte files as exported programs, without ExecuTorch.
 
-``reader`` and ``blob`` decode the file, ``link`` and ``inline`` flatten each method into a ``routine``, ``operators``
-says what its steps mean in ATen, and ``export`` traces it.
+``reader`` and ``blob`` decode the file, and ``structure`` finds its branches and loops. ``link`` and ``inline`` make
+each method a ``routine``, ``operators`` says what its steps mean in ATen, and ``export`` traces it.
 """
 
 import os

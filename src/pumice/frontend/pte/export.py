@@ -114,9 +114,11 @@ def _trace(module: Rebuilt, shorter: Mapping[sizes.Axis, int]) -> ExportedProgra
     finally:
         logger.disabled = was_disabled
     sizes.restore_bounds(program, module.limits)
-    recompose_safe_softmax(program.graph_module)
-    for node in program.graph.nodes:  # Its lines would be this module's, and the user's are not in the file.
-        node.meta.pop("stack_trace", None)
+    for part in program.graph_module.modules():
+        if isinstance(part, torch.fx.GraphModule):
+            recompose_safe_softmax(part)
+            for node in part.graph.nodes:  # Its lines would be this module's, and the user's are not in the file.
+                node.meta.pop("stack_trace", None)
     return program
 
 

@@ -1,18 +1,20 @@
 """Turns a method into a routine: follows its memory plan, finds its state, and inlines its blobs."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 import torch
 
 from pumice.errors import LoweringError
 from pumice.frontend.pte import operators
+from pumice.frontend.pte.bodies import Body, branch_step, loop_step
 from pumice.frontend.pte.flat import damaged, pick
 from pumice.frontend.pte.inline import Inliner, convert, pair, read_list
 from pumice.frontend.pte.model import Call, DelegateCall, Literal, Method, Move, TensorValue, Value, ValueList
 from pumice.frontend.pte.routine import Argument, Routine, Step, Variable
 from pumice.frontend.pte.storage import Storage, from_memory_order
+from pumice.frontend.pte.structure import Block, Branch, Loop, structured
 
 # With share_mutable_buffers, ExecuTorch plans the buffers of all methods into this arena.
 _SHARED_ARENA = 2
@@ -56,7 +58,12 @@ class _Linker:
     def link(self) -> Linked:
         for number in self._method.inputs:
             self._input(number)
-        for instruction in self._method.instructions:
+        self._block(structured(self._method))
+        self._routine.outputs = [self._read(number, is_output=True) for number in self._method.outputs]
+        return Linked(self._routine, frozenset(self._blank_state), self._swallowed)
+
+    def _block(self, block: Block) -> None:
+        for instruction in block:
             match instruction:
                 case Call():
                     self._call(instruction)
@@ -64,13 +71,38 @@ class _Linker:
                     self._delegate(instruction)
                 case Move(source, target):
                     self._assign(target, self._read(source))
-                case _:
-                    raise LoweringError(
-                        "it has control flow (torch.cond, map or scan), which Pumice does not rebuild from a .pte "
-                        "file. Compile the model itself with pumice.compile(model, example_inputs)."
-                    )
-        self._routine.outputs = [self._read(number, is_output=True) for number in self._method.outputs]
-        return Linked(self._routine, frozenset(self._blank_state), self._swallowed)
+                case Branch(condition, sides, numbers):
+                    holds, bodies = self._read(condition), [self._body((), side, numbers) for side in sides]
+                    self._add(branch_step(holds, bodies, list(map(self._variable, numbers))), numbers)
+                case Loop(rows, starts, carries, stacks, block):
+                    initial, along = ([self._read(x.source) for x in moves] for moves in (starts, rows))
+                    body = self._body([x.target for x in starts + rows], block, [x.source for x in carries + stacks])
+                    numbers = tuple(x.target for x in carries + stacks)
+                    self._add(loop_step(initial, along, body, list(map(self._variable, numbers))), numbers)
+
+    def _add(self, step: Step, numbers: Sequence[int]) -> None:
+        self._routine.steps.append(step)
+        for number, result in zip(numbers, step.results, strict=True):
+            self._write(number, result)
+
+    def _body(self, inputs: Sequence[int], block: Block, results: Sequence[int]) -> Body:
+        """Afterwards, memory holds what it did before."""
+        routine = self._routine
+        cells = {place: replace(cell, views=dict(cell.views)) for place, cell in self._cells.items()}
+        before = routine.steps, cells, dict(self._numbers), set(self._defined)
+        routine.steps, updates = [], dict(routine.updates)
+        variables = list(map(self._variable, inputs))
+        for number, variable in zip(inputs, variables, strict=True):
+            self._write(number, variable)
+        self._block(block)
+        body = Body(variables, routine.steps, list(map(self._read, results)))
+        if routine.updates != updates:
+            raise LoweringError(
+                "a branch or a loop in it writes to a buffer or an input, which Pumice does not rebuild. "
+                "Compile the model itself with pumice.compile(model, example_inputs)."
+            )
+        routine.steps, self._cells, self._numbers, self._defined = before
+        return body
 
     def _value(self, number: int) -> Value:
         return pick(self._method.values, number, "value")

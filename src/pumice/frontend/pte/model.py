@@ -100,10 +100,18 @@ class Move:
 
 @dataclass(frozen=True)
 class Jump:
-    """Part of a branch or a loop."""
+    """Goes on at another instruction, unless the condition holds."""
+
+    condition: int
+    destination: int
 
 
-Instruction: TypeAlias = Call | DelegateCall | Move | Jump
+@dataclass(frozen=True)
+class Free:
+    """It means nothing here, but jumps count it."""
+
+
+Instruction: TypeAlias = Call | DelegateCall | Move | Jump | Free
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from pumice.frontend.pte.model import (
     Call,
     Data,
     DelegateCall,
+    Free,
     Instruction,
     Jump,
     Method,
@@ -44,7 +45,6 @@ _DTYPES = {
     29: torch.uint64,
 }
 _LAST_DTYPE = 29
-_FREE = 5
 
 
 def dtype_of(code: int) -> torch.dtype:
@@ -137,11 +137,7 @@ class _MethodReader:
         return Method(
             name=table.string(0),
             values=tuple(self._value(value, arenas) for value in table.tables(2)),
-            instructions=tuple(
-                _instruction(instruction, operators, delegates)
-                for instruction in chains[0].tables(2)
-                if instruction.integer(0, U8) != _FREE
-            ),
+            instructions=tuple(_instruction(instruction, operators, delegates) for instruction in chains[0].tables(2)),
             inputs=table.numbers(3, I32),
             outputs=table.numbers(4, I32),
             input_tree=trees.string(0) if trees else "",
@@ -226,6 +222,8 @@ def _instruction(table: Table, operators: Sequence[str], delegates: Sequence[tup
         case 3:
             return Move(body.integer(0, I32), body.integer(1, I32))
         case 4:
-            return Jump()
+            return Jump(body.integer(0, I32), body.integer(1, I32))
+        case 5:
+            return Free()
         case _:
             raise too_new(f"it holds an instruction of kind {kind}")
