@@ -74,6 +74,7 @@ NAMES = {
     "tensor_metadata": "torch.fx.experimental.proxy_tensor:_extract_tensor_metadata",
     "tensorify": "torch._functorch._aot_autograd.graph_compile:tensorify_python_scalars",
     "transforms_are_active": "torch._C:_are_functorch_transforms_active",
+    "verifier": "torch._export.verifier",
     "wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
 }
 

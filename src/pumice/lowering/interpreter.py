@@ -24,7 +24,8 @@ from pumice.lowering.core.sizes import Sizes
 from pumice.lowering.core.value import Complex, Declined, Value, dtype_of, real_dtype, real_or_complex
 from pumice.lowering.fresh_sizes import bind_shape, bind_slice, has_shape_from_data
 from pumice.lowering.items import Items
-from pumice.lowering.ops import control_flow
+from pumice.lowering.ops import higher_order
+from pumice.lowering.ops.control_flow import Site
 from pumice.lowering.ops.packed_weights import unpacked
 from pumice.plan.dtypes import DType
 from pumice.plan.target import Feature
@@ -66,10 +67,14 @@ class Interpreter:
         args, kwargs = arguments
         if target is operator.getitem:
             return args[0][args[1]]
+        if target is aten.copy_.default:  # Functionalization leaves this at the end of a body, for an input.
+            self.values[node.all_input_nodes[0]] = args[1]
+            return args[1]
         if isinstance(target, private.HigherOrderOperator):
             try:
                 with self._boundary.attempt():
-                    return control_flow.lower(target.name(), control_flow.Site(node, self._sizes, self._run_body), args)
+                    site = Site(node, self._sizes, self.values, self._run_body)
+                    return higher_order.lower(site, target, args, kwargs)
             except Declined as declined:
                 return self._leave_to_host(node, args, kwargs, str(declined))
         if isinstance(target, private.OpOverload) and target.overloadpacket.__name__ in _IGNORED:

@@ -11,7 +11,7 @@ from pumice.frontend.pte import operators
 from pumice.frontend.pte.bodies import Body, branch_step, loop_step
 from pumice.frontend.pte.flat import damaged, pick
 from pumice.frontend.pte.inline import Inliner, convert, pair, read_list
-from pumice.frontend.pte.model import Call, DelegateCall, Literal, Method, Move, TensorValue, Value, ValueList
+from pumice.frontend.pte.model import Call, DelegateCall, Jump, Literal, Method, Move, TensorValue, Value, ValueList
 from pumice.frontend.pte.routine import Argument, Routine, Step, Variable
 from pumice.frontend.pte.storage import Storage, from_memory_order
 from pumice.frontend.pte.structure import Block, Branch, Loop, structured
@@ -49,6 +49,7 @@ class _Linker:
     def __init__(self, method: Method, storage: Storage) -> None:
         self._method, self._storage, self._routine = method, storage, Routine()
         self._static = not any(isinstance(value, TensorValue) and value.bounded for value in method.values)
+        self._jumps = any(isinstance(instruction, Jump) for instruction in method.instructions)
         self._cells: dict[Hashable, _Cell] = {}
         self._numbers: dict[int, Variable] = {}
         self._defined: set[int] = set()
@@ -114,7 +115,10 @@ class _Linker:
 
     def _variable(self, number: int) -> Variable:
         value = self._value(number)
-        return Variable(value, not value.bounded) if isinstance(value, TensorValue) else Variable(None)
+        if not isinstance(value, TensorValue):
+            return Variable(None)
+        # Around its control flow, ExecuTorch takes some sizes for fixed that are not.
+        return Variable(value, not value.bounded and (self._static or not self._jumps or number in self._method.inputs))
 
     def _input(self, number: int) -> None:
         value = self._value(number)

@@ -58,6 +58,7 @@ class Tracer:
         self.given: Example | None = None  # The first trace's arguments, before any was made larger.
         self.explores = False  # Whether sizes that take other paths through the model are wanted too.
         self._strict = False
+        self._inferring = False  # Only without gradients may a branch or a loop change a tensor in place.
         self._adopted: dict[str, torch.Tensor] = {}  # Loose tensors that are traced as buffers, by the buffer's name.
         self._told: set[str] = set()
 
@@ -122,6 +123,9 @@ class Tracer:
     def _attempt(self, example: Example) -> _Attempt:
         """Which loose tensors are state shows only in a trace, so a module that has some is traced twice."""
         attempt, before = self._export(example), dict(self._adopted)
+        if "input mutation" in str(attempt.error) and torch.is_grad_enabled() and not self._inferring:
+            self._inferring = True
+            attempt = self._export(example)
         while self._adopt(attempt.adoptable):
             with _quiet():
                 better = self._export(example)
@@ -154,6 +158,7 @@ class Tracer:
             watching(is_model_code) as decisions,
             nullcontext() if self._strict else predicting_once(),
             choosing_symbolically(),
+            torch.no_grad() if self._inferring else nullcontext(),
             nullcontext() if self._strict else assignments.installed(),  # Dynamo would trace these hooks too.
         ):
             try:

@@ -1,7 +1,7 @@
 """PyTorch's structured control flow, as the branches and loops of `core.control`."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +27,7 @@ class Site:
 
     node: fx.Node
     sizes: Sizes
+    values: Mapping[fx.Node, Any]  # A body's input has its new value here, once the body has written to it.
     run: Callable[[fx.GraphModule, Sequence[Any]], list[Any]]  # An integer may be given as a tensor that holds it.
 
 
@@ -51,7 +52,8 @@ def cond(site: Site, predicate: Any, if_true: fx.GraphModule, if_false: fx.Graph
         return _parts([x for x in results if isinstance(x, Value | Complex)])
 
     shapes = [sizes.shape(x) for x in tensors for _ in range(1 + x.is_complex())]
-    holds = sizes.truth(site.node.args[0], predicate) if not isinstance(predicate, Value) else _truth(predicate)
+    given = site.node.kwargs.get("pred", site.node.args[0])
+    holds = _truth(predicate) if isinstance(predicate, Value) else sizes.truth(given, predicate)
     results = iter(_joined(control.branch(holds, lambda: side(if_true), lambda: side(if_false), shapes), tensors))
     return [next(results) if isinstance(x, torch.Tensor) else x if x is None else sizes.number(x) for x in examples]
 
@@ -91,12 +93,13 @@ def _binds_sizes(module: fx.GraphModule) -> bool:
 
 
 def scan(site: Site, body: fx.GraphModule, initial: Any, inputs: Any, shared: Any) -> list[Any]:
-    stacked = pytree.tree_leaves(site.node.meta["val"])[len(initial) :]
+    stacked: list[Any] = []
 
     def turn(number: Index, carried: Values) -> tuple[Values, Values]:
         rows = [x.reindex(x.shape[1:], lambda at: (number, *at)) for x in _parts(inputs)]
         results = site.run(body, [*_joined(carried, initial), *_joined(rows, inputs), *shared])
-        return _parts(results[: len(initial)]), _parts([x for x in results[len(initial) :] if x is not None])
+        stacked.extend(results[len(initial) :])
+        return _parts(results[: len(initial)]), _parts([x for x in stacked if x is not None])
 
     final, stacks = control.repeat(inputs[0].shape[0], _parts(initial), turn)
     return [*_joined(final, initial), *_joined(stacks, stacked)]
@@ -138,18 +141,3 @@ def _joined(parts: Values, like: Sequence[Any]) -> list[Any]:
 @lowers(aten._assert_async.default, aten._assert_async.msg)
 def assert_true(x: Value, message: str = "an assertion failed") -> None:
     check(x.to(DType.BOOL), operator.invert, message.replace("{", "(").replace("}", ")"))
-
-
-_FORMS: dict[str, Callable[..., list[Any]]] = {
-    "cond": cond,
-    "while_loop": while_loop,
-    "scan": scan,
-    "map_impl": map_rows,
-}
-
-
-def lower(name: str, site: Site, args: Sequence[Any]) -> list[Any]:
-    """Any of PyTorch's higher-order operators."""
-    if name in _FORMS:
-        return _FORMS[name](site, *args)
-    raise Declined("is a custom operator" if name.startswith("auto_functionalized") else "has no GPU lowering")
