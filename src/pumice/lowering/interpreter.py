@@ -46,9 +46,11 @@ class Interpreter:
         self._builder, self._sizes, self._boundary = builder, sizes, boundary
         self._items = Items(sizes)
         self.values: dict[fx.Node, Any] = {}
+        self._constants: Mapping[fx.Node, Any] = {}  # Those of the bodies of branches and loops too.
 
     def run(self, module: fx.GraphModule, constants: Mapping[fx.Node, Any]) -> None:
         """Gives every node a value. Those of the placeholders must be there already, or among the constants."""
+        self._constants = constants
         for node in module.graph.nodes:
             if isinstance(constants.get(node), QuantizedUse):
                 self.values[node] = unpacked(constants[node])
@@ -199,7 +201,7 @@ class Interpreter:
         origin = self._builder.origin
         self.values.update(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
         with self._boundary.scope(), self._sizes.afresh(module):
-            self.run(module, {})
+            self.run(module, self._constants)
         self._builder.origin = origin
         return [*fx.map_arg(pytree.tree_leaves(module.graph.output_node().args[0]), self.values.get)]
 

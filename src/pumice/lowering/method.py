@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from pumice.errors import LoweringError
+from pumice.frontend.aten.bodies import bodies_in
 from pumice.frontend.aten.origins import names_operator, operator_name
 from pumice.frontend.capture import Captured
 from pumice.frontend.constants.folding import fold_constants
@@ -33,13 +34,18 @@ def find_constants(
     def keep(node: fx.Node) -> bool:
         return any(names_operator(choice, operator_name(node.target)) for choice in options.host_ops)
 
-    graph, dequantize = method.module.graph, torch.ops.pumice.dequantize.default
-    given = {node: recipes[node] for node in method.stored if node not in states}
-    known = fold_constants(graph, given, lambda node: node.target is dequantize or keep(node))
-    for node in graph.find_nodes(op="call_function", target=dequantize):
-        if all(source in known for source in node.all_input_nodes):
-            known[node] = QuantizedUse(adopt(*fx.map_arg(node.args, known.__getitem__)))
-    return (known if options.quantize else left_packed(graph, known)) | block_layers(known)
+    def within(module: fx.GraphModule, given: Mapping[fx.Node, Any]) -> dict[fx.Node, Any]:
+        graph, dequantize = module.graph, torch.ops.pumice.dequantize.default
+        known = fold_constants(graph, given, lambda node: node.target is dequantize or keep(node))
+        inside: dict[fx.Node, Any] = {}
+        for body, shared in bodies_in(module):
+            inside |= within(body, {node: known[outer] for node, outer in shared.items() if outer in known})
+        for node in graph.find_nodes(op="call_function", target=dequantize):
+            if all(source in known for source in node.all_input_nodes):
+                known[node] = QuantizedUse(adopt(*fx.map_arg(node.args, known.__getitem__)))
+        return (known if options.quantize else left_packed(graph, known)) | block_layers(known) | inside
+
+    return within(method.module, {node: recipes[node] for node in method.stored if node not in states})
 
 
 def lower(

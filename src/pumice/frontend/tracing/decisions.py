@@ -20,6 +20,7 @@ import sympy
 import torch
 
 from pumice.frontend import private
+from pumice.frontend.aten import expansions
 from pumice.frontend.aten.shapes import SYMBOLIC, Point, evaluate, expression
 
 _QUESTIONS: dict[str, Callable[[Any, Any], Any]] = {
@@ -77,7 +78,8 @@ def is_model_code(frame: FrameType) -> bool:
 def is_decomposition(frame: FrameType) -> bool:
     file = frame.f_code.co_filename
     is_rule = file.startswith(_DECOMPOSITIONS) or not file.startswith((*_PYTORCH, "<"))
-    return is_rule and not _SHAPE_HELPERS.search(frame.f_code.co_qualname)
+    # There the graph's own comparisons are traced again, such as a branch's, which assume nothing.
+    return is_rule and file != expansions.__file__ and not _SHAPE_HELPERS.search(frame.f_code.co_qualname)
 
 
 @contextmanager
