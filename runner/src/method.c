@@ -203,9 +203,19 @@ static void read_stage(reader *r, const json *source, struct stage *out, stage_s
         if (more && (more->shape.count || more->dtype > PUMICE_INT64))
             (void)DAMAGED(r->error, "a loop does not say its end.");
     } else {
-        segment *next = &at.owner->segments.at[at.owner->segments.count++];
-        out->segment = next;
-        read_segment(r, source, next, at.in);
+        out->segment = &at.owner->segments.at[at.owner->segments.count++];
+        read_segment(r, source, out->segment, at.in);
+    }
+}
+
+static void note_last(stage_list stages)
+{
+    const struct stage *last = stages.count ? &stages.at[stages.count - 1] : NULL;
+    if (last && last->kind == BRANCH_STAGE) {
+        note_last(last->body);
+        note_last(last->otherwise);
+    } else if (last && last->segment) {
+        last->segment->is_last = true;
     }
 }
 
@@ -239,6 +249,7 @@ void pm_read_method(reader *r, const json *source, method *out, scope in)
     pm_name_outputs(r, pm_member(source, "results"), out);
     if (!out->host_operator && TAKE(out->segments.at, r->memory, most_segments, r->error))
         READ_LIST(r, out->stages, stages, read_stage, ((stage_scope){in, out}));
+    note_last(out->stages);
     READ_LIST(r, out->conditions, pm_optional(r, source, "conditions", JSON_ARRAY), read_check, in);
     READ_LIST(r, out->write_backs, pm_optional(r, source, "write_backs", JSON_ARRAY), read_write_back, in);
     READ_LIST(r, out->variants, variants, pm_read_method, in);

@@ -118,8 +118,9 @@ static void read_placement(reader *r, const json *source, placement *out, scope 
 
 static void read_block(reader *r, const json *source, block *out, scope in)
 {
-    pm_only(r, source, " size contents grows ");
+    pm_only(r, source, " size contents grows scratch ");
     out->grows = pm_optional(r, source, "grows", JSON_BOOL)->integer;
+    out->scratch = pm_optional(r, source, "scratch", JSON_BOOL)->integer;
     out->size = pm_below(r, pm_member(source, "size"), MAX_BYTES, "a block's size");
     READ_LIST(r, out->contents, pm_required(r, source, "contents", JSON_ARRAY), read_placement, in);
     FOR (const placement, each, out->contents)

@@ -79,7 +79,7 @@ typedef struct {
 typedef struct {
     uint64_t size;
     LIST(placement) contents;
-    bool grows;
+    bool grows, scratch;
 } block;
 
 typedef struct {
@@ -150,7 +150,7 @@ typedef struct {
     LIST(dispatch) dispatches;
     LIST(check) checks;
     LIST(overflow) overflows;
-    bool late_checks;
+    bool late_checks, is_last;
     bool writes_state, binds; /* State that does not grow; a symbol, by an output. */
     bool *uses;               /* For each of the method's symbols. */
 } segment;
@@ -159,7 +159,7 @@ typedef LIST(struct stage) stage_list;
 
 struct stage {
     enum { SEGMENT_STAGE, BRANCH_STAGE, LOOP_STAGE } kind;
-    const segment *segment;
+    segment *segment;
     expression size; /* A branch's condition, or a loop's first turns. */
     stage_list body, otherwise;
     expression at_once;

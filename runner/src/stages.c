@@ -21,11 +21,6 @@ static bool failed_check(call *c, const segment *stage, const uint32_t status[3]
     return BAD_INPUT(c, "%s", message);
 }
 
-static bool is_last(const method *owner, const segment *stage)
-{
-    return stage == owner->stages.at[owner->stages.count - 1].segment;
-}
-
 static bool run_segment(call *c, const segment *stage, int64_t turns)
 {
     pumice_program *p = c->p;
@@ -37,7 +32,7 @@ static bool run_segment(call *c, const segment *stage, int64_t turns)
     TRY(recorded && pm_uninterrupted(p, c->error));
     uint32_t status[4] = {0};
     memcpy(p->status.mapped, status, sizeof status);
-    TRY(pm_exchange(c, stage, recorded, is_last(c->owner, stage)));
+    TRY(pm_exchange(c, stage, recorded, stage->is_last));
     memcpy(status, p->status.mapped, sizeof status);
     if (status[0] && stage->checks.count)
         return failed_check(c, stage, status);
@@ -107,7 +102,7 @@ bool pm_run_stages(call *c) { return run_all(c, c->owner->stages); }
 bool pm_state_is_at_risk(const method *owner)
 {
     FOR (const segment, stage, owner->segments)
-        if (stage->writes_state && (!is_last(owner, stage) || stage->late_checks || stage->binds))
+        if (stage->writes_state && (!stage->is_last || stage->late_checks || stage->binds))
             return true;
     return false;
 }

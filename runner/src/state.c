@@ -42,6 +42,8 @@ static bool list_blocks(errand *e)
     TRY(TAKE(e->parts.at, &e->memory, e->p->state.count, e->error));
     for (size_t i = 0; i < e->p->state.count; i++) {
         char *name;
+        if (e->p->plan->state.at[i].scratch)
+            continue;
         TRY(TAKE(name, &e->memory, 32, e->error));
         snprintf(name, 32, "state.%zu", i);
         e->parts.at[e->parts.count++] =

@@ -82,11 +82,11 @@ class Blocks:
             self._lay_down([piece for tensor in tensors for piece in tensor.pieces or (tensor,)])
         return [self.place(tensor) for tensor in tensors]
 
-    def place_apart(self, name: str) -> tuple[int, int]:
+    def place_apart(self, name: str, *, scratch: bool = False) -> tuple[int, int]:
         """A block that grows."""
         if name not in self._places:
             self._places[name] = len(self._blocks), 0
-            self._blocks.append(Block(0, (), grows=True))
+            self._blocks.append(Block(0, (), grows=True, scratch=scratch))
         return self._places[name]
 
     def _place_in_a_row(self, pieces: Sequence[Tensor]) -> tuple[int, int]:

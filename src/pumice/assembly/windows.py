@@ -57,7 +57,7 @@ class Windows:
         elif binding.image:
             space, found = Space.IMAGE, [(self.first_image + self.memory.places[wholes[0]][0], 0)]
         elif held := binding.tensor.held:
-            space, found = Space.STATE, [self.state.place_apart(f"held between stages {self.held[held]}")]
+            space, found = Space.STATE, [self.state.place_apart(f"held {self.held[held]}", scratch=True)]
         elif role is Role.TEMPORARY:
             space, found = Space.ARENA, [*map(self.memory.place, tensors)]
         elif role is Role.CONSTANT:

@@ -206,7 +206,7 @@ class Verifier:
     @torch.no_grad()
     def __call__(self, program: Program, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verification:
         source = program.source
-        if program.plan.state:
+        if has_state := any(not block.scratch for block in program.plan.state):
             program = Program(program.bundle, program.device)
         leaves = _leaves(program.method(name), args, kwargs)
         got, overflow = _run_quietly(program.method(name), leaves)
@@ -220,7 +220,7 @@ class Verifier:
             Prefixes(self.methods[name], source.tensors(name) if source else {}), options, leaves, tolerance
         )
         result = Verification(investigation.differences(got), tolerance)
-        if result.ok and not (overflow and plan.state):
+        if result.ok and not (overflow and has_state):
             return result
         with progress.task("Looking for the first operator that goes wrong"):
             return investigation.explain_overflow(result, overflow) if overflow else investigation.explain(result)

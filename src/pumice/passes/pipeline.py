@@ -34,6 +34,7 @@ from pumice.passes.graph.partition import partition
 from pumice.passes.graph.precision import choose_half_products, copy_master_weights, store_halves, store_state_as_half
 from pumice.passes.graph.prune import prune
 from pumice.passes.graph.repeats import share_definitions
+from pumice.passes.graph.returns import return_from_branches
 from pumice.passes.graph.split_keys import share_out_keys
 from pumice.passes.graph.sums import reduce_thin_products
 from pumice.passes.graph.winograd import use_winograd
@@ -59,6 +60,7 @@ def method_passes(target: Target, options: Options, has_template: Callable[[Node
     yield partial(reduce_thin_products, target=target, has_template=has_template)
     yield commit_state
     yield prune
+    yield return_from_branches
 
 
 def segment_passes(target: Target, options: Options, has_template: Callable[[Node], bool]) -> Iterator[Pass | Stage]:

@@ -84,8 +84,8 @@ class Block:
 
     size: int
     contents: tuple[Placement, ...]
-    # State that gets more zeros at its end whenever a window reaches past that. Stages hand tensors on in these too.
-    grows: bool = False
+    grows: bool = False  # State that gets more zeros at its end whenever a window reaches past that.
+    scratch: bool = False  # Stages hand tensors on in it, and no call needs what an earlier one left there.
 
 
 @dataclass(frozen=True)

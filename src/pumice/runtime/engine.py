@@ -91,6 +91,7 @@ class Engine:
             Space.STATUS: [status],
         }
         self.growing = frozenset(number for number, block in enumerate(plan.state) if block.grows)
+        self.scratch = frozenset(number for number, block in enumerate(plan.state) if block.scratch)
         # Copies, because the file that these blobs come from may be overwritten before the next reset.
         self._initial = [[(each.offset, _lasting(blobs[each.blob])) for each in block.contents] for block in plan.state]
         self.undo = Snapshot(self.stream, self.lasting[Space.STATE])

@@ -169,7 +169,7 @@ class Program:
         report, engine = Report.of(self.plan), self._loaded and self._loaded.engine
         if not engine or engine.closed:
             return report
-        grown = sum(engine.lasting[Space.STATE][number].size for number in engine.growing)
+        grown = sum(engine.lasting[Space.STATE][number].size for number in engine.growing - engine.scratch)
         return replace(report, state_bytes=report.state_bytes + grown)
 
     def save(self, path: str | os.PathLike[str]) -> None:

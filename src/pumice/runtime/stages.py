@@ -59,7 +59,12 @@ def state_at_risk(method: Method) -> frozenset[int]:
 
 def _is_final(segment: Segment, method: Method) -> bool:
     binds = any(symbol.value in segment.outputs for symbol in method.symbols)
-    return segment is method.stages[-1] and not segment.late_checks and not binds
+    return _ends(segment, method.stages) and not segment.late_checks and not binds
+
+
+def _ends(segment: Segment, stages: Sequence[Stage]) -> bool:
+    last = stages[-1] if stages else None
+    return _ends(segment, last.then) or _ends(segment, last.otherwise) if isinstance(last, If) else segment is last
 
 
 def derived_among(indices: Collection[int], method: Method) -> list[int]:
