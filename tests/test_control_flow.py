@@ -84,6 +84,25 @@ def counted(x):
     return y * number
 
 
+def integers(x):
+    def step(n, y):
+        torch._check(n >= 0)
+        torch._check(n < 4)
+        return n + 1, y + x[n] * n + torch.cond(n % 2 == 0, lambda y: y * n, lambda y: y - 1, (y,))
+
+    count, y = while_loop(lambda n, _: n < 4, step, (0, x[0].clone()))
+    return y * count
+
+
+def shrinking(x):
+    """Each turn has a size of its own, and so has the test."""
+
+    def step(y):
+        return (y - y[y > 0.1].mean() / 2,)
+
+    return while_loop(lambda y: y[y > 0.1].sum() > 0.5, step, (x.clone(),))[0]
+
+
 def case(name, function, *marks, **options):
     return pytest.param(function, options, id=name, marks=marks)
 
@@ -97,6 +116,8 @@ CASES = [
     case("a complex scan", rotating, slow),
     case("more carried than can be bound", many_carried, slow, targets=["android"], rtol=1e-3),
     case("branches that give an integer", counted, slow),
+    case("a loop that carries an integer", integers, slow),
+    case("sizes from data in a loop", shrinking, slow),
 ]
 
 
@@ -133,7 +154,7 @@ class Transducer(nn.Module):
         super().__init__()
         self.encoder, self.joint = nn.Linear(5, 16), nn.Linear(16, 4)
         self.embedding, self.predictor = nn.Embedding(4, 16), nn.GRUCell(16, 16)
-        self.joint.bias.data[self.BLANK] += 0.3
+        self.joint.bias.data[self.BLANK] += 0.8
 
     def forward(self, audio):
         frames = self.encoder(audio)

@@ -73,7 +73,7 @@ bool pm_write_block(gpu *g, const block *source, const buffer *target, buffer *s
 
 bool pm_write_image(gpu *g, const blob *source, const image *target, buffer *staging, pumice_error *error)
 {
-    const block whole = {source->size, {&(placement){source, 0}, 1}, false};
+    const block whole = {.size = source->size, .contents = {&(placement){source, 0}, 1}};
     const uint32_t row = target->width * target->texel, step = STAGING_BYTES / row;
     for (uint32_t first = 0; first < target->height; first += step) {
         VkBufferImageCopy region = {

@@ -3,10 +3,9 @@
 import operator
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import fx
@@ -15,7 +14,7 @@ from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from pumice.errors import LoweringError
-from pumice.frontend import private
+from pumice.frontend.aten.bodies import bodies_may_write
 from pumice.frontend.aten.custom import following_rules
 from pumice.frontend.aten.effects import drop_effect_tokens
 from pumice.frontend.aten.expansions import expanded
@@ -131,17 +130,11 @@ def functional(program: ExportedProgram, decompositions: Mapping[Any, Callable[.
                 warnings.simplefilter("ignore", FutureWarning)  # PyTorch's, about its own internals.
                 with suppress(Exception):  # PyTorch's own way then serves, or says what is wrong.
                     return expanded(program, table)
-                with _bodies_may_write():
+                with bodies_may_write():
                     decomposed: ExportedProgram = program.run_decompositions(table)
                 return decomposed
         except Exception as error:
             raise LoweringError(f"PyTorch could not decompose the model. {type(error).__name__}: {error}") from error
-
-
-def _bodies_may_write() -> AbstractContextManager[object]:
-    """A branch or a loop that changes an input ends by copying to it. PyTorch traces that, but then refuses it."""
-    usual = private.verifier.is_functional
-    return mock.patch.object(private.verifier, "is_functional", lambda op: op is aten.copy_.default or usual(op))
 
 
 @contextmanager

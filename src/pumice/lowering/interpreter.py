@@ -17,8 +17,10 @@ from pumice.ir import ops
 from pumice.ir.graph import Check, Condition
 from pumice.ir.index import Expr, symbols
 from pumice.ir.index_ranges import hint, known_le
+from pumice.ir.scalar import Scalar
 from pumice.lowering.boundary import Boundary
 from pumice.lowering.core.builder import Builder, Placed, Spec, check, current, settle
+from pumice.lowering.core.extents import single
 from pumice.lowering.core.registry import COMPLEX_LOWERINGS, LOWERINGS, aten
 from pumice.lowering.core.sizes import Sizes
 from pumice.lowering.core.value import Complex, Declined, Value, dtype_of, real_dtype, real_or_complex
@@ -68,7 +70,7 @@ class Interpreter:
         arguments: Any = fx.map_arg((node.args, node.kwargs), self.values.get)
         args, kwargs = arguments
         if target is operator.getitem:
-            return args[0][args[1]]
+            return self._handed(node, args[0][args[1]])
         if target is aten.copy_.default:  # Functionalization leaves this at the end of a body, for an input.
             self.values[node.all_input_nodes[0]] = args[1]
             return args[1]
@@ -197,10 +199,24 @@ class Interpreter:
         else:
             check(Value((), DType.BOOL, lambda _: holds), operator.invert, message.replace("{", "(").replace("}", ")"))
 
+    def _handed(self, node: fx.Node, value: Any) -> Any:
+        """What enters or leaves a body. It may have other symbols here, and a loop holds an integer in a tensor."""
+        example = node.meta.get("val")
+        if isinstance(example, int | torch.SymInt) and isinstance(value, Value):
+            return self._items.read(node, value)
+        if self._sizes.is_fresh(example) and isinstance(value, Scalar):
+            return self._items.read(node, single(value))
+        is_tensor = isinstance(example, torch.Tensor) and isinstance(value, Value | Complex)
+        for traced, own in zip(example.shape, value.shape, strict=True) if is_tensor else [(example, value)]:
+            if self._sizes.is_fresh(traced) and isinstance(own, int | Expr):
+                self._sizes.bind(traced, own)
+        return value
+
     def _run_body(self, module: fx.GraphModule, arguments: Sequence[Any]) -> list[Any]:
         origin = self._builder.origin
-        self.values.update(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
-        with self._boundary.scope(), self._sizes.afresh(module):
+        with self._boundary.scope(), self._sizes.scope():
+            for node, argument in zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True):
+                self.values[node] = self._handed(node, argument)
             self.run(module, self._constants)
         self._builder.origin = origin
         return [*fx.map_arg(pytree.tree_leaves(module.graph.output_node().args[0]), self.values.get)]

@@ -16,7 +16,8 @@ from torch import fx
 from torch.utils import _pytree as pytree
 
 from pumice.frontend import private
-from pumice.frontend.aten.shapes import SYMBOLIC, extents, takes_as_integer
+from pumice.frontend.aten.bodies import bodies_of
+from pumice.frontend.aten.shapes import SYMBOLIC, expression, extents, takes_as_integer
 from pumice.ir import ops
 from pumice.ir.index import Index, Lookup
 from pumice.ir.scalar import Const, Scalar
@@ -107,7 +108,8 @@ def _use_of(node: fx.Node, expr: Any) -> _Use:
 def _use_by(user: fx.Node, node: fx.Node, expr: Any) -> _Use:
     example = user.meta.get("val")
     if isinstance(user.target, private.HigherOrderOperator):
-        return _Use.SIZE
+        inside = (x for _, shared in bodies_of(user) for x, outer in shared.items() if outer is node)
+        return max((_use_of(x, expression(x.meta["val"])) for x in inside), default=_Use.VALUE)
     if isinstance(example, torch.SymInt):
         return _use_of(user, expr)
     shapes = extents([x for x in pytree.tree_leaves(example) if isinstance(x, torch.Tensor)])

@@ -1,26 +1,66 @@
 """The graphs inside branches and loops."""
 
+import operator
 import re
+from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
+from unittest import mock
 
+import torch
 from torch import fx
 
 from pumice.frontend import private
 
 _FORMS = ("cond", "while_loop", "scan", "map_impl")
+_LOSES_WRITES = torch.__version__.startswith("2.13.")
 
 
-def bodies_in(module: fx.GraphModule) -> Iterator[tuple[fx.GraphModule, dict[fx.Node, Any]]]:
-    """Each with the inputs that are the same whenever it runs, and what they are outside. Not those further inside."""
-    attributes = module.graph.find_nodes(op="get_attr")
-    for attribute in attributes:
-        # Operators that share a body may each give it something else.
-        if len(attribute.users) == 1 and sum(x.target == attribute.target for x in attributes) == 1:
-            (node,) = attribute.users
-            if (shared := _shared(node)) and isinstance(body := getattr(module, attribute.target), fx.GraphModule):
-                inputs = body.graph.find_nodes(op="placeholder")
-                yield body, dict(zip(inputs[::-1], shared[::-1], strict=False))
+def bodies_of(node: fx.Node) -> Iterator[tuple[fx.GraphModule, dict[fx.Node, Any]]]:
+    """Each with the inputs that are the same whenever it runs, and what they are outside."""
+    for attribute in (x for x in node.all_input_nodes if x.op == "get_attr"):
+        body = operator.attrgetter(str(attribute.target))(node.graph.owning_module)
+        if isinstance(body, fx.GraphModule):
+            yield body, dict(zip(body.graph.find_nodes(op="placeholder")[::-1], _shared(node)[::-1], strict=False))
+
+
+def bodies_in(module: fx.GraphModule) -> list[tuple[fx.GraphModule, dict[fx.Node, Any]]]:
+    """Of its own operators, and not those that several share, each of which may give them something else."""
+    nodes = (x for x in module.graph.nodes if isinstance(x.target, private.HigherOrderOperator))
+    found = [each for node in nodes for each in bodies_of(node)]
+    uses = Counter(body for body, _ in found)
+    return [(body, shared) for body, shared in found if uses[body] == 1]
+
+
+@contextmanager
+def bodies_may_write() -> Iterator[None]:
+    """While a graph is made functional. A body that changes an input then ends by copying to it.
+
+    Export traces that, but refuses its own result. And PyTorch 2.13 cannot follow a write in a body within a body.
+    """
+    is_functional, call = private.verifier.is_functional, private.FunctionalBody.__call__
+
+    def allowed(op: Any) -> bool:
+        return op is torch.ops.aten.copy_.default or bool(is_functional(op))
+
+    def functional(body: Any, *inputs: Any, **named: Any) -> Any:
+        if named or any(isinstance(x, list) for x in inputs):
+            return call(body, *inputs, **named)
+        trace = private.dispatch_functionalize(
+            lambda *xs: (body.orig_callable(*xs), xs), private.FunctionalTensorMode()
+        )
+        results, finals = trace(*inputs)
+        for given, final in zip(inputs, finals, strict=True):
+            if isinstance(given, torch.Tensor) and final is not given:
+                given.copy_(final)
+        return tuple(results) if isinstance(results, list) else results
+
+    with (
+        mock.patch.object(private.verifier, "is_functional", allowed),
+        mock.patch.object(private.FunctionalBody, "__call__", functional) if _LOSES_WRITES else nullcontext(),
+    ):
+        yield
 
 
 def _shared(node: fx.Node) -> list[Any]:

@@ -10,6 +10,7 @@ from torch import fx
 
 from pumice.errors import LoweringError
 from pumice.frontend import private
+from pumice.frontend.aten.bodies import bodies_may_write
 from pumice.frontend.aten.custom import following_rules
 from pumice.frontend.aten.derivatives import differentiable
 from pumice.frontend.aten.operators import aten
@@ -137,6 +138,7 @@ def _settings() -> Iterator[None]:
         private.functorch_config.patch(
             {name: x for name, x in changes.items() if hasattr(private.functorch_config, name)}
         ),
+        bodies_may_write(),
         # That pass computes floats on the device in float64, and has Dynamo compile in those that it cannot.
         mock.patch.object(private.graph_compile, private.tensorify.__name__),
     ):

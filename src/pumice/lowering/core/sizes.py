@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import itertools
 import math
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from fractions import Fraction
 from typing import Any
 
@@ -37,17 +38,17 @@ class Sizes:
         self._fixed = fixed
         self._symbols: dict[Any, Index] = {}
         self._reals: dict[Any, Scalar] = {}
-        self._bound_in: dict[Hashable, set[Any]] = {}
+        self._bodies, self._suffix = itertools.count(), ""
 
     @contextlib.contextmanager
-    def afresh(self, body: Hashable) -> Iterator[None]:
-        """A body that is lowered again takes its numbers from other data."""
-        for expr in self._bound_in.pop(body, ()):
-            self._symbols.pop(expr, None)
-            self._reals.pop(expr, None)
-        before = {*self._symbols, *self._reals}
-        yield
-        self._bound_in[body] = {*self._symbols, *self._reals} - before
+    def scope(self) -> Iterator[None]:
+        """The numbers that a body takes from data end with it. If it is lowered again, they get other names."""
+        before = dict(self._symbols), dict(self._reals), self._suffix
+        self._suffix = f".{next(self._bodies)}"
+        try:
+            yield
+        finally:
+            self._symbols, self._reals, self._suffix = before
 
     def index(self, number: Any, most: int = _INT64_MAX) -> Index:
         """An integer, or a Boolean as 0 or 1."""
@@ -147,6 +148,7 @@ class Sizes:
         examples = (
             environment.backed_var_to_val if hasattr(environment, "backed_var_to_val") else environment.var_to_val
         )
+        name += "" if symbol in examples else self._suffix
         low, high = low and -(-low // factor), high and high // factor
         return factor * _bounded(name, low, high, int(examples.get(symbol, 256)) // factor, most)
 

@@ -36,8 +36,7 @@ def cond(site: Site, predicate: Any, if_true: fx.GraphModule, if_false: fx.Graph
     sizes, examples = site.sizes, pytree.tree_leaves(site.node.meta["val"])
     tensors = [x for x in examples if isinstance(x, torch.Tensor)]
     traced = [n for x in examples for n in (x.shape if isinstance(x, torch.Tensor) else [x]) if x is not None]
-    fresh = site.node.meta.get("unbacked_bindings", {})
-    unknown = {sizes.index(n) for n in traced if isinstance(n, torch.SymInt) and n.node.expr in fresh}
+    unknown = {sizes.index(n) for n in list(filter(sizes.is_fresh, traced))}
 
     def side(module: fx.GraphModule) -> Values:
         results, unread = site.run(module, operands), set(unknown)
@@ -74,22 +73,7 @@ def while_loop(site: Site, test: fx.GraphModule, body: fx.GraphModule, initial: 
     def turn(carried: Values) -> Values:
         return _parts(site.run(body, [*_joined(carried, initial), *shared]))
 
-    if not _binds_sizes(test):
-        return _joined(control.loop(_parts(initial), holds, turn), initial)
-
-    def test_and_turn(carried: Values) -> Values:
-        """A size has one place that binds it, so this test is lowered only once."""
-        going = holds(own := carried[1:])
-        return [generate((), DType.BOOL, lambda _: going), *control.branch(going, lambda: turn(own), lambda: own)]
-
-    first = [generate((), DType.BOOL, lambda _: True), *_parts(initial)]
-    return _joined(control.loop(first, lambda carried: carried[0][()], test_and_turn)[1:], initial)
-
-
-def _binds_sizes(module: fx.GraphModule) -> bool:
-    graphs = (x.graph for x in module.modules() if isinstance(x, fx.GraphModule))
-    paths = (path for graph in graphs for x in graph.nodes for path in x.meta.get("unbacked_bindings", {}).values())
-    return any("storage_offset" not in str(path) for path in paths)
+    return _joined(control.loop(_parts(initial), holds, turn), initial)
 
 
 def scan(site: Site, body: fx.GraphModule, initial: Any, inputs: Any, shared: Any) -> list[Any]:
