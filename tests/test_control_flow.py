@@ -3,6 +3,7 @@
 import _thread
 import contextlib
 import copy
+import json
 import os
 import re
 import signal
@@ -22,7 +23,9 @@ import pumice
 from pumice.frontend.dynamo import backend
 from pumice.plan.dtypes import DType
 from pumice.plan.model import If, While
+from pumice.plan.target import Limits, Target
 from tests import twin
+from tests.plan.test_container import assign, rewrite
 from tests.runner import conftest as native
 from tests.support import as_module, assert_matches, check
 
@@ -110,7 +113,7 @@ def case(name, function, *marks, **options):
 CASES = [
     case("a loop that data ends, or never starts", doubling),
     case("branches of two shapes", uneven, dynamic_shapes=ROWS),
-    case("a branch in a loop in a loop", nested),
+    case("a branch in a loop in a loop", nested, slow),
     case("a scan of any length", running, dynamic_shapes=ROWS),
     case("a branch on a size, which guards an index", by_size, slow, dynamic_shapes=ROWS),
     case("a complex scan", rotating, slow),
@@ -146,7 +149,7 @@ def solve(a, b):
 
 
 class Transducer(nn.Module):
-    """Greedy decoding. A blank moves on to the next frame, and any other token is kept and fed to the predictor."""
+    """Greedy decoding. A blank or a third token moves on to the next frame. Others are kept, and feed the predictor."""
 
     BLANK, MOST = 0, 24
 
@@ -154,26 +157,27 @@ class Transducer(nn.Module):
         super().__init__()
         self.encoder, self.joint = nn.Linear(5, 16), nn.Linear(16, 4)
         self.embedding, self.predictor = nn.Embedding(4, 16), nn.GRUCell(16, 16)
-        self.joint.bias.data[self.BLANK] += 0.8
+        self.joint.bias.data[self.BLANK] += 0.3
 
     def forward(self, audio):
         frames = self.encoder(audio)
 
-        def keep(token, frame, count, tokens, hidden):
+        def keep(token, frame, count, tokens, here, hidden):
             tokens = tokens.index_put((count[None],), token)
-            return frame.clone(), count + 1, tokens, self.predictor(self.embedding(token), hidden)
+            return frame.clone(), count + 1, tokens, here + 1, self.predictor(self.embedding(token), hidden)
 
-        def skip(token, frame, count, tokens, hidden):
-            return frame + 1, count.clone(), tokens.clone(), hidden.clone()
+        def skip(token, frame, count, tokens, here, hidden):
+            return frame + 1, count.clone(), tokens.clone(), torch.zeros_like(here), hidden.clone()
 
-        def step(frame, count, tokens, hidden):
+        def step(frame, count, tokens, here, hidden):
             token = self.joint((frames[frame[None]] * 3 + hidden * 3).tanh()).argmax(1)
-            return torch.cond(token[0] != self.BLANK, keep, skip, (token, frame, count, tokens, hidden))
+            emits = (token[0] != self.BLANK) & (here < 2)
+            return torch.cond(emits, keep, skip, (token, frame, count, tokens, here, hidden))
 
         def goes_on(frame, count, *_):
             return (frame < frames.shape[0]) & (count < self.MOST)
 
-        start = zero(), zero(), torch.zeros(self.MOST, dtype=torch.int64), torch.zeros(1, 16)
+        start = zero(), zero(), torch.zeros(self.MOST, dtype=torch.int64), zero(), torch.zeros(1, 16)
         return while_loop(goes_on, step, start)[:3]
 
 
@@ -273,6 +277,39 @@ def test_ctrl_c_stops_the_runner(counting, run):
     assert run.outputs("last") == [5]
 
 
+@pytest.mark.parametrize(
+    ("field", "value", "message"),
+    [
+        ("more", 0, "does not say its end"),
+        ("more", 99, "no value 99|out of range"),
+        ("body", [], "does not say its end"),
+        ("turns", "unknown", "'unknown'"),
+    ],
+)
+def test_a_damaged_loop_is_refused(counting, run, field, value, message):
+    def change(header):
+        plan = json.loads(header["__metadata__"]["plan.0"])
+        assign(plan, ("methods", 0, "stages", 1, field), value)
+        header["__metadata__"]["plan.0"] = json.dumps(plan)
+
+    counting.save(run.model)
+    rewrite(run.model, change)
+    with pytest.raises(pumice.FileFormatError, match=message):
+        pumice.load(run.model)
+    assert re.search(message, run(np.array(3), status=native.FILE_ERROR).printed)
+
+
+@slow
+@pytest.mark.parametrize("shapes", [None, [{0: Dim("n", max=16)}]], ids=["static", "dynamic"])
+def test_a_scan_over_more_than_a_binding(shapes):
+    small = Target("small", limits=Limits(buffer_range=1 << 16), software=True)
+
+    def smooth(x):
+        return scan(lambda last, row: (last / 2 + row, last + 1), torch.zeros(4096), x)
+
+    check(smooth, torch.rand(11, 4096), dynamic_shapes=shapes, targets=[small])
+
+
 class Tallying(nn.Module):
     """A branch in a loop changes one buffer, and the loop another. An index past the table fails on the way."""
 
@@ -310,7 +347,7 @@ def test_bodies_change_state_unless_the_call_fails(compiled):
         assert_matches(program(at.flip(0)), eager(at.flip(0)))
 
 
-@pytest.mark.parametrize("function", [uneven, *(pytest.param(x, marks=slow) for x in (running, by_size, nested))])
+@pytest.mark.parametrize("function", [uneven, *(pytest.param(x, marks=slow) for x in (running, by_size, integers))])
 def test_under_torch_compile(function):
     compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=True, options={"fallback": "error"})
     for x in (torch.rand(4, 3), -torch.rand(6, 3)):
@@ -361,6 +398,7 @@ def test_a_custom_operator_that_mutates_runs_on_the_host_and_is_not_saved(tmp_pa
         pumice.compile(as_module(mutating), (x,), fallback="error")
 
 
+@slow
 def test_a_host_operator_runs_only_in_the_branch_taken():
     def factor(square):
         return torch.linalg.cholesky(square).contiguous()

@@ -70,5 +70,7 @@ def counted(count: int, noun: str, plural: str = "") -> str:
 
 def operators(origins: Iterable[Origin]) -> str:
     """Such as `linear x3, gelu`."""
-    counts = Counter(origin.op.removeprefix("aten.").split(".")[0] for origin in origins)
+    counts = Counter(
+        origin.op.removeprefix("aten.").removeprefix("torch.ops.higher_order.").split(".")[0] for origin in origins
+    )
     return ", ".join(name if count == 1 else f"{name} x{count}" for name, count in counts.items())

@@ -124,8 +124,18 @@ def _in_passes(node: Node, target: Target) -> Iterator[Node]:
         for truth, guard in ((ops.TRUE, condition), (ops.FALSE, ~condition)):
             masked = node.rewritten(Rewriter({condition: truth}))
             yield from _in_passes(masked.replace(stores=tuple(x.guarded(guard) for x in masked.stores)), target)
+    elif _is_scatter_to_parts(node) and not fits_bindings(node, target):
+        half = len(node.stores) // 2
+        for stores in (node.stores[:half], node.stores[half:]):
+            yield from _in_passes(node.replace(stores=stores), target)
     else:
         yield node
+
+
+def _is_scatter_to_parts(node: Node) -> bool:
+    """Whether it writes to several parts of one tensor, and reads none of them."""
+    one = isinstance(node, Loops) and len(node.stores) > 1 and len({x.whole for x in node.writes}) == 1
+    return one and {load.tensor for load in node.loads}.isdisjoint(node.overwrites)
 
 
 def _part_conditions(node: Node) -> list[Scalar]:
