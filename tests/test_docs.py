@@ -14,7 +14,7 @@ from pumice.options import Options
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-RUNNABLE = "guide", "commands", "custom-operators", "precision", "sizes", "state", "weights"
+RUNNABLE = "guide", "commands", "custom-operators", "precision", "sizes", "state", "training", "weights"
 
 
 @pytest.mark.filterwarnings("ignore::pumice.PumiceWarning")
@@ -56,6 +56,6 @@ def test_every_option_and_variable_is_described():
     for name, command in typer.main.get_command(app).commands.items():
         assert f"## {name}" in commands
         assert [p.opts[0] for p in command.params if p.opts[0].startswith("-") and p.opts[0] not in commands] == []
-    assert {field.name for field in dataclasses.fields(Options) if f"`{field.name}`" not in api} <= {"fuse"}
+    assert {field.name for field in dataclasses.fields(Options) if f"`{field.name}`" not in api} <= {"fuse", "trains"}
     source = "".join(path.read_text() for path in ROOT.glob("src/**/*.py"))
     assert {name for name in re.findall(r"\bPUMICE_[A-Z_]+", source) if f"`{name}`" not in api} == set()

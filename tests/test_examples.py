@@ -5,12 +5,13 @@ import shutil
 import subprocess
 
 import numpy as np
+import peft
 import pytest
 import soundfile
 import torch
 import transformers
 
-from examples import embed, generate, transcribe
+from examples import embed, finetune, generate, transcribe
 from tests.support import require
 
 pytestmark = pytest.mark.filterwarnings("ignore:While compiling, we found certain side effects")
@@ -55,6 +56,8 @@ def test_wav_files_of_any_kind_become_16_khz_mono(tmp_path, rate, width, channel
         (embed, None, "Cannot read"),
         (embed, b"\xff\xfe\x00", "as UTF-8"),
         (embed, b"\n \n", "no text"),
+        (finetune, None, "Cannot read"),
+        (finetune, b" ", "no text"),
         (transcribe, None, "No such file"),
         (transcribe, b"not a sound", "as audio"),
     ],
@@ -85,3 +88,14 @@ def test_generate_streams_the_reply_of_transformers(capsys):
     reply = model.generate(**prompt, max_new_tokens=10)[0, prompt["input_ids"].shape[1] :]
     generate.main([question, "--max-tokens", "10", "--precision", "fp32"])
     assert capsys.readouterr().out == tokenizer.decode(reply, skip_special_tokens=True) + "\n"
+
+
+@pytest.mark.slow
+@pytest.mark.network
+def test_finetune_learns_a_text_and_saves_the_adapter(tmp_path, capsys):
+    (file := tmp_path / "notes.txt").write_text(text := "Pumice is a rock that trains on any GPU.")
+    finetune.main([str(file), "-o", str(tmp_path), "--steps", "4", "--batch", "1", "--quantize", "int4"])
+    first, last = map(float, re.search(r"from ([\d.]+) to (\d+\.\d+)", capsys.readouterr().out).groups())
+    model = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    ids = transformers.AutoTokenizer.from_pretrained(model.name_or_path)(text, return_tensors="pt").input_ids
+    assert max(last, finetune.next_token_loss(model, ids)) < 0.8 * first
