@@ -63,6 +63,12 @@ def numbers_derivatives():
     return seen == [number] and private.running_derivative() is None
 
 
+def hooked():
+    (x := torch.ones(1, requires_grad=True)).register_hook(abs)
+    x.register_post_accumulate_grad_hook(print)
+    return x
+
+
 def finds_hooks():
     (optimizer := torch.optim.SGD([torch.ones(1)])).register_step_pre_hook(print)
     return private.step_hooks(optimizer) == [print]
@@ -88,6 +94,8 @@ PROBES = {
     "rename": renames,
     "running_derivative": numbers_derivatives,
     "next_derivative": numbers_derivatives,
+    "gradient_hooks": lambda: private.gradient_hooks(hooked()) == [abs],
+    "accumulation_hooks": lambda: private.accumulation_hooks(hooked()) == [print],
     "step_hooks": finds_hooks,
     "mark_stepped": quiets_a_scheduler,
     "with_graph": takes_a_graph,

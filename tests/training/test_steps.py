@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import pumice
 from tests.targets import bare
-from tests.training.judge import assert_synced, batches, check, classify, follow, mlp, pair, sgd
+from tests.training.judge import Eager, assert_synced, batches, check, classify, follow, mlp, pair, sgd
 
 
 class Reversed(torch.autograd.Function):
@@ -31,11 +31,13 @@ class Stateful(nn.Module):
         super().__init__()
         self.first, self.norm, self.last = nn.Linear(8, 16, bias=False), nn.BatchNorm1d(16), nn.Linear(16, 4)
         self.register_buffer("level", torch.zeros(16))
-        self.calls = torch.zeros(())
+        self.calls, self.unread = torch.zeros(()), self.first.weight.data
 
     def forward(self, x):
         self.calls += 1
         self.last.weight.data.clamp_(-0.2, 0.2)
+        self.last.bias.data = self.last.bias.data.flip(0)
+        self.unread = x * 2
         hidden = self.norm(Reversed.apply(self.first(x)))
         hidden.register_hook(lambda gradient: gradient * 2)
         self.level = 0.5 * self.level + hidden.detach().amax(0)
@@ -43,7 +45,13 @@ class Stateful(nn.Module):
 
 
 def test_a_model_with_state_and_derivatives_of_its_own():
-    check(model := Stateful(), classify, sgd, batches(4))
+    model, data = Stateful(), batches(4)
+    eager = Eager(model, classify, optimizer := sgd(model))
+    for each in (model, eager.model):
+        each.first.weight.register_hook(torch.tril)
+    step = pumice.trainer(model, classify, optimizer, data[0], fallback="error")
+    follow(step, eager, data)
+    assert_synced(step, eager, model, optimizer)
     assert model.calls == 4 and model.norm.num_batches_tracked == 4
 
 
@@ -149,7 +157,7 @@ def penalty(model, x, y):
         (penalty, {}, "second derivative"),
         (lambda model, x, y: model(x), {}, r"tensor of shape \[6, 4\]. It must give a tensor of one float"),
         (lambda model, x, y: model(x).sum().detach(), {}, "depends on none"),
-        (lambda model, x, y: model(x).sum() if x.sum() > 0 else 0, {}, "could not trace the step"),
+        (lambda model, x, y: model(x).sum() if x.sum() > 0 else 0, {}, r"a tensor.s value at test_steps.py:\d+"),
         (lambda model, x: model(x).sum(), {}, "does not fit loss_function"),
         (classify, {"accumulate": 0}, "accumulate=0"),
         (classify, {"max_grad_norm": -1}, "max_grad_norm=-1"),

@@ -164,6 +164,14 @@ def next_derivative() -> int:
     return int(torch.autograd._get_sequence_nr())  # type: ignore[attr-defined]
 
 
+def gradient_hooks(tensor: torch.Tensor) -> list[Any]:
+    return [*(tensor._backward_hooks or {}).values()]
+
+
+def accumulation_hooks(tensor: torch.Tensor) -> list[Any]:
+    return [*(tensor._post_accumulate_grad_hooks or {}).values()]
+
+
 def step_hooks(optimizer: torch.optim.Optimizer) -> list[Any]:
     return [*optimizer._optimizer_step_pre_hooks.values(), *optimizer._optimizer_step_post_hooks.values()]
 

@@ -111,6 +111,7 @@ class Learner:
             for (module, _), mode in zip(self._modes, now, strict=True):
                 module.training = mode
 
+    @torch.inference_mode(False)
     @torch.no_grad()
     def write_back(self, state: Mapping[str, Tensor]) -> None:
         for name, tensor in self.tensors.items():
@@ -143,6 +144,8 @@ class Learner:
             for parameter in (x for x in group["params"] if x.requires_grad and id(x) in names):
                 if parameter.is_complex():
                     raise LoweringError(f"{names[id(parameter)]} is complex. Train it as torch.view_as_real gives it.")
+                if private.accumulation_hooks(parameter):
+                    raise LoweringError(f"{names[id(parameter)]} has a hook on its summed gradient. Remove that.")
                 alike.setdefault(self._steps_of(parameter, rule), {})[names[id(parameter)]] = None
             for members in alike.values():
                 cohorts.append(Cohort(rule, number, f"optimizer.step.{len(cohorts)}", tuple(members)))

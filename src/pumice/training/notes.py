@@ -2,6 +2,7 @@
 
 import os
 import sys
+import traceback
 from collections.abc import Mapping
 from types import FrameType
 from typing import Any
@@ -73,6 +74,13 @@ class Notes(private.TorchDispatchMode):  # type: ignore[misc,name-defined]
                 notes["nn_module_stack"] = {name: (name, "")}
             frame = frame.f_back
         return notes
+
+
+def line_of(error: BaseException) -> str:
+    """The user's last, or else PyTorch's in a module."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [x for x in frames if not x.filename.startswith(_LIBRARIES) or x.name == "forward"] or frames
+    return f"{os.path.basename(own[-1].filename)}:{own[-1].lineno}"
 
 
 def _is_in_autocast() -> bool:

@@ -1,20 +1,18 @@
 """Traces a whole step into one functional graph. Autograd itself runs, so hooks and custom derivatives are in it."""
 
-import contextlib
 import operator
-import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch.fx.experimental import proxy_tensor
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
 from torch.utils import _pytree as pytree
 
-from pumice.errors import LoweringError, PumiceError, PumiceWarning
+from pumice.errors import LoweringError, PumiceError
 from pumice.frontend import private
 from pumice.frontend.aten.derivatives import differentiable
 from pumice.frontend.aten.operators import aten
@@ -23,11 +21,11 @@ from pumice.frontend.aten.shapes import Guard, Shapes
 from pumice.frontend.aten.trees import tree_of
 from pumice.frontend.capture import Captured
 from pumice.frontend.constants.folding import DRAW, share_repeats
-from pumice.frontend.tracing.module_snapshot import ABSENT, Snapshot, hooks_kept
 from pumice.lowering.core.sizes import bounds_of
 from pumice.training.batches import Form
 from pumice.training.learner import Learner
-from pumice.training.notes import Notes
+from pumice.training.notes import Notes, line_of
+from pumice.training.stand_ins import StandIns, functional, plain
 from pumice.training.updating import SCALE, Regime, stepped
 
 
@@ -48,6 +46,11 @@ class Step:
             self.captured = self._captured(table)
         except PumiceError:
             raise
+        except GuardOnDataDependentSymNode as error:
+            raise LoweringError(
+                f"the step cannot be traced, since Python needs a tensor's value at {line_of(error)}. Keep the value "
+                "in a tensor, and choose with torch.where."
+            ) from error
         except Exception as error:
             raise LoweringError(f"PyTorch could not trace the step. {type(error).__name__}: {error}") from error
 
@@ -105,39 +108,25 @@ class Step:
         graph = proxy_tensor.get_proxy_mode().tracer.graph  # type: ignore[union-attr]
         notes = Notes(graph, learner.modules, {id(learner.tensors[name]): name for name in learner.trained})
         with private.FunctionalTensorMode(), torch.enable_grad():
-            inputs = [_functional(x) for x in batch]
-            own = {name: _functional(before[name]).requires_grad_(name in learner.trained) for name in learner.tensors}
-            with _standing_in(learner, own) as assigned, notes:
+            inputs, stand_ins = list(map(functional, batch)), StandIns(learner, before)
+            with stand_ins.installed(), notes:
                 args, kwargs = self.form.call(inputs)
                 result = learner.function(*args, **kwargs)
                 loss, notes.has_loss = _loss_in(result), True
-                (loss * _functional(before[SCALE]) if self._regime.scales_loss else loss).backward()
+                (loss * functional(before[SCALE]) if self._regime.scales_loss else loss).backward()
         self.checkpoints = notes.checkpoints
         with private.FunctionalTensorMode(), torch.no_grad():
-            gradients = {name: _plain(x) for name in learner.trained if (x := own[name].grad) is not None}
-            finals = {name: _plain(x) for name, x in (own | assigned).items()}
-            written = {number: final for number, x in enumerate(inputs) if (final := _plain(x)) is not batch[number]}
-            result, loss = pytree.tree_map_only(Tensor, _plain, (result, loss))
+            gradients, changed = stand_ins.gradients(), stand_ins.changes()
+            written = {number: final for number, x in enumerate(inputs) if (final := plain(x)) is not batch[number]}
+            result, loss = pytree.tree_map_only(Tensor, plain, (result, loss))
         if not gradients:
             raise LoweringError("the loss depends on none of the optimizer's parameters.")
-        changed = {name: x for name, x in finals.items() if x is not before[name]}
         with torch.no_grad():
             after, norm = stepped(learner, self._regime, before, changed, gradients, loss)
         leaves, self._results = pytree.tree_flatten((result, norm))
         self._constants = {number: x for number, x in enumerate(leaves) if not isinstance(x, Tensor)}
         self._changed, self._written, self.reached = list(after), list(written), frozenset(gradients)
         return [*(x for x in leaves if isinstance(x, Tensor)), *written.values(), *after.values()]
-
-
-def _functional(x: Tensor) -> Tensor:
-    wrapped: Tensor = private.FunctionalTensor.to_functional(x)
-    return wrapped
-
-
-def _plain(x: Tensor) -> Tensor:
-    """Its value by now, which is the very tensor that it was made from if nothing has written to it."""
-    inner: Tensor = x.from_functional() if isinstance(x, private.FunctionalTensor) else x
-    return inner
 
 
 def _loss_in(result: Any) -> Tensor:
@@ -150,38 +139,6 @@ def _loss_in(result: Any) -> Tensor:
     if not loss.requires_grad:
         raise LoweringError("the loss depends on none of the optimizer's parameters. Is it detached, or under no_grad?")
     return loss.reshape(())
-
-
-@contextlib.contextmanager
-def _standing_in(learner: Learner, traced: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
-    """Puts traced tensors wherever the model has real ones, and afterwards gives those that it assigned instead."""
-    snapshot, assigned = Snapshot(learner.function), dict[str, Tensor]()
-    names = {id(x): name for name, x in learner.tensors.items()}
-    stand_ins = {id(x): traced[name].to(x.dtype) for name, x in learner.tensors.items()}
-    try:
-        with hooks_kept(learner.function):
-            for slot in (x for x in snapshot.slots if id(x.value) in names):
-                slot.container[slot.key] = stand_ins[id(slot.value)]
-            yield assigned
-        missed = []
-        for slot in snapshot.changes():
-            old, new = slot.value, slot.current
-            if id(old) in names and new is not stand_ins[id(old)]:
-                if isinstance(new, Tensor) and (new.shape, new.dtype) == (old.shape, old.dtype):
-                    assigned |= {} if old.grad_fn else {names[id(old)]: new}  # Or else it only keeps a result.
-                elif id(old) in learner.registered:
-                    missed.append(slot.path)
-            elif type(old) in (int, float) and new is not ABSENT and old != new:
-                missed.append(slot.path)
-        if missed:
-            warnings.warn(
-                f"The step changes {missed[0].removeprefix('self.')}, but each starts from what was there when it was "
-                "compiled. To carry state along, keep it in a tensor whose shape and dtype do not change.",
-                PumiceWarning,
-                stacklevel=2,
-            )
-    finally:
-        snapshot.restore()
 
 
 def _tidy(graph: fx.Graph) -> None:
