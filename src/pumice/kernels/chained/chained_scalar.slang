@@ -4,8 +4,6 @@ static const int LANES = STEP / 4;  // Threads that have the same rows.
 static const int THREAD_ROWS = ROWS * LANES / INVOCATIONS;
 static const int QUADS = WIDTH / 4 / LANES;  // Of a row's results, in one thread.
 
-// Every fourth key is a unit further on, so that the lanes read different banks.
-int key_slot(int product, int key) { return query_slot(product, ROWS + key) + int(uint(key) / 4); }
 int weight_slot(int row) { return SCRATCH_AT + row * (LANES + 1); }
 
 float add_dot(float4 a, float4 b, float sum) { return mad(a.w, b.w, mad(a.z, b.z, mad(a.y, b.y, mad(a.x, b.x, sum)))); }

@@ -9,7 +9,7 @@ from pumice.ir.algebra import ceil_div, round_up
 from pumice.ir.chained import SECOND_SCORE, ChainedProduct
 from pumice.ir.graph import RESULT, SCORE
 from pumice.ir.index import Index, Var
-from pumice.ir.index_ranges import hint, maximum, minimum, typical
+from pumice.ir.index_ranges import hint, known_le, maximum, minimum, typical
 from pumice.ir.rewrite import substitute
 from pumice.ir.scalar import Placeholder
 from pumice.kernels.codegen.builder import KernelBuilder, at_each, stores_at_each
@@ -31,6 +31,8 @@ class ChainedTiling:
     step: int
     chunk: int
     fragment: MatrixShape | None = None  # Of the matrix units, if they are used.
+    splits: int = 1  # Subgroups that have the same rows, and share out the keys of each step.
+    ahead: bool = False  # The next keys are fetched while these are multiplied.
 
     @property
     def vector(self) -> int:
@@ -38,15 +40,27 @@ class ChainedTiling:
         return 8 if self.fragment else 4
 
     def invocations(self, target: Target) -> int:
-        return self.rows // self.fragment.m * (target.subgroup_size or 1) if self.fragment else _SCALAR_THREADS
+        if self.fragment is None:
+            return _SCALAR_THREADS
+        return self.rows // self.fragment.m * self.splits * (target.subgroup_size or 1)
 
-    def shared_units(self, products: int) -> int:
+    def reuses_keys(self, node: ChainedProduct) -> bool:
+        """Whether the values are the keys, and shared memory holds those whole."""
+        whole = self.width == self.chunk and all(known_le(x, self.chunk) for x in (_depth(node), node.axes[2].extent))
+        return (
+            whole
+            and node.axes[2].extent == node.d.extent
+            and substitute(node.value, {node.axes[2]: node.d}) is node.key
+        )
+
+    def shared_units(self, node: ChainedProduct) -> int:
+        products = _products(node)
         pair = (self.rows + self.step) * (self.chunk // self.vector + 1) + self.step // 4
-        values = self.step * (self.width // self.vector + 1)
+        values = 0 if self.reuses_keys(node) else self.step * (self.width // self.vector + 1)
         if self.fragment is None:
             return products * pair + values + self.rows * (self.step // 4 + 1)
         floats, halves = self.fragment.k // 4 + 1, self.fragment.k // 8 + 1
-        return products * pair + values + self.rows * (products * floats + halves)
+        return products * pair + values + self.splits * self.rows * (products * floats + halves)
 
 
 def tilings(node: ChainedProduct, target: Target) -> Iterator[ChainedTiling]:
@@ -55,7 +69,7 @@ def tilings(node: ChainedProduct, target: Target) -> Iterator[ChainedTiling]:
 
     def fits(tiling: ChainedTiling) -> bool:
         threads = target.most_threads if tiling.fragment else target.limits.invocations
-        shared = tiling.shared_units(_products(node)) * _UNIT
+        shared = tiling.shared_units(node) * _UNIT
         return tiling.invocations(target) <= threads and shared <= target.limits.shared_bytes
 
     found = [*filter(fits, _on_matrix_units(node, target))] or [*filter(fits, _in_registers(node, target))]
@@ -115,11 +129,13 @@ def generate_chained(node: ChainedProduct, target: Target, tiling: ChainedTiling
         CHUNKS=chunks,
         TILES_DOWN=down,
         TILES_ACROSS=across,
-        SHARED_UNITS=tiling.shared_units(_products(node)),
+        REUSES_KEYS=tiling.reuses_keys(node),
+        AHEAD=tiling.ahead,
+        SHARED_UNITS=tiling.shared_units(node),
     )
     kernel.define(f"#define MATRIX_UNITS {shape is not None:d}")
     if shape:
-        kernel.constants(M=shape.m, N=shape.n, K=shape.k, SUBGROUP=target.subgroup_size or 1)
+        kernel.constants(M=shape.m, N=shape.n, K=shape.k, SPLITS=tiling.splits, SUBGROUP=target.subgroup_size or 1)
     define, lanes = kernel.packed_function if shape else kernel.function, tiling.vector
 
     row, key = Var(down * tiling.rows), Var(maximum(steps, 1) * tiling.step)
@@ -134,7 +150,8 @@ def generate_chained(node: ChainedProduct, target: Target, tiling: ChainedTiling
         inside = ops.less(position, along.extent) & ops.less(column, depth.extent)
         element = ops.where(inside, substitute(getattr(node, name), {along: position, depth: column}), 0.0)
         elements = at_each([element], [{column: vector * lanes + n} for n in range(lanes)])
-        define(name, (batch, position, vector), elements)
+        parameters = batch, position, vector
+        define(name, parameters, elements, kernel.fetch_function(name, parameters, elements))
 
     vector = Var(key.extent // lanes)
     scores, seconds = ([Placeholder("score", DType.F32) for _ in range(lanes)] for _ in range(2))
