@@ -150,6 +150,32 @@ def test_changes_to_state_and_to_a_view_of_an_argument(registered):
     check(Cached(), *first, more_inputs=[second])
 
 
+@pytest.mark.slow
+def test_a_program_that_is_functional_already(registered):
+    (values, *others), _ = cached_calls()
+    copy, model = values.clone(), Cached().eval()
+    exported = torch.export.export(Cached().eval(), (values.clone(), *others)).run_decompositions()
+    assert_matches(pumice.compile(exported, fallback="error")(values, *others), model(copy, *others))
+    assert_matches(values, copy)
+
+
+@pytest.mark.slow
+def test_sizes_that_depend_on_data(registered):
+    check(lambda x: axpy(x[x[:, 0] > 0], None), torch.randn(200, 3), more_inputs=[(-torch.ones(200, 3),)])
+
+
+@pytest.mark.slow
+def test_training(registered):
+    axpy.register_autograd(lambda _, grad: (axpy(grad, None), None, None), setup_context=lambda *_, **__: None)
+    x, model = torch.randn(5, 4), nn.Linear(4, 3)
+    wanted = model.weight.detach() - 2 * x.sum(0)
+    optimizer = torch.optim.SGD(model.parameters(), 1.0)
+    step = pumice.trainer(model, lambda model, x: axpy(model(x), None).sum(), optimizer, (x,), fallback="error")
+    step(x)
+    step.sync()
+    assert_matches(model.weight.detach(), wanted)
+
+
 def test_under_torch_compile(registered):
     ours, theirs = Cached(), Cached()
 

@@ -43,6 +43,8 @@ NAMES = {
     "bound_sympy": "torch.utils._sympy.value_ranges:bound_sympy",
     "buffer_registration_hooks": "torch.nn.modules.module:_global_buffer_registration_hooks",
     "check": "torch:_check",
+    "call_on_copies": "torch._higher_order_ops.auto_functionalize:auto_functionalized_dense",
+    "call_on_copies_v2": "torch._higher_order_ops.auto_functionalize:auto_functionalized_v2_dense",
     "decomposition_table": "torch._decomp:decomposition_table",
     "disable_current_modes": "torch.utils._python_dispatch:_disable_current_modes",
     "disabled_torch_function": "torch._C:_disabled_torch_function_impl",

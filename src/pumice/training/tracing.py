@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 
 from pumice.errors import LoweringError, PumiceError
 from pumice.frontend import private
+from pumice.frontend.aten.custom import following_rules
 from pumice.frontend.aten.derivatives import differentiable
 from pumice.frontend.aten.operators import aten
 from pumice.frontend.aten.predictions import corrected_predictions
@@ -43,7 +44,8 @@ class Step:
         self.reached: frozenset[str] = frozenset()  # The parameters that get a gradient.
         self.checkpoints = False
         try:
-            self.captured = self._captured(table)
+            with following_rules(table) as others:
+                self.captured = self._captured(others)
         except PumiceError:
             raise
         except GuardOnDataDependentSymNode as error:

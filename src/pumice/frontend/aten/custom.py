@@ -47,7 +47,8 @@ class Rule:
         except Exception as error:
             frames = [x for x in traceback.extract_tb(error.__traceback__) if not x.filename.startswith(_LIBRARIES)]
             place = f" at {os.path.basename(frames[-1].filename)}:{frames[-1].lineno}" if frames else ""
-            raise LoweringError(f"{self.name} fails{place}. {type(error).__name__}: {error}") from error
+            summary = str(error).strip().partition("\n")[0]
+            raise LoweringError(f"{self.name} fails{place}. {type(error).__name__}: {summary}") from error
         if not schema.returns:
             return None
         if any(x.alias_info for x in schema.returns):
@@ -118,13 +119,30 @@ def following_rules(decompositions: Mapping[Any, Callable[..., Any]]) -> Iterato
 
     with _lock:
         usual = private.FunctionalTensorMode.__torch_dispatch__
-        with mock.patch.object(private.FunctionalTensorMode, "__torch_dispatch__", dispatch):
+        with (
+            mock.patch.object(private.FunctionalTensorMode, "__torch_dispatch__", dispatch),
+            _unwrapping(torch.ops.higher_order.auto_functionalized, private.call_on_copies, rules),
+            _unwrapping(torch.ops.higher_order.auto_functionalized_v2, private.call_on_copies_v2, rules),
+        ):
             try:
                 yield others
             except Exception as error:
                 if faults:
                     raise faults[-1] from error
                 raise
+
+
+def _unwrapping(wrapper: Any, call_on_copies: Callable[..., Any], rules: Mapping[Any, Rule]) -> Any:
+    """In a program that is functional already, an operator that changes its arguments is inside such a wrapper."""
+    usual, owner = wrapper.python_key_table[private.FunctionalTensorMode], threading.get_ident()
+
+    def dispatch(mode: Any, op: Any, **kwargs: Any) -> Any:
+        if op not in rules or threading.get_ident() != owner:
+            return usual(mode, op, **kwargs)
+        with mode:
+            return call_on_copies(op, **kwargs)
+
+    return mock.patch.dict(wrapper.python_key_table, {private.FunctionalTensorMode: dispatch})
 
 
 TABLES: dict[str, torch.Tensor] = {}
