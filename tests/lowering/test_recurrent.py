@@ -16,7 +16,7 @@ CASES = {
         torch.randn(2, 3, 6),
         (torch.randn(4, 2, 5), torch.randn(4, 2, 8)),
     ),
-    "lstm, wide enough to unroll": lambda: (nn.LSTM(6, 200, bidirectional=True, proj_size=5), torch.randn(3, 1, 6)),
+    "lstm, unrolled": lambda: (nn.LSTM(6, 7, bidirectional=True, proj_size=5).double(), torch.randn(3, 1, 6).double()),
     "wide lstm": lambda: (
         nn.LSTM(6, 200, bidirectional=True),
         torch.randn(4, 3, 6),

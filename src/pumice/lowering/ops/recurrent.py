@@ -27,7 +27,8 @@ from pumice.weights.steps import step as recipe_step
 
 _FEW_UNITS = 192  # By estimate, one core reads this layer's weights in the time of a dispatch for the step.
 _LONG = 512  # More steps than this take too long to compile, one by one.
-_HEAVY = 4  # A step with the work of so many dispatches is better off as a product on the matrix units.
+_HEAVY = 4  # A step with the work of so many dispatches is better off as a product on the matrix units,
+_TILE_ROWS = 32  # if it has a tile's worth of sequences.
 
 _Gate = Callable[[int], Scalar]
 _Cell = Callable[[_Gate, _Gate, Sequence[Scalar]], Sequence[Scalar]]
@@ -228,11 +229,13 @@ def _is_better_unrolled(layer: _Layer) -> bool:
     """A step has a few dispatches then, but a product's own kernel, and a projection that keeps its work small."""
     builder = current()
     directions, _, batch, width = layer.given.shape
-    work = typical(product((directions, batch, width, layer.units)))
+    rows, weights = typical(batch), typical(product((directions, width, layer.units)))
+    heavy = _HEAVY * builder.target.core.dispatch_work * builder.target.cores
+    if layer.projection:  # Reading a weight takes as long as using it for several rows.
+        return max(rows, 8) * weights > heavy
     half = None if builder.keep_fp32 else builder.options.half
-    on_matrix_units = half and builder.target.multiplying(half).fragment(DType.F16)
-    dispatch = builder.target.core.dispatch_work * builder.target.cores
-    return bool(layer.projection) or work > _HEAVY * dispatch * (1 if on_matrix_units else 4)
+    slower = 1 if half and builder.target.multiplying(half).fragment(DType.F16) else 4
+    return rows >= _TILE_ROWS * slower and rows * weights > heavy * slower
 
 
 def _layer(
