@@ -1,5 +1,7 @@
 """Models whose sizes depend on data, and torchvision's `nms` over a plain reference where that does not import."""
 
+import warnings
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -19,11 +21,13 @@ def plain_nms(boxes, scores, threshold):
     return torch.tensor(kept, dtype=torch.int64)
 
 
-define(
-    "nms(Tensor dets, Tensor scores, float iou_threshold) -> Tensor",
-    plain_nms,
-    lambda boxes, *_: boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64),
-)
+def _kept(boxes, *_):
+    """As torchvision's rule does, this takes it to be at least two."""
+    with warnings.catch_warnings(action="ignore"):
+        return boxes.new_empty(torch.library.get_ctx().create_unbacked_symint(), dtype=torch.int64)
+
+
+define("nms(Tensor dets, Tensor scores, float iou_threshold) -> Tensor", plain_nms, _kept)
 
 
 def nms(boxes, scores, threshold):

@@ -80,13 +80,14 @@ CASES = {  # The model, and its segments.
 }
 MORE = {
     "a mask of a selection": (lambda x: ((y := x[x > 0])[y > 0.5], y[y > 0.5].unique()), 1),
-    "two masks": (lambda x: x[(m := x[:, 0] > 0), torch.cat([m, m[:1] & False])], 1),
+    "two masks": (lambda x: x.index_put((m := x[:, 0] > 0, torch.cat([m, m[:1] & False])), x[0, 0]), 1),
+    "no dimensions": (lambda x: (x[0, 1] > 0).nonzero(), 1),
+    "a split": (lambda x: x.flatten().split([(n := (x > 0).sum().item()), 20 - n]), 1),
     "products": (attended, 1),
     "runs": (lambda x: (x > 0).unique_consecutive(return_inverse=True, return_counts=True), 1),
     "complex": (lambda x: ((z := torch.complex(x.relu(), x * 0)).nonzero(), z[x > 0], z.masked_select(x[0] > 0)), 1),
     "a rounded item": (unbounded, 2),
     "weights": (lambda x: rounded(x[0]).long().bincount(x[1], minlength=2), 2),
-    "classes": (lambda x: F.one_hot(rounded(x).long()), 2),
     "across a read": (lambda x: (y := x[x > 0]).repeat_interleave(rounded(y).long()), 3),
     "in a branch": (lambda x: torch.cond(x[0, 1] > 0, lambda x: x[x > 0].sum(), lambda x: x[x < 0].sum(), (x,)), None),
 }
@@ -117,14 +118,23 @@ def test_with_dynamic_sizes_too(name):
 
 @slow
 def test_long_tensors():
-    def model(x, rows):
-        return x[x > 0], x.unique(return_inverse=True, return_counts=True), rows.unique(dim=1, return_counts=True)
+    def model(x, y):
+        rows = (x[:15_000] // 200).view(3, -1)
+        return x[x > 0], x.unique(return_inverse=True, return_counts=True), rows.unique(dim=1), y.unique()
 
-    x = torch.randn(70_000).mul(300).round()
-    x[::999] = math.nan
-    got, want = check(lambda x: model(x.nan_to_num(), x[:15_000].nan_to_num().view(3, -1) // 200), x), model(x, x[None])
-    assert got.report().segments == 1
-    assert_matches(check(lambda x: x.unique(), x)(x), want[1][0])
+    y = torch.tensor([1, math.nan, -0.0, math.inf, 0, math.nan, 1])
+    assert check(model, torch.randn(70_000).mul(300).round(), y).report().segments == 1
+
+
+@slow
+@pytest.mark.parametrize("options", [{}, {"precision": "fp16", "atol": 0.05}, {"storage": "texture"}])
+def test_a_deep_product_has_two_ways_and_the_device_chooses(options):
+    class Model(nn.Linear):
+        def forward(self, x):
+            return F.layer_norm(super().forward(x[x[:, 0] > 1]), (64,))
+
+    x = torch.randn(48, 2048)
+    check(Model(2048, 64), x, more_inputs=[(x - 9,), (x + 2,)], targets=as_a_gpu(64), **{"atol": 1e-4} | options)
 
 
 def test_a_large_grid_is_worked_out_on_the_device():
@@ -162,7 +172,7 @@ def exactly_two(x):
     [
         (lambda x: x[x > 0].max(), "empty axis.* aten.index.Tensor at test_sizes_from_data.py"),
         (exactly_two, "size of|assert"),
-        pytest.param(lambda x: x[x > 0][torch.tensor([1])], "index 1 is out of range", marks=slow),
+        pytest.param(lambda x: x[x > 0][(x[0, :1] < 9).long()], "index 1 is out of range", marks=slow),
         pytest.param(lambda x: x + 7 // (x > 0).sum().item(), "divided by zero", marks=slow),
         pytest.param(lambda x: ((x > 0).sum() - 1).view(1).bincount(), "negative", marks=slow),
     ],

@@ -5,8 +5,10 @@ import pytest
 import torch
 from torch.export import Dim
 
-from tests.selective import nms, scattered_boxes
-from tests.support import check
+import pumice
+from pumice.frontend.dynamo import backend
+from tests.selective import Detector, images, nms, scattered_boxes
+from tests.support import as_module, assert_matches, check
 from tests.targets import bare
 
 COUNT = Dim("count", min=0, max=1200)
@@ -66,3 +68,34 @@ def test_all_the_anchors_of_a_detector(dtype):
     boxes, scores = (x.to(dtype) for x in scattered_boxes(8400, side=300))
     program = check(model, boxes, scores, more_inputs=[(boxes, scores * 0.26), (boxes, scores + 1)])
     assert program.report().segments == 1
+
+
+@pytest.mark.slow
+def test_few_of_very_many_anchors():
+    def model(boxes, scores):
+        return nms(boxes[sure := scores > 0.999], scores[sure], 0.2)
+
+    boxes, scores = scattered_boxes(300_000)
+    program = check(model, boxes, scores, more_inputs=[(boxes, scores * 0)])
+    with pytest.raises(pumice.InputError, match="boxes|too large"):
+        program(boxes, scores + 1)
+    assert_matches(program(boxes, scores), model(boxes, scores))
+
+
+@pytest.mark.slow
+def test_a_detector_through_torch_compile():
+    model = Detector().eval()
+    compiled = torch.compile(model, backend=backend, fullgraph=True, options={"fallback": "error"})
+    with torch.no_grad():
+        for call in images():
+            assert_matches(compiled(*call), model(*call))
+
+
+def test_a_program_that_was_exported_for_two_boxes_or_more():
+    def model(boxes, scores):
+        return boxes[nms(boxes[scores > 0.5], scores[scores > 0.5], 0.5)[:4]]
+
+    boxes, scores = scattered_boxes(8)
+    program = pumice.compile(torch.export.export(as_module(model), (boxes, scores)), fallback="error")
+    for given in (scores, scores * 0, scores.eq(scores.max()).float()):
+        assert_matches(program(boxes, given), model(boxes, given))

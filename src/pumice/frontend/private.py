@@ -19,6 +19,7 @@ NAMES = {
     "DisableTorchFunctionSubclass": "torch._C:DisableTorchFunctionSubclass",
     "DispatchKey": "torch._C:DispatchKey",
     "DynamoError": "torch._dynamo.exc:TorchDynamoException",
+    "FakeImplCtx": "torch._library.fake_impl:FakeImplCtx",
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
     "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
     "FunctionalBody": "torch._higher_order_ops.auto_functionalize:FunctionalCallableWithEpilogue",

@@ -3,16 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 
+from pumice.frontend.aten.shapes import boxes_kept, expression
 from pumice.ir import ops
 from pumice.ir.algebra import ceil_div
-from pumice.ir.index import Index, is_size
+from pumice.ir.index import Index, is_size, symbols
 from pumice.ir.index_ranges import maximum
 from pumice.lowering.core.builder import current, require_equal
 from pumice.lowering.core.extents import measured
-from pumice.lowering.core.registry import aten
 from pumice.lowering.core.sizes import Sizes
 from pumice.lowering.core.value import Complex, Declined, Value, normalize_dim
 from pumice.lowering.ops.views import slice_start
@@ -25,17 +26,29 @@ def has_shape_from_data(node: fx.Node) -> bool:
     return tagged or bool(node.meta.get("unbacked_bindings"))
 
 
+def is_presumed(assertion: fx.Node) -> bool:
+    """Whether it only says that `nms` keeps two boxes, which is neither true nor the model's."""
+    test = assertion.args[0]
+    expr = expression(test.meta["val"]) if isinstance(test, fx.Node) else None
+    return isinstance(expr, sympy.Ge) and expr.rhs == 2 and expr.lhs in boxes_kept(assertion.graph)
+
+
 def bind_slice(node: fx.Node, args: Sequence[Any], sizes: Sizes) -> None:
-    """PyTorch makes a symbol of a slice's length where it cannot tell which end the bounds count from."""
-    if node.target not in (aten.slice.Tensor, aten.slice_copy.Tensor):
-        return
+    """PyTorch makes a symbol of a slice's length where it cannot tell which end the bounds count from.
+
+    Where it could, and the axis is as long as some data says, it may have taken that to be two or more.
+    """
     x, dim, start, end, step = (*args, *(0, None, None, 1)[len(args) - 1 :])
     dim = normalize_dim(dim, len(x.shape))
     extent, traced = x.shape[dim], node.meta["val"].shape[dim]
+    if not sizes.is_fresh(traced) and not symbols(extent).intersection(current().measured):
+        return
     last = extent if end is None else slice_start(end, extent)
     length: Index = ceil_div(maximum(last - slice_start(start, extent), 0), step)
     if sizes.is_fresh(traced):
         sizes.bind(traced, length if is_size(length) else measured(ops.scalar(length, DType.I32), extent))
+    else:
+        require_equal(length, sizes.index(traced), f"{current().origin} was traced for a longer tensor")
 
 
 def bind_shape(lowered: Value | Complex | None, example: Any, sizes: Sizes) -> None:

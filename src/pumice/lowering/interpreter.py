@@ -24,7 +24,7 @@ from pumice.lowering.core.extents import single
 from pumice.lowering.core.registry import COMPLEX_LOWERINGS, LOWERINGS, aten
 from pumice.lowering.core.sizes import Sizes
 from pumice.lowering.core.value import Complex, Declined, Value, dtype_of, real_dtype, real_or_complex
-from pumice.lowering.fresh_sizes import bind_shape, bind_slice, has_shape_from_data
+from pumice.lowering.fresh_sizes import bind_shape, bind_slice, has_shape_from_data, is_presumed
 from pumice.lowering.items import Items
 from pumice.lowering.ops import higher_order
 from pumice.lowering.ops.control_flow import Site
@@ -86,7 +86,7 @@ class Interpreter:
         nodes = len(self._builder.nodes)
         try:
             if target is aten._assert_scalar.default:
-                return self._assert(self._sizes.truth(node.args[0], args[0]), args[1])
+                return None if is_presumed(node) else self._assert(self._sizes.truth(node.args[0], args[0]), args[1])
             if isinstance(example, _NUMBERS) and not node.meta.get("unbacked_bindings"):
                 lowered = self._items.number(node, args)
             else:
@@ -135,8 +135,9 @@ class Interpreter:
             args, kwargs = fx.map_arg((node.args, node.kwargs), self._in_float64)
         if node.target is aten._local_scalar_dense.default:
             return self._items.read(node, args[0])
-        if from_data := has_shape_from_data(node):
+        if node.target in (aten.slice.Tensor, aten.slice_copy.Tensor):
             bind_slice(node, args, self._sizes)
+        from_data = has_shape_from_data(node)
         builder.results = tuple(self._spec(x, may_be_unknown=from_data) for x in examples)
         builder.used = used = {user.args[1] for user in node.users if user.target is operator.getitem}
         builder.views = lambda: list(self._views(node.args[0]))

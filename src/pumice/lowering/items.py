@@ -53,6 +53,8 @@ class Items:
         example, element = node.meta["val"], x[(0,) * x.rank]
         value = ops.cast(element, DType.I64 if x.dtype.is_integer else ops.computed_in(x.dtype))
         if self._sizes.is_fresh(example):
+            if not isinstance(example, torch.SymBool) and not example.node.expr.is_Symbol:
+                raise Declined(f"reads a number, {example}, that is said in terms of later ones")
             return self._as_used(node, value)
         # The model has asserted what it equals, and PyTorch has put that in its place.
         number = self.number(node, ())

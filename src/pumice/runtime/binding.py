@@ -6,7 +6,7 @@ from typing import Any
 
 from pumice.errors import FileFormatError, InputError
 from pumice.plan.model import HostValue, Method, Symbol
-from pumice.plan.sizes import evaluate, size_text, symbols_in
+from pumice.plan.sizes import Evaluator, evaluate, size_text, symbols_in
 from pumice.runtime.tensors import DeviceTensor
 
 _RECOMPILE = "To take other sizes, declare them in dynamic_shapes= where the model is exported or compiled."
@@ -27,7 +27,9 @@ class Binder:
             if (used := symbols_in(condition.holds)) <= self.bound and (bound is None or not used <= set(bound))
         ]
         self._roomy = [index for index in fresh if method.values[index].room is not None]
-        self._shaped = [index for index in fresh if index not in self._roomy]
+        # A number that is just a symbol agrees with it once that is bound.
+        plain = {x.value for x in self.symbols if method.values[x.value].size == x.name}
+        self._shaped = [index for index in fresh if index not in self._roomy and index not in plain]
 
     def bind(self, values: Any, known: Mapping[str, int]) -> dict[str, int]:
         specs = self._method.values
@@ -39,11 +41,12 @@ class Binder:
             sizes[symbol.name] = self._solve(symbol, values[symbol.value])
         for index in self._shaped:
             self._check(specs[index], values[index], sizes)
+        value_of = Evaluator(sizes.items())
         for condition in self._conditions:
-            if not evaluate(condition.holds, sizes):
+            if not value_of[condition.holds]:
                 raise InputError(f"{condition.message.rstrip('.')}{self._explain(symbols_in(condition.holds), sizes)}.")
         for index in self._roomy:
-            values[index] = _trimmed(values[index], tuple(evaluate(extent, sizes) for extent in specs[index].shape))
+            values[index] = _trimmed(values[index], tuple(map(value_of.__getitem__, specs[index].shape)))
         return sizes
 
     def _solve(self, symbol: Symbol, value: Any) -> int:

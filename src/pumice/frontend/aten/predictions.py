@@ -1,13 +1,14 @@
 """Corrects what PyTorch predicts of some operators while tracing, where its own kernels give something else.
 
 PyTorch 2.11 traces counts and inverse indices with the dtype of the input. Runs along a dimension that is counted from
-the end get the wrong shape.
+the end get the wrong shape. A library's operator, such as torchvision's `nms`, may be taken to give at least two rows.
 """
 
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -41,12 +42,17 @@ _CORRECTIONS: dict[Any, Callable[..., Any]] = {
 }
 
 
+def _any_size(context: Any, *, min: int = 0, max: int | None = None) -> Any:
+    return context.new_dynamic_size(min=min, max=max)
+
+
 @contextmanager
 def corrected_predictions() -> Iterator[None]:
     known = private.fake_implementations
     usual = {op: known[op] for op in _CORRECTIONS if op in known}
     known.update({op: functools.partial(_CORRECTIONS[op], predict) for op, predict in usual.items()})
     try:
-        yield
+        with mock.patch.object(private.FakeImplCtx, "create_unbacked_symint", _any_size):
+            yield
     finally:
         known.update(usual)

@@ -70,6 +70,7 @@ class Shapes:
         for symbol, bounds in program.range_constraints.items():
             low, high = (int(x) if x.is_Integer else None for x in (bounds.lower, bounds.upper))
             ranges[symbol] = (lows.get(symbol, 1) if low == 2 else low), high
+        ranges |= {symbol: (0, ranges[symbol][1]) for symbol in boxes_kept(program.graph) if symbol in ranges}
         return Shapes.traced(inputs, guards, ranges)
 
     @staticmethod
@@ -108,6 +109,12 @@ def extents(leaves: Sequence[Any]) -> Iterator[Any]:
     for leaf in leaves:
         if isinstance(leaf, torch.Tensor | torch.SymInt | int) and not isinstance(leaf, bool):
             yield from leaf.shape if isinstance(leaf, torch.Tensor) else (leaf,)
+
+
+def boxes_kept(graph: fx.Graph) -> set[Any]:
+    """The sizes of what `nms` gives. Whoever traced it with torchvision's own rule took them to be two or more."""
+    calls = (node for node in graph.nodes if str(node.target) == "torchvision.nms.default")
+    return {expression(node.meta["val"].shape[0]) for node in calls}
 
 
 def takes_as_integer(user: fx.Node, number: fx.Node) -> bool:

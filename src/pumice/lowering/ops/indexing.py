@@ -7,11 +7,9 @@ import torch
 
 from pumice.ir import ops
 from pumice.ir.index import Index, Shape
-from pumice.lowering.core.along_dims import reduced
-from pumice.lowering.core.builder import check, checked_index, require, result, settle
-from pumice.lowering.core.extents import measured_within
+from pumice.lowering.core.builder import check, checked_index, result
 from pumice.lowering.core.registry import aten, decomposes, lowers
-from pumice.lowering.core.value import Position, Value, broadcast_shapes, generate, normalize_dim, replaced
+from pumice.lowering.core.value import Declined, Position, Value, broadcast_shapes, generate, normalize_dim, replaced
 from pumice.plan.dtypes import DType
 
 
@@ -111,9 +109,6 @@ def take(x: Value, indices: Value) -> Value:
 @lowers(aten.one_hot.default)
 def one_hot(labels: Value, classes: Index) -> Value:
     if classes == -1:
-        require(1, labels.numel, "one_hot cannot tell the number of classes from no labels")
-        greatest = settle(reduced("max", labels, range(labels.rank)))[(0,) * labels.rank]
-        classes = measured_within(ops.maximum(greatest, 0) + 1)
+        raise Declined("takes its number of classes from the data. Pass num_classes to keep it on the GPU")
     check(labels, lambda i: (i < 0) | (i >= classes), "class {value} is out of range for {bound} classes", classes)
-    shape = (*labels.shape, classes)
-    return generate(shape, DType.BOOL, lambda at: ops.eq(ops.cast(labels[at[:-1]], DType.I32), at[-1]))
+    return generate(result().shape, DType.BOOL, lambda at: ops.eq(ops.cast(labels[at[:-1]], DType.I32), at[-1]))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from pumice.ir import ops
 from pumice.ir.algebra import unflatten
-from pumice.ir.index import Index, Shape
+from pumice.ir.index import Index, Shape, counts, product
 from pumice.ir.index_ranges import at_most, minimum
 from pumice.ir.scalar import Scalar
 from pumice.lowering.core.along_dims import mapped
@@ -27,15 +27,16 @@ class Chosen:
         self.count: Index = 0
         if length != 0:
             self.count = measured(ops.where(ops.less(0, length), self.so_far[length - 1,], 0), length)
+        # Where room is made for all of the mask anyway, the offsets need not wait for their count.
+        room = length if counts(self.count) else self.count
 
         def write(at: Position) -> tuple[Position, Scalar, Scalar]:
-            return (ops.to_index(self.so_far[at] - 1, length),), ops.scalar(at[0], DType.I32), flags[at]
+            return (ops.to_index(self.so_far[at] - 1, room),), ops.scalar(at[0], DType.I32), flags[at]
 
-        # It is as long as the mask, so it need not wait for the count.
-        self._offsets = scatter(Spec((length,), DType.I32), (length,), write)
+        self._offsets = scatter(Spec((room,), DType.I32), (length,), write)
 
     def offset(self, number: Index) -> Index:
-        return ops.to_index(self._offsets[number,], self._offsets.numel)
+        return ops.to_index(self._offsets[number,], product(self._shape))
 
     def position(self, number: Index) -> Position:
         return unflatten(self.offset(number), self._shape) if self.count != 0 else (0,) * len(self._shape)

@@ -90,6 +90,7 @@ def keep_stores_inside(graph: Graph) -> Graph:
     """A lowering may count on what it requires of the sizes, and of these the host tests that only afterwards."""
 
     def inside(store: Store) -> Store:
-        return store.guarded(ops.all_of([*map(ops.within, store.index, store.tensor.shape)]))
+        is_inside = ops.all_of([*map(ops.within, store.index, store.tensor.shape)])
+        return store if store.tensor.numel == 0 else store.guarded(is_inside)
 
     return graph.with_nodes(x.replace(stores=tuple(map(inside, x.stores))) if x.counts else x for x in graph.nodes)
