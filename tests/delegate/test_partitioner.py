@@ -1,10 +1,12 @@
 """What the partitioner claims, and that the file then gives PyTorch's results."""
 
 import copy
+import json
 
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from executorch.backends.vulkan.serialization.vulkan_graph_schema import VkMemoryLayout, VkStorageType
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import to_edge_transform_and_lower
@@ -14,6 +16,7 @@ from torch import nn
 from torch.export import Dim
 
 import pumice
+from benchmarks.zoo import Fields
 from pumice.executorch import PumicePartitioner
 from tests.delegate.lowered import (
     OURS,
@@ -113,7 +116,7 @@ def _window(x, start):
 )
 def test_sizes_that_depend_on_data(function, calls, lower):
     file = lower(exported(function, *calls[0]))
-    assert OURS in contents(file)[0]
+    assert contents(file) == ([OURS], [])
     agrees(file, function, *calls)
 
 
@@ -158,6 +161,19 @@ def test_an_operator_that_is_declined_splits_the_model():
         file = in_one_step(program, partitioner(), XnnpackPartitioner())
     assert contents(file) == ([OURS, OURS], ["_to_dim_order_copy", "cumsum"])
     agrees(file, model, *calls)
+
+
+@pytest.mark.parametrize("others", [[], [XnnpackPartitioner()]], ids=["alone", "XNNPACK"])
+def test_a_split_language_model_keeps_its_attention_kernel(others, tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=50, num_hidden_layers=1, tie_word_embeddings=True, **sizes)
+    model = Fields(transformers.LlamaForCausalLM(config), "logits", use_cache=False).eval()
+    calls = [(torch.randint(50, (1, n)),) for n in (5, 17, 1)]
+    program = exported(model, *calls[0], dynamic_shapes=({1: Dim("length", max=32)},))
+    file = in_one_step(program, partitioner(operator_blocklist=["sigmoid"]), *others)
+    assert contents(file) == (([OURS, XNNPACK, OURS], []) if others else ([OURS, OURS], ["sigmoid"]))
+    agrees(file, model, *calls)
+    assert any("attention" in kernel.name for kernel in _plans(file, tmp_path)[0].kernels)
 
 
 @pytest.mark.parametrize(
@@ -217,7 +233,9 @@ def test_quantized_graphs(scheme, lower):
 def _plans(file, folder):
     data = file.buffer
     start = data.index(b'{"__metadata__":{"format":"pumice"') - 8
-    (path := folder / "inner.pumice").write_bytes(data[start:])  # It is the last segment.
+    end = start + 8 + int.from_bytes(data[start : start + 8], "little")
+    end += max(x["data_offsets"][1] for x in json.loads(data[start + 8 : end]).values() if "data_offsets" in x)
+    (path := folder / "inner.pumice").write_bytes(data[start:end])
     return pumice.load(path).bundle.plans
 
 
@@ -229,6 +247,12 @@ def test_the_options_of_the_vulkan_partitioner(tmp_path):
     agrees(file := in_one_step(exported(model, x), ours), model, (x,), precision="fp16")
     found = [(plan.target.name, plan.precision, bool(plan.images)) for plan in _plans(file, tmp_path)]
     assert found == [("android15", "fp16", True), ("android", "fp16", True)]
+
+
+@both_ways
+def test_operators_keep_their_modules(lower, tmp_path):
+    (plan,) = _plans(lower(exported(network(), torch.randn(3, 8))), tmp_path)
+    assert {x.module for dispatch in plan.segments[0].dispatches for x in dispatch.origins} >= {"0", "1", "2"}
 
 
 @pytest.mark.parametrize(

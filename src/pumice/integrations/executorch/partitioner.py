@@ -184,6 +184,8 @@ def _is_better_whole(node: fx.Node) -> bool:
     op = node.target
     if not isinstance(op, private.OpOverload) or op.namespace != "aten" or op not in LOWERINGS:
         return False
+    if "attention" in op.name():  # Held back, it gets other strides than the views after it were traced for.
+        return False
     if op.is_view or {torch.Tag.core, torch.Tag.view_copy, torch.Tag.pointwise} & set(op.tags):
         return False
     return bool(node.args) and all(
@@ -206,6 +208,6 @@ def _is_one_of(node: fx.Node, choices: Sequence[object]) -> bool:
     return any(names_operator(plain(choice), name) for choice in choices for name in names)
 
 
-def _is_inside(node: fx.Node, choices: Sequence[str]) -> bool:
+def _is_inside(node: fx.Node, choices: Sequence[object]) -> bool:
     classes = [str(kind) for _, kind in (node.meta.get("nn_module_stack") or {}).values()]
-    return any(choice in kind for choice in choices for kind in classes)
+    return any(str(choice) in kind for choice in choices for kind in classes)

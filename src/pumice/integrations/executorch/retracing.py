@@ -11,6 +11,7 @@ import torch
 from torch import fx, nn
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import traceback
 
 from pumice.frontend import private
 from pumice.frontend.aten.shapes import evaluate, expression, symbols_of
@@ -36,8 +37,8 @@ class _Region(nn.Module):
 
     def forward(self, *inputs: Any) -> tuple[Any, ...]:
         given = iter(inputs)
-        # An interpreter gives each operator its source line and module again.
-        results = fx.Interpreter(self.body).run(*(getattr(self, x) if x else next(given) for x in self._sources))
+        with traceback.preserve_node_meta():  # Each operator keeps its source line and module.
+            results = fx.Interpreter(self.body).run(*(getattr(self, x) if x else next(given) for x in self._sources))
         for name, final in zip(self._targets, results, strict=False):  # These come first.
             getattr(self, name).copy_(final)
         return tuple(results[len(self._targets) :])

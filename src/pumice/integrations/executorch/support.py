@@ -70,7 +70,7 @@ def _kinds(arguments: Any) -> Any:
 
 def _used(node: fx.Node) -> list[Any]:
     """Which of its several results are read."""
-    return sorted({user.args[1] for user in node.users if user.target is operator.getitem})  # type: ignore[type-var]
+    return sorted({user.args[1] for user in node.users if user.target is operator.getitem})
 
 
 def _alone(node: fx.Node) -> fx.Graph:

@@ -22,6 +22,7 @@ from pumice.errors import LoweringError
 from pumice.frontend import private
 from pumice.frontend.aten.shapes import expression, extents
 from pumice.integrations.executorch.dialect import program_of
+from pumice.lowering.core.sizes import bounds_of
 from pumice.options import Options
 
 _numbers = itertools.count()
@@ -100,7 +101,9 @@ class Whole:
         return [x.clone(memory_format=torch.contiguous_format) for x in results if isinstance(x, torch.Tensor)]
 
     def predict(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
+        """Results that have no data, for inputs of other sizes than were traced."""
         values: dict[Any, Any] = {}
+        counted: dict[Any, Any] = {}  # The sizes that depend on data.
         for traced, given in zip(extents(self._inputs), extents(inputs), strict=True):
             shift, rest = expression(traced).as_coeff_Add()
             scale, symbol = rest.as_coeff_Mul()
@@ -109,9 +112,14 @@ class Whole:
 
         def extent(traced: Any) -> Any:
             size = expression(traced)
-            if isinstance(traced, int) or not size.free_symbols <= values.keys():  # It depends on data.
-                return traced
-            return private.sympy_interp(private.PythonReferenceAnalysis, values, size)
+            if not size.free_symbols:
+                return int(size)
+            if size.free_symbols <= values.keys():
+                return private.sympy_interp(private.PythonReferenceAnalysis, values, size)
+            if size not in counted:
+                low, high = bounds_of(traced.node.shape_env.bound_sympy(size))
+                counted[size] = torch.library.get_ctx().new_dynamic_size(min=max(low or 0, 0), max=high)
+            return counted[size]
 
         return [torch.empty([*map(extent, x.shape)], dtype=x.dtype) for x in self._results]
 
