@@ -51,6 +51,11 @@ def remembers_a_size():
     return size.node.expr == 3 and private.first_expression(size).is_Symbol
 
 
+def finds_an_operator():
+    definition = torch.library.custom_op("probed::same", torch.clone, mutates_args=(), schema="(Tensor x) -> Tensor")
+    return private.operator_of(definition) is torch.ops.probed.same.default
+
+
 def renames():
     private.rename(node := torch.fx.Graph().placeholder("x"), "y")
     return node.name == "y"
@@ -84,6 +89,7 @@ def quiets_a_scheduler():
 # What shows that each of the module's functions works.
 PROBES = {
     "schema": lambda: private.schema(aten.add_.Tensor).is_mutable,
+    "operator_of": finds_an_operator,
     "forget_dispatch": lambda: private.forget_dispatch(aten.lstm.input) is None,
     "version": lambda: private.version(torch.zeros(1).add_(1)) == 1,
     "base": lambda: private.base((x := torch.zeros(2))[1:]) is x,
