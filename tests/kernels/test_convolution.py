@@ -127,7 +127,15 @@ def test_a_nearest_upsampling_is_folded_into_the_weights():
     assert {direct, direct * 4 // 9} <= set(products(program))
 
 
-def test_pixels_that_lie_by_planes_are_written_out_once():
-    program = check(nn.Conv2d(19, 8, 3, (2, 1), 1), torch.randn(2, 19, 21, 20), targets=as_a_gpu())
+BY_PLANES = {
+    "odd channels": lambda: nn.Conv2d(18, 8, 3, (2, 1), 1),
+    "strided and dilated, in groups": lambda: nn.Conv2d(18, 16, 3, 2, 1, 2, groups=2),
+    "transposed, with missing taps": lambda: nn.ConvTranspose2d(18, 16, (5, 1), (2, 1), groups=2),
+}
+
+
+@pytest.mark.parametrize("name", BY_PLANES)
+def test_pixels_that_lie_by_planes_are_written_out_once(name):
+    program = check(BY_PLANES[name](), x := torch.randn(2, 18, 21, 20), targets=as_a_gpu())
     (segment,) = program.plan.methods[0].stages
-    assert kernels(program) == ["pointwise", "matmul"] and sum(segment.arenas) < 2 * 2 * 19 * 21 * 20 * 4
+    assert kernels(program)[:2] == ["pointwise", "matmul"] and segment.dispatches[0].windows[-1].size < 4.5 * x.nbytes

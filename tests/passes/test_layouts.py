@@ -1,6 +1,7 @@
 """Reductions, norms, transpositions and concatenations, whichever way their tensors lie."""
 
 import dataclasses
+from functools import partial
 
 import pytest
 import torch
@@ -8,7 +9,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim
 
-from tests.support import check, kernels
+import pumice
+from pumice.lowering.ops import sorting
+from tests.support import assert_matches, check, kernels
 from tests.targets import as_a_gpu, bare
 
 
@@ -80,3 +83,23 @@ class Dense(nn.Module):
 def test_the_parts_of_a_concatenation_are_written_in_place(precision, sizes):
     program = check(Dense(3), torch.randn(2, 8, 6, 5), precision=precision, dynamic_shapes=sizes)
     assert set(kernels(program)) == {"matmul"}
+
+
+@pytest.mark.parametrize(("shape", "dim", "k"), [((3, 1001), 1, 5), ((700, 8), 0, 1), ((2500,), 0, 2500)])
+def test_the_best_of_many_and_their_ties(shape, dim, k, monkeypatch):
+    monkeypatch.setattr(sorting, "_LARGE", 500)
+    x = torch.randint(90, shape).float()
+    x.view(-1)[[7, -1]] = torch.tensor([torch.nan, 100])
+    values, places = pumice.compile(lambda x: x.topk(k, dim), (x,), fallback="error")(x)
+    assert_matches((values, places), tuple(y.narrow(dim, 0, k) for y in x.sort(dim=dim, descending=True, stable=True)))
+
+
+def test_layers_of_a_graph_network_sort_their_edges_once():
+    def layers(x, edges, count):
+        for _ in range(count):
+            x = torch.zeros_like(x).index_add(0, edges[1], x[edges[0]]) / 100
+        return x
+
+    inputs, target = (torch.randn(32, 64), torch.randint(32, (2, 5000))), dataclasses.replace(bare()[0], cores=1)
+    one, two = (len(kernels(check(partial(layers, count=n), *inputs, targets=[target]))) for n in (1, 2))
+    assert two <= one + 3 < 2 * one

@@ -4,15 +4,18 @@ A product's `Window` only says where to look. Passes cut and turn products freel
 proved from its operands' expressions.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from pumice.ir import ops
 from pumice.ir.algebra import flatten, unflatten
 from pumice.ir.graph import MatMul
 from pumice.ir.index import Index, Var, product, variables
 from pumice.ir.index_ranges import minimum
 from pumice.ir.rewrite import Rewriter, substitute
-from pumice.ir.scalar import Scalar
+from pumice.ir.scalar import Apply, Scalar, walk
+from pumice.plan.dtypes import DType
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,7 @@ class Convolution:
     channel: Var
     pixel: Scalar
     weight: Scalar
+    real: Scalar  # Whether a tap exists. Where it does not, the operand is zero and not `pixel`.
 
     def covering(self, axes: Sequence[Axis]) -> tuple[list[Var], dict[Var, Index], list[Index]]:
         """Axes for a copy of the pixels, which has each once where windows slide.
@@ -91,15 +95,25 @@ def as_convolution(node: MatMul) -> Convolution | None:
         return None
     rows, depth = variables(window.rows), variables(window.depth, "k")
     unfold = Rewriter({row: flatten(rows, window.rows), node.k: flatten(depth, window.depth)})
-    pixel = unfold(node.a)
+    pixel, real = _without_missing_taps(unfold(node.a), rows, depth[-1])
     settings = zip(rows[1:], depth[:-1], window.strides, window.dilations, strict=True)
-    return Convolution(rows[0], tuple(_axis(pixel, *x) for x in settings), depth[-1], pixel, unfold(node.b))
+    return Convolution(rows[0], tuple(_axis(pixel, *x) for x in settings), depth[-1], pixel, unfold(node.b), real)
+
+
+def _without_missing_taps(pixel: Scalar, rows: Sequence[Var], channel: Var) -> tuple[Scalar, Scalar]:
+    """Some phases of a transposed convolution have fewer than others."""
+    masks = (x for x in walk(pixel) if x.dtype is DType.BOOL and x.free and x.free.isdisjoint((*rows, channel)))
+    tests = [x for x in masks if isinstance(x, Apply) and x.op == "lt"]
+    if any(substitute(pixel, {test: ops.FALSE}) is not ops.const(0, pixel.dtype) for test in tests):
+        return pixel, ops.TRUE
+    return (substitute(pixel, dict.fromkeys(tests, ops.TRUE)), ops.all_of(tests)) if tests else (pixel, ops.TRUE)
 
 
 def _axis(pixel: Scalar, place: Var, tap: Var, stride: Index, dilation: Index) -> Axis:
     taps = tap.extent
     if not (isinstance(stride, int) and isinstance(dilation, int) and isinstance(taps, int)):
         return Axis(place, tap)
+    stride, dilation = (x // math.gcd(stride, dilation) for x in (stride, dilation))  # The pixels between go unread.
     if taps <= stride or min(stride, dilation) > 1 or (isinstance(place.extent, int) and place.extent <= dilation):
         return Axis(place, tap)
     i, j = Var(place.extent - dilation), Var(taps - stride)

@@ -16,7 +16,7 @@ from pumice.ir.scalar import Apply, Const, Fold, IndexValue, Load, Reduce, Scala
 from pumice.ir.scalar_bounds import may_overflow
 from pumice.kernels.codegen import storage
 from pumice.kernels.codegen.body import Body
-from pumice.kernels.codegen.inner_loops import emit_fold, emit_reductions
+from pumice.kernels.codegen.inner_loops import emit_folds, emit_reductions
 from pumice.kernels.codegen.packing import packed_halves
 from pumice.kernels.codegen.spelling import literal, primitive, type_name, widened
 from pumice.plan.dtypes import DType
@@ -45,15 +45,16 @@ class Emitter(Body):
         wave: dict[Scalar, int] = {}
         for node in self._missing(roots):
             wave[node] = max(
-                (wave[x] + isinstance(x, Reduce) * self._ready(x) for x in node.children if x in wave), default=0
+                (wave[x] + isinstance(x, Reduce | Fold) * self._ready(x) for x in node.children if x in wave), default=0
             )
             if self._ready(node):
                 waves.setdefault(wave[node], []).append(node)
         for _, nodes in sorted(waves.items()):
             wanted = {_place(node) for node in nodes if isinstance(node, Load)}
             for node in nodes:
-                if node not in self.names and not isinstance(node, Reduce):
+                if node not in self.names and not isinstance(node, Reduce | Fold):
                     self.names[node] = self._compute(node, wanted)
+            emit_folds(self, [node for node in nodes if isinstance(node, Fold) and node not in self.names])
             emit_reductions(self, [node for node in nodes if isinstance(node, Reduce) and node not in self.names])
 
     def _ready(self, node: Scalar) -> bool:
@@ -81,8 +82,6 @@ class Emitter(Body):
                 return self.let(type_name(node.dtype), widened(index, self.kernel.target) if wide else index)
             case Load():
                 return self.let(type_name(node.dtype), storage.decode(node.dtype, self._words(node, wanted)))
-            case Fold():
-                return emit_fold(self, node)
         assert isinstance(node, Apply)
         return self.let(
             type_name(node.dtype), primitive(node, [self.names[x] for x in node.arguments], self.kernel.target)

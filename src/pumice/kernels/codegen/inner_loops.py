@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from pumice.ir import ops
 from pumice.ir.index import Index, Var
@@ -14,6 +14,7 @@ from pumice.kernels.codegen.teams import Team, has_shuffles
 from pumice.plan.dtypes import DType
 
 _SHUFFLED = (DType.F32, DType.I32, DType.U32, DType.BOOL)  # Shuffling wider types is a further feature.
+_FOLDS_AT_ONCE = 8
 
 
 def emit_reductions(body: Body, reductions: Sequence[Reduce]) -> None:
@@ -132,21 +133,33 @@ def _combine(body: Body, team: Team, group: Sequence[Reduce], totals: Sequence[P
                 merge(node, total, f"{parts}[{first} + {i * pitch + slot * team.spacing}]")
 
 
-def emit_fold(body: Body, node: Fold) -> str:
-    """Runs the loop, unless another of its results already did."""
-    key = (node.var, node.count, node.initial, node.updated)
-    if key not in body.names:
-        names = [
-            body.let(type_name(x.dtype), name) for x, name in zip(node.carried, body.values(node.initial), strict=True)
-        ]
-        with body.loop(node.var, count=node.count):
-            body.names.update(zip(node.carried, names, strict=True))
-            copies = [
-                body.let(type_name(x.dtype), new)
-                for x, new in zip(node.carried, body.values(node.updated), strict=True)
-            ]
-            for name, copy in zip(names, copies, strict=True):
-                body.line(f"{name} = {copy};")
-        body.names[key] = names
-    result: str = body.names[key][node.result]
-    return result
+def emit_folds(body: Body, folds: Sequence[Fold]) -> None:
+    """Folds that do not depend on each other. Copies of one that have its count run together and share their loads."""
+    groups: dict[tuple[Var, Index], dict[Hashable, Fold]] = {}
+    for node in folds:
+        if _loop_of(node) not in body.names:  # Another of its results may have run it.
+            groups.setdefault((node.var, node.count), {})[_loop_of(node)] = node
+    for group in groups.values():
+        for start in range(0, len(group), _FOLDS_AT_ONCE):
+            _run_together(body, list(group.values())[start : start + _FOLDS_AT_ONCE])
+    for node in folds:
+        body.names[node] = body.names[_loop_of(node)][node.result]
+
+
+def _loop_of(node: Fold) -> Hashable:
+    return node.var, node.count, node.initial, node.updated
+
+
+def _run_together(body: Body, group: Sequence[Fold]) -> None:
+    names: dict[Placeholder, str] = {}
+    updated: list[Scalar] = []
+    for number, node in enumerate(group):
+        own = [Placeholder(x.name, x.dtype) if number else x for x in node.carried]
+        names |= {x: body.let(type_name(x.dtype), name) for x, name in zip(own, body.values(node.initial), strict=True)}
+        updated += map(Rewriter(dict(zip(node.carried, own, strict=True))), node.updated) if number else node.updated
+        body.names[_loop_of(node)] = [names[x] for x in own]
+    with body.loop(group[0].var, count=group[0].count):
+        body.names.update(names.items())
+        copies = [body.let(type_name(x.dtype), new) for x, new in zip(names, body.values(updated), strict=True)]
+        for name, copy in zip(names.values(), copies, strict=True):
+            body.line(f"{name} = {copy};")

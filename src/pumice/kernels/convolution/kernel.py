@@ -77,7 +77,7 @@ def _plane(node: MatMul, target: Target) -> _Plane | None:
     sizes = node.window.depth
     if not fragment or not all(isinstance(x, int) for x in sizes) or hint(sizes[-1]) % _VECTOR or few_rows(node):
         return None
-    if (convolution := as_convolution(node)) is None:
+    if (convolution := as_convolution(node)) is None or convolution.real is not ops.TRUE:
         return None
     *outer, y, x = (Axis(Var(1), Var(1)), *convolution.axes)
     shared = [axis for axis in (y, x) if axis.slides and axis.stride == 1]

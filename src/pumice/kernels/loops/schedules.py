@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from pumice.ir.algebra import known_multiple
 from pumice.ir.graph import Loops, Node, Role
-from pumice.ir.index import Index, Var, product
+from pumice.ir.index import Index, Var, free, product
 from pumice.ir.index_ranges import ample, evaluate, longest, step, typical
 from pumice.ir.length import own_length
 from pumice.ir.scalar import Fold, Load, Reduce, Scalar, loads, walk
@@ -96,8 +96,10 @@ def _fastest(node: Loops, nest: Nest, target: Target) -> Schedule:
     along = max((_width(loads(x.body), x.var) for x in nest.reductions), default=1)
     across = _width(accesses, nest.rows[-1]) if nest.rows else 1
     across = _fitting(across, nest.row_count, steps)
-    if any(isinstance(x, Fold) for x in walk(*node.expressions)):  # Copies of a loop would only run in turn.
-        along, across = 1, 1
+    if along > 1 and _gathers_rows(nest):
+        along = 1
+    if folds := [x for x in node.steps if isinstance(x, Fold)]:
+        along, across = 1, across if rows >= across * wanted and _in_step(folds, nest, across) else 1
     elif not nest.reductions and (schedule := _rearranging(node, target)):
         return schedule
     if target.lean and nest.reductions and length < _SHARED_FROM:
@@ -117,6 +119,9 @@ def _fastest(node: Loops, nest: Nest, target: Target) -> Schedule:
         if length >= _SHARED_FROM and (schedule := _columns(node, nest, across, length, target)):
             return schedule
         return Schedule(team, 1, across, max(team, 128 if rows * team // across >= wanted // 4 else 64))
+    if not nest.inner and rows >= 4 * wanted and nest.rows and not target.lean and _read_by_all(nest):
+        width = _fitting(along, 0, along_row * 4)
+        return Schedule(1, width, _fitting(4, nest.rows[-1].extent, width * along_row))
     if not nest.inner and (schedule := _matrix_vector(nest, along, target)):
         width = _fitting(schedule.width, 0, along_row)
         return replace(schedule, width=width, rows=_fitting(schedule.rows, 0, steps))
@@ -129,6 +134,28 @@ def _fastest(node: Loops, nest: Nest, target: Target) -> Schedule:
         team = min(team, subgroup)
     team = min(team, _power_of_two(2 * vectors - 1), most)
     return Schedule(team, along, 1, max(team, 128 if rows * team >= wanted // 4 else 64))
+
+
+def _gathers_rows(nest: Nest) -> bool:
+    """Whether only a table of positions is contiguous along the reductions, and what it points to along the rows."""
+    read = [(load, x.var) for x in nest.reductions for load in loads(x.body) if x.var in load.free]
+    load, var = max(read, key=lambda x: typical(x[0].tensor.numel))
+    return any(var in x.free for x in load.children) and bool(nest.rows) and step(load.index[0], nest.rows[-1]) == 1
+
+
+def _in_step(folds: Sequence[Fold], nest: Nest, width: int) -> bool:
+    """Whether neighbouring rows go round their loops equally often, and read neighbours in each round."""
+    if not nest.rows or nest.reductions or not known_multiple((last := nest.rows[-1]).extent, width):
+        return False
+    read = [load for x in folds for load in loads(*x.updated) if x.var in load.free and last in load.free]
+    plain = all(step(x.index[0], last) == 1 and not any(last in y.free for y in x.children) for x in read)
+    return bool(read) and plain and not any(last in free(x.count) for x in folds)
+
+
+def _read_by_all(nest: Nest) -> bool:
+    """Whether neighbouring rows reduce the same elements, as in a scan or a sort. A team would then share nothing."""
+    read = [load for x in nest.reductions for load in loads(x.body) if x.var in load.free]
+    return all(not x.children and evaluate(x.index[0], {nest.rows[-1]: 7}) == evaluate(x.index[0], {}) for x in read)
 
 
 def _rearranging(node: Loops, target: Target) -> Schedule | None:

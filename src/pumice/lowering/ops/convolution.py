@@ -189,12 +189,28 @@ def _summed_taps(weight: torch.Tensor, factors: tuple[int, ...]) -> torch.Tensor
 def _with_aligned_channels(problem: _Convolution) -> _Convolution:
     """With zeros up to whole vectors, or each vector of the depth would be gathered from two taps."""
     x, weight, count = problem.x, problem.weight.data, problem.inputs
-    odd = isinstance(count, int) and count > 2 * _VECTOR and count % _VECTOR
-    if weight is None or not odd or problem.groups != 1 or product(problem.taps) == 1:
+    if (
+        weight is None
+        or not isinstance(count, int)
+        or count <= _VECTOR
+        or not count % _VECTOR
+        or product(problem.taps) == 1
+    ):
         return problem
-    shape = replaced(x.shape, 1, round_up(count, _VECTOR))
-    wider = Value(shape, x.dtype, lambda at: ops.where(ops.less(at[1], count), x[at], 0))
-    return replace(problem, x=wider, weight=constant(padded(weight, 0 if problem.transposed else 1, _VECTOR)))
+    width = hint(round_up(count, _VECTOR))
+
+    def element(at: Position) -> Scalar:
+        group, channel = at[1] // width, at[1] % width
+        return ops.where(ops.less(channel, count), x[replaced(at, 1, group * count + channel)], 0)
+
+    if problem.transposed:
+        grouped = weight.reshape((weight.shape[0] // count, count, *weight.shape[1:]))
+        wider = padded(grouped, 1, _VECTOR).reshape((grouped.shape[0] * width, *weight.shape[1:]))
+    else:
+        wider = padded(weight, 1, _VECTOR)
+    return replace(
+        problem, x=Value(replaced(x.shape, 1, problem.groups * width), x.dtype, element), weight=constant(wider)
+    )
 
 
 def _directly(problem: _Convolution) -> Value:

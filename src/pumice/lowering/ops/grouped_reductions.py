@@ -29,10 +29,10 @@ KINDS: dict[str, ReduceKind] = {
     **dict.fromkeys(("amin", "min"), "min"),
 }
 
-_BLOCK_BITS = 9
-_BLOCK = 1 << _BLOCK_BITS
+_BLOCK_BITS, _SMALL_BLOCK_BITS = 9, 4
+_USUAL_WALK = 64  # Each step waits for memory, and few long ranges leave nothing else to do meanwhile.
 _LONGEST_WALK = 8192
-_MOST_LEVELS = 2  # Of blocks. They bring any length down to that.
+_MOST_LEVELS = 2  # Of each size. The large ones bring any length down to that.
 
 
 def over_ranges(kind: ReduceKind, x: Value, dim: int, edges: Value) -> Value:
@@ -40,9 +40,9 @@ def over_ranges(kind: ReduceKind, x: Value, dim: int, edges: Value) -> Value:
 
     A long range is its two ragged ends and the totals of the blocks between, so no thread has far to walk.
     """
-    levels = [x.widened()]
-    while len(levels) <= _MOST_LEVELS and longest(levels[-1].shape[dim]) > _LONGEST_WALK:
-        levels.append(settle(_block_totals(kind, levels[-1], dim), pinned=True))
+    levels, sizes = [x.widened()], _block_bits(x.shape[dim], edges.shape[dim] - 1)
+    for bits in sizes:
+        levels.append(settle(_block_totals(kind, levels[-1], dim, 1 << bits), pinned=True))
     nothing = ops.identity(kind, levels[0].dtype)
 
     def walk(level: Value, at: Position, start: Scalar, end: Scalar, limit: Index) -> Scalar:
@@ -58,24 +58,36 @@ def over_ranges(kind: ReduceKind, x: Value, dim: int, edges: Value) -> Value:
     def element(at: Position) -> Scalar:
         start, end = (ops.cast(edges[replaced(at, dim, at[dim] + side)], DType.I32) for side in (0, 1))
         total: Scalar = nothing
-        for level in levels[:-1]:
-            first, last = (start + (_BLOCK - 1)) >> _BLOCK_BITS, end >> _BLOCK_BITS
-            head = ops.minimum(first << _BLOCK_BITS, end)
-            for low, high in ((start, head), (ops.maximum(last << _BLOCK_BITS, head), end)):
-                total = ops.apply(kind, total, walk(level, at, low, high, _BLOCK))
+        for level, bits in zip(levels, sizes, strict=False):
+            first, last = (start + ((1 << bits) - 1)) >> bits, end >> bits
+            head = ops.minimum(first << bits, end)
+            for low, high in ((start, head), (ops.maximum(last << bits, head), end)):
+                total = ops.apply(kind, total, walk(level, at, low, high, 1 << bits))
             start, end = first, ops.maximum(first, last)
         return ops.apply(kind, total, walk(levels[-1], at, start, end, levels[-1].shape[dim]))
 
     return Value(replaced(x.shape, dim, edges.shape[dim] - 1), nothing.dtype, element)
 
 
-def _block_totals(kind: ReduceKind, x: Value, dim: int) -> Value:
+def _block_bits(length: Index, ranges: Index) -> list[int]:
+    """For each level. Small blocks shorten the average range, and then large ones the longest that there can be."""
+    found: list[int] = []
+    for bits, most, walk in (
+        (_SMALL_BLOCK_BITS, hint(length) // max(hint(ranges), 1), _USUAL_WALK),
+        (_BLOCK_BITS, longest(length), _LONGEST_WALK),
+    ):
+        for _ in range(_MOST_LEVELS):
+            found += [bits] * (most > walk << sum(found))
+    return found
+
+
+def _block_totals(kind: ReduceKind, x: Value, dim: int, block: int) -> Value:
     """The last block may be short. Its total is then garbage, which no range takes in."""
 
     def element(at: Position) -> Scalar:
-        return combine(kind, (_BLOCK,), lambda k: x[replaced(at, dim, at[dim] * _BLOCK + k[0])], x.dtype)
+        return combine(kind, (block,), lambda k: x[replaced(at, dim, at[dim] * block + k[0])], x.dtype)
 
-    return Value(replaced(x.shape, dim, ceil_div(x.shape[dim], _BLOCK)), x.dtype, element)
+    return Value(replaced(x.shape, dim, ceil_div(x.shape[dim], block)), x.dtype, element)
 
 
 def from_zero(ends: Value, dim: int) -> Value:

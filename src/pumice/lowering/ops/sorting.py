@@ -2,10 +2,12 @@
 
 One pass merges many sorted runs at once: each element counts, by binary search in every run, the elements that go
 before it, and writes itself there. The first pass has runs of one element, and for a short axis it is the only one.
-Top-k drops all but the first k of each run as it goes. Ties keep their order, and NaN is greatest.
+Top-k drops all but the first k of each run as it goes, and of many elements it sorts only the most promising
+blocks. Ties keep their order, and NaN is greatest.
 """
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
@@ -13,7 +15,7 @@ from pumice.ir import ops
 from pumice.ir.algebra import ceil_div
 from pumice.ir.graph import Loops, Store
 from pumice.ir.index import INT32_MAX, Index, Var
-from pumice.ir.index_ranges import clamp, known_le, longest, minimum
+from pumice.ir.index_ranges import clamp, hint, known_le, longest, minimum
 from pumice.ir.scalar import Operand, Scalar
 from pumice.lowering.core.along_dims import best_position, mapped, ordinal, positions, reduced
 from pumice.lowering.core.builder import check, current, require, result, settle
@@ -28,6 +30,9 @@ from pumice.plan.dtypes import DType
 _FIRST_FAN_IN = 128
 _FAN_IN = 32  # With the first, three passes sort a vocabulary of 130,000.
 _MOST_PASSES = 4  # The last merges all that is left, so an unbounded axis costs no more dispatches than this.
+_LARGE = 1 << 16  # From so many elements on, the searches take longer than the dispatches.
+_LARGE_FAN_IN = 8
+_SELECTIVE = 32
 
 Comparison: TypeAlias = Callable[[Scalar, Scalar, Scalar], Scalar]
 """Whether one key goes before another. The third operand is the answer if they are equal."""
@@ -48,12 +53,48 @@ def sort_keys(keys: Value, dim: int, keep: int = INT32_MAX, is_before: Compariso
     runs, run, fan_in = longest(keys.shape[dim]), 1, _FIRST_FAN_IN
     if runs <= 1 or keys.numel == 0 or keep == 0:
         return state
-    for _ in range(_MOST_PASSES - 1):
+    large = isinstance(keys.shape[dim], int) and hint(keys.numel) >= _LARGE
+    if (
+        large
+        and runs >= max(_SELECTIVE * keep, _FIRST_FAN_IN)
+        and hint(keys.numel) >= 4 * _LARGE
+        and is_before is _is_less
+    ):
+        return _from_best_blocks(keys, dim, keep)
+    for _ in range(runs.bit_length() if large else _MOST_PASSES - 1):
         if runs <= fan_in or (run == 1 and pairs_are_cheap(keys, dim)):
             break
         state = _merged(state, dim, run, fan_in, keep, is_before)
-        runs, run, fan_in = -(-runs // fan_in), min(run * fan_in, keep), _FAN_IN
+        runs, run, fan_in = (
+            -(-runs // fan_in),
+            min(run * fan_in, keep),
+            _LARGE_FAN_IN if large and keep >= run * fan_in else _FAN_IN,
+        )
     return _merged(state, dim, run, None, keep, is_before)
+
+
+def _from_best_blocks(keys: Value, dim: int, keep: int) -> Sorted:
+    """The first few keys all lie in as many blocks: those whose own least keys come first."""
+    length = hint(keys.shape[dim])
+    block = max(1 << math.isqrt(length // keep).bit_length() - 1, 8)
+    blocks, last = ceil_div(length, block), ops.identity("min", keys.dtype)
+
+    def key(at: Position, i: Index) -> Scalar:
+        return ops.where(ops.less(i, length), keys[replaced(at, dim, i)], last)
+
+    def least(at: Position) -> Scalar:
+        return ops.reduce("min", (block,), lambda i: key(at, at[dim] * block + i[0]))
+
+    best = sort_keys(settle(Value(replaced(keys.shape, dim, blocks), keys.dtype, least), pinned=True), dim, keep).order
+    chosen = sort_keys(narrowed(best, dim, 0, keep), dim).keys  # In their order, so that ties keep theirs.
+
+    def position(at: Position, i: Index) -> Index:
+        return ops.to_index(chosen[replaced(at, dim, i // block)], blocks) * block + i % block
+
+    candidates = Value(replaced(keys.shape, dim, keep * block), keys.dtype, lambda at: key(at, position(at, at[dim])))
+    found = sort_keys(settle(candidates, pinned=True), dim, keep)
+    order = generate(found.order.shape, DType.I32, lambda at: position(at, ops.to_index(found.order[at], keep * block)))
+    return Sorted(found.keys, order)
 
 
 def _merged(state: Sorted, dim: int, run: int, fan_in: int | None, keep: int, is_before: Comparison) -> Sorted:

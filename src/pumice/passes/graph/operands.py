@@ -88,4 +88,6 @@ def _written_out(node: MatMul, operand: Scalar, row: Var, target: Target) -> tup
     value = ops.narrow(value, node.precision) if node.precision.itemsize == 2 else value
     writer = Loops(axes=axes, stores=(Store(tensor, (flatten(axes, extents),), value),), origins=node.origins)
     plain = ops.cast(tensor[(flatten((*first, *finding, depth), extents),)], operand.dtype)
-    return writer, convolution.folded(plain, row, node.k) if convolution else plain, at_most(product(extents), most)
+    if convolution:
+        plain = convolution.folded(ops.where(convolution.real, plain, 0), row, node.k)
+    return writer, plain, at_most(product(extents), most)

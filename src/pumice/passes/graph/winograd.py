@@ -68,7 +68,7 @@ def _rewritten(node: Node, graph: Graph, target: Target) -> Sequence[Node]:
     if not _pays(node, node.window, target, fused=producer is not None) or not (convolution := as_convolution(node)):
         return ()
     last, weights = convolution.axes[-1], _weights(convolution, node.axes[2])
-    if weights is None or not last.slides or (last.stride, last.dilation) != (1, 1):
+    if weights is None or convolution.real is not ops.TRUE or not last.slides or (last.stride, last.dilation) != (1, 1):
         return ()
     nodes = list(_in_three(node, convolution, weights, producer))
     return nodes if all(fits_bindings(x, target) for x in nodes) else ()
