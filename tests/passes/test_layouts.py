@@ -103,3 +103,13 @@ def test_layers_of_a_graph_network_sort_their_edges_once():
     inputs, target = (torch.randn(32, 64), torch.randint(32, (2, 5000))), dataclasses.replace(bare()[0], cores=1)
     one, two = (len(kernels(check(partial(layers, count=n), *inputs, targets=[target]))) for n in (1, 2))
     assert two <= one + 3 < 2 * one
+
+
+@pytest.mark.parametrize(("kernel", "rank"), [(3, 2), (1, 2), (1, 1)])
+def test_a_single_image_stays_channels_last(kernel, rank):
+    layer = getattr(nn, f"Conv{rank}d")
+    model = nn.Sequential(layer(8, 32, 1), nn.GroupNorm(1, 32), layer(32, 8, kernel)).eval()
+    program = check(model, torch.randn(1, 8, *{1: (512,), 2: (32, 16)}[rank]))
+    (segment,) = program.plan.methods[0].stages
+    last = program.plan.kernels[segment.dispatches[-1].kernel]
+    assert b"ALONG_ROWS = true" not in program.bundle.blobs[last.source].tobytes()

@@ -126,6 +126,8 @@ def rotated(y, half=8):
 
 ROTATIONS = {
     "queries, keys and values": (lambda x, q, k, v: (rotated(q(x)), rotated(k(x)), v(x)), (64, 32, 32), 2),
+    "a gate in its own columns": (lambda x, q: F.glu(q(x)), (48,), 1),
+    "a gate for each head": (lambda x, q: F.glu(q(x).unflatten(1, (3, 16))), (48,), 1),
     "stored transposed": (lambda x, q: rotated(q(x)).flatten(1).T, (32,), 1),
     "halves that are no whole vector": (lambda x, q: rotated(q(x), 3), (24,), 2),
     "read by another too": (lambda x, q: (rotated(y := q(x)), y.sum(0)), (32,), 3),

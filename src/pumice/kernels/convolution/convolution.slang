@@ -133,6 +133,7 @@ struct Worker
         [ForceUnroll] for (int i = 0; i < ROWS * COLUMNS; i++) sums[i] = Sum(0.0);
     }
 
+    // Every index of a matrix must be a literal once unrolled. Otherwise NVIDIA's driver keeps the array in memory.
     [ForceInline] void multiply(int tap_x)
     {
         int a_start = down * ROWS * FRAGMENT_STRIDE + tap_x * DILATION_X * A_STRIDE;
@@ -142,13 +143,12 @@ struct Worker
             [ForceUnroll] for (int row = 0; row < ROWS + (TAPS_Y - 1) * DILATION_Y; row++) {
                 let a = FragmentA.Load<CoopMatMatrixLayout.RowMajor>(shared, a_start + row * FRAGMENT_STRIDE + unit, A_STRIDE);
                 [ForceUnroll] for (int tap = 0; tap < TAPS_Y; tap++) {
-                    int i = row - tap * DILATION_Y;
-                    if (i >= 0 && i < ROWS) {
+                    [ForceUnroll] for (int i = 0; i < ROWS; i++) {
+                        if (row != i + tap * DILATION_Y) continue;
                         [ForceUnroll] for (int j = 0; j < COLUMNS; j++) {
                             int at = b_start + j * FRAGMENT_N * B_STRIDE + tap * VECTORS + unit;
                             if (i == 0) b[tap * COLUMNS + j] = FragmentB.Load<CoopMatMatrixLayout.ColumnMajor>(shared, at, B_STRIDE);
-                            int sum = min(max(i, 0), ROWS - 1) * COLUMNS + j;
-                            sums[sum] = coopMatMulAdd<float, false>(a, b[tap * COLUMNS + j], sums[sum]);
+                            sums[i * COLUMNS + j] = coopMatMulAdd<float, false>(a, b[tap * COLUMNS + j], sums[i * COLUMNS + j]);
                         }
                     }
                 }

@@ -60,7 +60,7 @@ def _contiguous_for_templates(graph: Graph) -> dict[Tensor, int]:
     for node in reversed(graph.nodes):
         if isinstance(node, MatMul):
             sides = zip(node.operands, node.axes[1:], strict=True)
-            operands = [(x, row if _sums_over_batch(x, node) else node.k) for x, row in sides]
+            operands = [(x, var) for x, row in sides if (var := _contiguous_in(x, row, node)) is not None]
         elif isinstance(node, Attention):
             operands = [(node.query, node.d), (node.key, node.d), (node.value, node.axes[2])]
         else:
@@ -69,6 +69,16 @@ def _contiguous_for_templates(graph: Graph) -> dict[Tensor, int]:
             for load in loads(operand):
                 wanted.update((load.tensor, dim) for dim, i in enumerate(load.index) if step(i, var) == 1)
     return wanted
+
+
+def _contiguous_in(operand: Scalar, row: Var, node: MatMul) -> Var | None:
+    if node.window or not _sums_over_batch(operand, node):
+        return node.k
+    # The channels of a single image come first too. A matrix may be that or a batch, and is best left as it lies.
+    indices = [load.index for load in loads(operand) if len(load.index) > 1]
+    if all(len(index) == 2 for index in indices):
+        return None
+    return node.k if all(node.k not in free(i) for index in indices for i in index[1:]) else row
 
 
 def _sums_over_batch(operand: Scalar, node: MatMul) -> bool:

@@ -1,12 +1,12 @@
 """Gives a product the two epilogues that attention's projections have, and that `epilogues` cannot join.
 
-A rotary embedding reads two columns that lie half a head apart. The product takes its columns in an order that makes
-those neighbours, so that one thread has both. A write to a cache is a scatter, which is not safe to move until checks
-and updates in place have been settled.
+A rotary embedding reads two columns that lie half a head apart, and a gate two that lie half a row apart. The product
+takes its columns in an order that makes those neighbours, so that one thread has both. A write to a cache is a scatter,
+which is not safe to move until checks and updates in place have been settled.
 """
 
 from pumice.ir import ops
-from pumice.ir.algebra import known_multiple
+from pumice.ir.algebra import flatten, known_multiple
 from pumice.ir.digits import invert
 from pumice.ir.graph import NEXT_RESULT, RESULT, UNSCALED, Graph, Loops, MatMul, Store, joint_origins
 from pumice.ir.index import Var, constant_term
@@ -37,20 +37,26 @@ def _is_plain(node: MatMul) -> bool:
 def _joined(node: MatMul, reader: Loops) -> MatMul | None:
     (made,), (batch, m, n) = node.stores, node.axes
     offsets = [load.index[0] for load in reader.loads if load.tensor is made.tensor]
-    if not offsets or reader.size != node.size or len(reader.steps) > _MOST_STEPS or reader.has_loops:
+    gates = 2 * reader.size == node.size
+    if not offsets or not (gates or reader.size == node.size) or len(reader.steps) > _MOST_STEPS or reader.has_loops:
         return None
-    apart = max(abs(constant_term(offset)) for offset in offsets)
-    axes = invert(offsets[0] - constant_term(offsets[0]), reader.axes, node.position)
+    apart, first = max(abs(constant_term(offset)) for offset in offsets), offsets[0] - constant_term(offsets[0])
+    pair, column = Var(n.extent // 2), Var(n.extent, "n")
+    if gates and apart:
+        pairs = flatten((batch, m, pair), (batch.extent, m.extent, pair.extent))
+        axes = invert(first // (2 * apart) * apart + first % (2 * apart), reader.axes, pairs)
+    else:
+        axes = None if gates else invert(first, reader.axes, node.position)
     if axes is None:
         return None
     stores = [store.rewritten(Rewriter(axes)) for store in reader.stores]
     if not apart:
         joined = node.replace(stores=_reading(stores, [made]))
     elif apart % _RUN == 0 and known_multiple(n.extent, 2 * apart):
-        pair, column = Var(n.extent // 2), Var(n.extent, "n")
         low = pair // apart * 2 * apart + pair % apart
         halves = Rewriter({n: low}), Rewriter({n: low + apart, RESULT: NEXT_RESULT})
-        both = _reading([x.rewritten(half) for half in halves for x in stores], list(map(made.rewritten, halves)))
+        stores = stores if gates else [x.rewritten(half) for half in halves for x in stores]
+        both = _reading(stores, list(map(made.rewritten, halves)))
         halved, even = Rewriter({pair: column // 2}), ops.less(column % 2, 1)
         joined = node.replace(
             axes=(batch, m, column),

@@ -35,7 +35,7 @@ _POINTS = (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)  # And infinity. These lose half as 
 _PRODUCTS = len(_POINTS) + 1
 _LONGEST_PRODUCER = 60
 _FEWEST_PIXELS = 1024  # With fewer, it is the weights that take the time, and there would be twice as many.
-# Multiply-adds in the time that a byte takes to reach memory. An H100's are 50 and 8, a GeForce's about 50 and 20.
+# Multiply-adds in the time that a byte takes to reach memory. An H100's are 43 and 8, a GeForce's about 50 and 20.
 _MATRIX_WORK, _SCALAR_WORK = 50, 20
 _SAVED = 0.42  # Of the multiplications' time. Shallower products are a little less efficient.
 
@@ -83,7 +83,7 @@ def _pays(node: MatMul, window: Window, target: Target, *, fused: bool) -> bool:
     dispatches = (1 if fused else 2) * target.core.dispatch_work * target.cores / 2  # As bytes from memory.
     work = _MATRIX_WORK if node.precision is DType.F16 and target.fragment(DType.F16) else _SCALAR_WORK
     saved = (1 - (1 - _SAVED) * ragged) * pixels * outputs * depth
-    return not target.software and pixels >= _FEWEST_PIXELS and saved > 1.2 * work * (pixels * moved + dispatches)
+    return not target.software and pixels >= _FEWEST_PIXELS and saved > work * (pixels * moved + dispatches)
 
 
 def _producer(node: MatMul, graph: Graph) -> Loops | None:
