@@ -177,6 +177,7 @@ class LayersJob:
         got = program(*inputs).to(want.device)
         if not cosine([got.nan_to_num()], [want.nan_to_num()]) > _LEAST_LAYER_COSINE:
             raise ValueError("its results are not PyTorch's")
+        torch.cuda.empty_cache()
         return program, inputs, replay
 
     def prepared(self):
