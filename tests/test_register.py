@@ -337,6 +337,7 @@ MISTAKES = {
     "a barrier in part of a group": ({"slang": "GroupMemoryBarrierWithGroupSync();"}, "groups="),
     "a whole shader": ({"slang": "[numthreads(1, 1, 1)] void main() {}"}, "only the statements"),
     "names": ({"slang": ";", "outputs": ["input"]}, "two things named input"),
+    "an include": ({"slang": ";", "header": '#include "mine.slang"'}, "header="),
     "a file": ({"slang": "missing.slang"}, "Cannot read"),
 }
 

@@ -91,6 +91,9 @@ def _kernel(op: Any, name: str, body: str, declarations: str, /, **settings: Any
         "has a barrier, which every thread of a workgroup must reach. Say how many workgroups there are with groups=": (
             groups is None and "GroupSync" in body + declarations
         ),
+        "includes another file, whose changes the cache would not see. Give that as header=": bool(
+            re.search(r"^\s*(#\s*include|__include|import)\b", f"{body}\n{declarations}", re.M)
+        ),
         "has an entry point. Give only the statements of its body: Pumice writes the bindings and main": bool(
             re.search(r"\[\s*(numthreads|shader)\b|\[\[vk::", body + declarations)
         ),
