@@ -42,7 +42,10 @@ def test_verdicts(entry, options, verdict):
     assert trial.run(Job(entry, "float32", samples=3), options).verdict is verdict
 
 
-@pytest.mark.parametrize(("options", "verdict"), [({}, Verdict.GPU), ({"precision": "bf16"}, Verdict.WRONG)])
+@pytest.mark.parametrize(
+    ("options", "verdict"),
+    [({}, Verdict.GPU), pytest.param({"precision": "bf16"}, Verdict.WRONG, marks=pytest.mark.slow)],
+)
 def test_verdicts_on_gradients(options, verdict):
     assert trial.run(Job("mm", "float32", samples=3, gradients=True), options).verdict is verdict
 

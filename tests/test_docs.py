@@ -14,7 +14,7 @@ from pumice.options import Options
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-RUNNABLE = "guide", "commands", "custom-operators", "precision", "sizes", "state", "training", "weights"
+RUNNABLE = "guide", "commands", "custom-operators", "gradients", "precision", "sizes", "state", "training", "weights"
 
 
 @pytest.mark.filterwarnings("ignore::pumice.PumiceWarning")

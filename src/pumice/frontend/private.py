@@ -50,6 +50,7 @@ NAMES = {
     "disable_current_modes": "torch.utils._python_dispatch:_disable_current_modes",
     "disabled_torch_function": "torch._C:_disabled_torch_function_impl",
     "dispatch_functionalize": "torch._subclasses.functional_tensor:dispatch_functionalize",
+    "donated_buffers": "torch._functorch._aot_autograd.graph_compile:collect_bw_donated_buffer_idxs",
     "dynamo_config": "torch._dynamo:config",
     "enter_autocast": "torch.amp.autocast_mode:_enter_autocast",
     "exit_autocast": "torch.amp.autocast_mode:_exit_autocast",

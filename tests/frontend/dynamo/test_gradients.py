@@ -60,6 +60,7 @@ RIGHT = {
     "one with a history": (lambda h: h.mul_(3).shape, lambda f, x, w: [f(h := w * 2) and h]),
     "a view with its own backward": (lambda h: Reversal.apply(h)[1:], lambda f, x, w: [f(w * 2)]),
     "enable_grad": (torch.enable_grad()(lambda x, w: x * w), lambda f, x, w: [torch.no_grad()(f)(x, w)]),
+    "a later write to a result": (lambda w: (w * 2).T.bfloat16(), lambda f, x, w: [f(w).mul_(3)]),
     "a later write to an argument": (lambda h: h + 1, lambda f, x, w: [f(h := w * 2), h.mul_(3)]),
     "arguments that share memory": (lambda a, b: a * b, lambda f, x, w: [f((h := w * 2)[1:], h[:-1])]),
 }
@@ -192,3 +193,29 @@ def test_dropout_is_the_same_in_both_passes():
     assert results[0] != results[1]
     for y in results:
         assert_matches((torch.autograd.grad(y, v)[0] * v).sum(), y, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_autocast_changing_floats_and_a_retained_graph():
+    layer, x = nn.Linear(8, 8), torch.randn(3, 8)
+
+    def model(x, gain):
+        return layer(x * gain).tanh() * gain
+
+    compiled = torch.compile(model, backend=backend)
+    for gain in (0.5, 0.5, 1.5, 2.5):
+        outcomes = []
+        for run in (compiled, model):
+            with torch.autocast("cpu", torch.bfloat16):
+                y = run(x, gain).mul_(2)
+            outcomes.append([y, *(torch.autograd.grad(y.sum(), layer.weight, retain_graph=True) for _ in range(2))])
+        assert_matches(*outcomes, rtol=0.05, atol=0.05)
+
+
+@pytest.mark.slow
+def test_a_gradient_goes_back_through_the_same_packed_weight():
+    """The layer is linear, so its gradient's product with the input gives the result again."""
+    layer, x = nn.Linear(256, 128, bias=False).requires_grad_(False), torch.randn(4, 256, requires_grad=True)
+    y = torch.compile(lambda x: layer(x).sum(), backend=backend, options={"quantize": "int4"})(x)
+    assert not torch.isclose(y, layer(x).sum(), atol=1e-2)
+    assert_matches((torch.autograd.grad(y, x)[0] * x).sum(), y, atol=1e-3)

@@ -72,7 +72,9 @@ def joint_tracer(source: Source, decompositions: Mapping[Any, Callable[..., Any]
             differentiable(),
             _decomposing(decompositions, whole_composites=False) as table,
             _settings(),
-            private.functorch_config.patch(donated_buffer=False, backward_pass_autocast="off"),
+            private.functorch_config.patch(donated_buffer=True, backward_pass_autocast="off"),
+            # No program overwrites what was saved. Only an empty list says so, and lets a graph be retained.
+            mock.patch.object(private.graph_compile, private.donated_buffers.__name__, return_value=[]),
         ):
             return private.aot_module_simplified(
                 module,

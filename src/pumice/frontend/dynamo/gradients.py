@@ -35,7 +35,7 @@ class _Repeat(torch.autograd.Function):
         context.again, context.are_parameters = again, [isinstance(x, nn.Parameter) for x in sources]
         context.save_for_backward(*sources, *others)
         context.set_materialize_grads(False)
-        return tuple(results)
+        return tuple(x.detach() for x in results)  # A view could not be changed in place afterwards.
 
     @staticmethod
     def backward(context: Any, *gradients: Any) -> Any:

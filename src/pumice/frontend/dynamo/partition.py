@@ -57,7 +57,9 @@ class _Partition:
         for node in writes:
             self._write(node)
         outputs: list[Any] = list(output.args[0])  # type: ignore[arg-type]
-        results = [self._fetch(node) if at in held else self._result(node) for at, node in enumerate(outputs)]
+        results: list[Any] = [
+            self._fetch(node) if at in held else self._result(node) for at, node in enumerate(outputs)
+        ]
         self._host.output(tuple(results))
 
         output.args = ((self._fetched, [], []),)

@@ -26,11 +26,11 @@ class Saved(torch.Tensor):
         saved.held, saved.order = held, order
         return saved
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"Saved({self.held})"
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if op in (aten.detach.default, aten.alias.default):
             return cls(args[0].held, args[0].order)
         args, kwargs = pytree.tree_map_only(cls, lambda x: x.held.torch().permute(_inverse(x.order)), (args, kwargs))

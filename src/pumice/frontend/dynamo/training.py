@@ -46,15 +46,16 @@ class Training:
         self._frozen: weakref.WeakValueDictionary[object, torch.Tensor] = weakref.WeakValueDictionary()
 
     @functools.cached_property
-    def traced(self) -> Callable[..., Sequence[Any]]:
+    def traced(self) -> Any:
         """Raises a `LoweringError` if PyTorch has no backward pass for the graph."""
         return self._trace(self._split, self._forward, self._backward)
 
     def __call__(self, *arguments: Any) -> Sequence[Any]:
-        results = self.traced(*arguments)
+        results: Sequence[Any] = self.traced(*arguments)
         given = {whole_of(x).grad_fn for x in arguments if isinstance(x, torch.Tensor)}
-        for step in {whole_of(x).grad_fn for x in results if isinstance(x, torch.Tensor)} - given - {None}:
-            step.register_prehook(lambda _: refuse_second_derivative())
+        for step in {whole_of(x).grad_fn for x in results if isinstance(x, torch.Tensor)} - given:
+            if step:
+                step.register_prehook(lambda _: refuse_second_derivative())
         return results
 
     def _split(self, joint: fx.GraphModule, *arguments: Any, **settings: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
@@ -119,7 +120,7 @@ class Training:
             refuse_second_derivative()
             return parts.host(run, *map(_without_history, given))
 
-        return torch.compiler.disable(backward)  # type: ignore[no-any-return,no-untyped-call]
+        return torch.compiler.disable(backward)  # type: ignore[no-any-return]
 
 
 def _is_seeded(node: Any) -> bool:
@@ -145,4 +146,4 @@ def _without_history(x: Any) -> Any:
 
 
 def _on_host(x: Any) -> Any:
-    return x.torch() if isinstance(x, DeviceTensor) else x
+    return x.torch().detach() if isinstance(x, DeviceTensor) else x

@@ -69,6 +69,7 @@ class Part:
         """Forgets what it knew of the module. The next call reads all the weights again."""
         self._survey = None
         self._obstacles.clear()
+        self._training.forget()
 
     @property
     def has_run(self) -> bool:

@@ -42,6 +42,10 @@ class Training:
         self.has_run = True
         return result
 
+    def forget(self) -> None:
+        """The next call compiles again, with the frozen weights as they are then."""
+        vars(self).pop("_compiled", None)
+
     @property
     def precision(self) -> str:
         return self._options.precision or ""

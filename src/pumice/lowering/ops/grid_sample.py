@@ -145,7 +145,9 @@ class _Sampler:
 @lowers(aten.grid_sampler_2d, aten.grid_sampler_3d, aten._grid_sampler_2d_cpu_fallback)
 def grid_sample(x: Value, grid: Value, mode: int, outside: int, align_corners: bool) -> Value:
     sampler = _Sampler(x.widened(), grid, mode, outside, align_corners)
-    return Value(result().shape, sampler.x.dtype, lambda at: sampler.sample(*at[:2], sampler.taps((at[0], *at[2:]))))
+    return Value(
+        result().shape, sampler.x.dtype, lambda at: sampler.sample(at[0], at[1], sampler.taps((at[0], *at[2:])))
+    )
 
 
 @lowers(aten.grid_sampler_2d_backward, aten.grid_sampler_3d_backward, aten._grid_sampler_2d_cpu_fallback_backward)
@@ -196,7 +198,9 @@ def _of_grid(sampler: _Sampler, gradient: Value) -> Value:
             for axis, along in enumerate(zip(sampler.taps(point), sampler.slopes(point), strict=True))
         ]
         channels = gradient.shape[1:2]
-        return ops.reduce("add", channels, lambda c: gradient[at[0], *c, *point[1:]] * sampler.sample(at[0], *c, taps))
+        return ops.reduce(
+            "add", channels, lambda c: gradient[at[0], *c, *point[1:]] * sampler.sample(at[0], c[0], taps)
+        )
 
     return Value(sampler.grid.shape, gradient.dtype, element)
 

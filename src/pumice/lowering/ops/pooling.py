@@ -224,28 +224,28 @@ def _of_average(
 
 def _register_gradients(axes: int) -> None:
     def backward_of(name: str) -> Any:
-        return lowers(getattr(aten, name.format(axes) + "_backward").default)
+        return getattr(aten, name.format(axes) + "_backward").default
 
-    @backward_of("max_pool{}d_with_indices")
+    @lowers(backward_of("max_pool{}d_with_indices"))
     def max_pool(gradient: Value, _x: Value, *settings: Any) -> Value:
         *window, _ceil, offsets = settings
         return _of_largest(gradient, offsets, _sliding_reach(axes, *window))
 
-    @backward_of("avg_pool{}d")
+    @lowers(backward_of("avg_pool{}d"))
     def avg_pool(gradient: Value, x: Value, *settings: Any) -> Value:
         *window, _ceil, count_padding, given = settings
         divisor = _divisor(window[-1], count_padding, given)
         return _of_average(gradient, _sliding(x, axes, *window, 1), divisor, _sliding_reach(axes, *window, 1))
 
-    @backward_of("adaptive_max_pool{}d")
+    @lowers(backward_of("adaptive_max_pool{}d"))
     def adaptive_max_pool(gradient: Value, x: Value, offsets: Value) -> Value:
         return _of_largest(gradient, offsets, _adaptive_reach(axes, x, gradient))
 
-    @backward_of("_adaptive_avg_pool{}d")
+    @lowers(backward_of("_adaptive_avg_pool{}d"))
     def adaptive_avg_pool(gradient: Value, x: Value) -> Value:
         return _of_average(gradient, _adaptive(x, axes, gradient.shape), _covered, _adaptive_reach(axes, x, gradient))
 
-    @backward_of("fractional_max_pool{}d")
+    @lowers(backward_of("fractional_max_pool{}d"))
     def fractional_max_pool(gradient: Value, x: Value, _kernel: object, _size: object, offsets: Value) -> Value:
         """It is not told where the windows were."""
         zeros = generate((*x.shape[:-axes], product(x.shape[-axes:])), x.dtype, lambda _: 0)
