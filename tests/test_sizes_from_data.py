@@ -70,15 +70,15 @@ def attended(x):
 CASES = {  # The model, and its segments.
     "masks": (lambda x: (x.nonzero(), x[x > 0], x[:, x[0] > 0], x.masked_select(x[0] > 0), *torch.where(x > 0)), 1),
     "later work": (lambda x: ((y := x[x > 0]).mean(), y.sort().values[:3], torch.cat([y, y[1:]]), y.shape[0]), 1),
-    "assignment": (assigned, 1),
     "unique": (lambda x: rounded(x).unique(return_inverse=True, return_counts=True), 1),
-    "unique slices": (lambda x: ((x > 0).unique(dim=0, return_inverse=True), (x > 0).unique_consecutive(dim=-1)), 1),
     "values": (by_item, 1),
-    "slices": (sliced, 1),
     "a bounded item": (bounded, 1),
     "no bound": (lambda x: ((n := rounded(x[0]).long()).bincount(), x.repeat_interleave(n, 1)), 2),
 }
 MORE = {
+    "assignment": (assigned, 1),
+    "unique slices": (lambda x: ((x > 0).unique(dim=0, return_inverse=True), (x > 0).unique_consecutive(dim=-1)), 1),
+    "slices": (sliced, 1),
     "a mask of a selection": (lambda x: ((y := x[x > 0])[y > 0.5], y[y > 0.5].unique()), 1),
     "two masks": (lambda x: x.index_put((m := x[:, 0] > 0, torch.cat([m, m[:1] & False])), x[0, 0]), 1),
     "no dimensions": (lambda x: (x[0, 1] > 0).nonzero(), 1),
@@ -101,11 +101,11 @@ def test_with_none_one_some_and_all_selected(name):
 
 
 @slow
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [*CASES, "assignment", "unique slices", "products"])
 @pytest.mark.parametrize("targets", [bare, as_a_gpu])
 def test_on_other_devices(name, targets):
     first, *others = calls()
-    check(CASES[name][0], *first, more_inputs=others, targets=targets())
+    check((CASES | MORE)[name][0], *first, more_inputs=others, targets=targets())
 
 
 @slow

@@ -91,6 +91,7 @@ def test_a_detector_through_torch_compile():
             assert_matches(compiled(*call), model(*call))
 
 
+@pytest.mark.slow
 def test_a_program_that_was_exported_for_two_boxes_or_more():
     def model(boxes, scores):
         return boxes[nms(boxes[scores > 0.5], scores[scores > 0.5], 0.5)[:4]]

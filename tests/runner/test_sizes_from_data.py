@@ -9,7 +9,7 @@ from tests.selective import MODELS
 from tests.support import assert_matches, check
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", ["detector", "gcn", pytest.param("gat", marks=pytest.mark.slow)])
 def test_a_model_is_one_submission(name, run):
     model, calls = MODELS[name][0]().eval(), MODELS[name][1]()
     program = check(model, *calls[0], more_inputs=calls[1:])
