@@ -139,7 +139,7 @@ const json *pm_parse_json(reader *r, const char *text, size_t size)
 
 const json *pm_member(const json *object, const char *key)
 {
-    if (object->type == JSON_OBJECT)
+    if (object && object->type == JSON_OBJECT)
         EACH (member, object)
             if (!strcmp(member->key, key))
                 return member->type == JSON_NULL ? NULL : member;

@@ -28,7 +28,7 @@ typedef struct {
 
 const json *pm_parse_json(reader *r, const char *text, size_t size);
 
-/* NULL if the member is absent or null. */
+/* NULL if the member is absent or null, or there is no object. */
 const json *pm_member(const json *object, const char *key);
 
 const json *pm_expect(reader *r, const json *value, json_type type, const char *what);

@@ -10,7 +10,7 @@ typedef struct {
 
 static const json *part(const json *tree, const char *key, json_type type)
 {
-    const json *found = tree ? pm_member(tree, key) : NULL;
+    const json *found = pm_member(tree, key);
     return found && found->type == type ? found : NULL;
 }
 

@@ -223,6 +223,15 @@ def test_a_window_that_leaves_its_buffer_is_refused(run):
     assert "leaves it" in run(ONES, ONES, status=FILE_ERROR).printed
 
 
+def test_a_host_operator_without_an_origin_is_damage(run):
+    def change(header):
+        header["__metadata__"]["plan.0"] = header["__metadata__"]["plan.0"].replace('"origin":', '"other":')
+
+    write_bundle(plans.bundle(plans.on_host("aten.neg.default")), run.model)
+    rewrite(run.model, change)
+    assert "op is missing" in run(ONES, status=FILE_ERROR).printed
+
+
 def test_damaged_files_are_refused(run):
     pumice.compile(as_module(torch.neg), (torch.ones(8),)).save(run.model)
     data, rng = run.model.read_bytes(), random.Random(0)
