@@ -40,6 +40,9 @@ endif()
 
 if(WIN32)
   set(os os/windows.c)
+  if(MINGW) # Or else the DLL would need one of the compiler's.
+    add_link_options(-static-libgcc)
+  endif()
 else()
   set(os os/posix.c)
   find_package(Threads REQUIRED)
