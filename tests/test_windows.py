@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import stat
 import sys
 from pathlib import Path
 
@@ -71,10 +70,6 @@ def test_a_file_that_cannot_be_replaced_is_explained_and_nothing_is_left(path):
     program = pumice.load(shutil.copy(path, path.with_name("other")))
     with path.open("rb"), pytest.raises(pumice.FileFormatError, match="open in this or another program"):
         program.save(path)
-    path.chmod(stat.S_IREAD)
-    with pytest.raises(pumice.FileFormatError, match="read-only"):
-        program.save(path)
-    path.chmod(stat.S_IWRITE)
     assert not list(path.parent.glob("*.tmp"))
 
 

@@ -91,6 +91,7 @@ def test_one_named_result_is_one_input(command, saved):
 
 
 @pytest.mark.parametrize("mode", [0o600, 0o664, 0o444])
+@pytest.mark.skipif(os.name == "nt", reason="Files have no modes.")
 def test_writing_over_a_file_keeps_its_mode(command, saved, mode):
     np.savez("x.npz", a=np.float32([5]), b=np.float32([3]))
     for name in "y.npz", "m.pumice":

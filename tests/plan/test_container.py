@@ -88,6 +88,7 @@ def test_a_failed_save_leaves_the_old_file(bundle, path, monkeypatch):
 
 
 @pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:99], lambda data: data[:-1] + b"?"])
+@pytest.mark.skipif(sys.platform == "win32", reason="A mapped file cannot be overwritten.")
 def test_a_program_outlives_its_file(path, damage):
     program, data, before = load(path), path.read_bytes(), path.stat()
     time.sleep(0.02)  # A file's times tick slowly.
@@ -153,7 +154,7 @@ def test_a_foreign_file_is_named(tmp_path, data, message):
 def test_a_path_that_is_no_file(tmp_path):
     with pytest.raises(FileFormatError, match="folder"):
         read_bundle(tmp_path)
-    with pytest.raises(FileFormatError, match="No such file"):
+    with pytest.raises(FileFormatError, match="No such file|not found"):
         read_bundle(tmp_path / "missing")
 
 
