@@ -41,6 +41,25 @@ def test_bf16_follows_fp32():
     assert in_halves(step)
 
 
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.layers = nn.Embedding(16, 16), nn.ModuleList(nn.Linear(16, 16) for _ in range(2))
+        self.table.requires_grad_(False).weight.add_(300)
+
+    def forward(self, ids):
+        x = self.table(ids)
+        for layer in self.layers:
+            x = x + layer(x.flip(1) - 300)
+        return x - 300
+
+
+def test_a_residual_stream_stays_float32():
+    """In bfloat16, it would move in steps of two."""
+    model, data = Residual(), [(torch.arange(16), torch.randint(16, (16,)))] * 2
+    follow(*pair(model, classify, sgd(model), data[0], precision="bf16"), data, rtol=0.003)
+
+
 def test_fp16_skips_what_overflows_and_keeps_what_would_vanish():
     def loss(model, x, y, weight):
         return classify(model, x, y) * weight

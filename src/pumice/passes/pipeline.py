@@ -27,11 +27,12 @@ from pumice.passes.graph.attention import expand_softmax, recognise_attention
 from pumice.passes.graph.extents import keep_stores_inside
 from pumice.passes.graph.key_bounds import bound_keys, unbound_few_keys
 from pumice.passes.graph.long_reductions import split_long_reductions
+from pumice.passes.graph.mixed_training import copy_master_weights, store_results_as_half
 from pumice.passes.graph.offsets import share_kernels
 from pumice.passes.graph.operands import write_out_gathered_operands
 from pumice.passes.graph.orientation import orient_products
 from pumice.passes.graph.partition import partition
-from pumice.passes.graph.precision import choose_half_products, copy_master_weights, store_halves, store_state_as_half
+from pumice.passes.graph.precision import choose_half_products, store_halves, store_state_as_half
 from pumice.passes.graph.prune import prune
 from pumice.passes.graph.repeats import share_definitions
 from pumice.passes.graph.returns import return_from_branches
@@ -71,6 +72,8 @@ def segment_passes(target: Target, options: Options, has_template: Callable[[Nod
         yield prune
     if options.half:
         yield partial(store_halves, half=options.half, target=target, trains=options.trains)
+    if options.half and options.trains:
+        yield partial(store_results_as_half, half=options.half, target=target)
     if options.fuse:
         yield partial(use_winograd, target=target)
     yield checks_first

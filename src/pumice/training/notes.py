@@ -32,6 +32,11 @@ class Notes(private.TorchDispatchMode):  # type: ignore[misc,name-defined]
         self.has_loss = False
         self.checkpoints = False  # Whether the model runs parts of itself again for the backward pass.
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Or else Dynamo would give up on `torch.cond` for the rest of the process."""
+        return True
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         derivative, differentiable = private.running_derivative(), torch.is_grad_enabled()
         if derivative is not None and differentiable and not self.has_loss:

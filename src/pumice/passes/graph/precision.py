@@ -21,9 +21,9 @@ from pumice.ir.contents import (
     is_within,
     keeps_units,
 )
-from pumice.ir.graph import RESULT, STATUS, Attention, Graph, MatMul, Node, Role, Store, Tensor, define
+from pumice.ir.graph import RESULT, STATUS, Attention, Graph, MatMul, Node, Role, Store, Tensor
 from pumice.ir.handwritten import Handwritten
-from pumice.ir.index import Expr, variables
+from pumice.ir.index import Expr
 from pumice.ir.index_ranges import typical
 from pumice.ir.magnitudes import HUGE, PACKED_LEVEL, WIDE, Magnitudes
 from pumice.ir.rewrite import Rewriter
@@ -37,7 +37,6 @@ from pumice.plan.target import Target
 _LEVELS = {DType.U32: PACKED_LEVEL, DType.U8: PACKED_LEVEL, DType.I8: 64.0}  # Usual sizes. Float8 is held as int8.
 _LARGE_TABLE = 1 << 16  # Elements. Smaller constants that only look-ups read are not worth their lost bits.
 _ORDINARY = 2.0**-6  # An operand of this size or more counts as one, so that errors of estimate never add up.
-_WORTH_A_COPY, _MANY_READS = 1 << 15, 256  # A weight's elements, and how often a product multiplies by each.
 _SMALL_PRODUCT = 1 << 22  # Multiplications. Its dispatch takes longer than they do.
 
 
@@ -57,8 +56,8 @@ def choose_half_products(graph: Graph, half: DType) -> Graph:
                 fits &= in_range
             if fits and not exact and node.precision is DType.F32:
                 node = node.replace(precision=half)
-            plain = (x for operand in node.operands for x in _plain_sources(operand))
-            (halves if _is_half(node) else kept).update(x for x in plain if x.role is Role.CONSTANT)
+            plain = (x for operand in node.operands for x in plain_sources(operand))
+            (halves if is_half(node) else kept).update(x for x in plain if x.role is Role.CONSTANT)
         else:
             if half is DType.F16:
                 magnitudes.enter(node)
@@ -66,7 +65,7 @@ def choose_half_products(graph: Graph, half: DType) -> Graph:
                 exact = node.exact or table in stepped or not (fits_half(table, half) and keeps_units(table, half))
                 (kept if exact or has_frail_column(table, half) else halves).add(table)
         nodes.append(node)
-    return _stored_as_half(graph.with_nodes(nodes), {x for x in halves - kept if x.dtype is DType.F32}, half)
+    return stored_as_half(graph.with_nodes(nodes), {x for x in halves - kept if x.dtype is DType.F32}, half)
 
 
 def _constants(operand: Scalar) -> tuple[list[Tensor], float]:
@@ -77,7 +76,7 @@ def _constants(operand: Scalar) -> tuple[list[Tensor], float]:
 
 def _constants_fit(node: MatMul | Attention | ChainedProduct, half: DType) -> bool:
     # A faint row or column is usually a unit that died in training, so it is only worth float32 where that is free.
-    small = isinstance(node, MatMul) and _multiplications(node) <= _SMALL_PRODUCT
+    small = isinstance(node, MatMul) and multiplications(node) <= _SMALL_PRODUCT
     return all(
         fits_half(x, half, level or 1) and not (small and has_frail_line(x, half))
         for constants, level in map(_constants, node.operands)
@@ -100,7 +99,7 @@ def _judge_range(node: MatMul | Attention | ChainedProduct, magnitudes: Magnitud
     return half, math.prod(factors) * math.sqrt(typical(node.k.extent)) * magnitudes.of(node.scale)
 
 
-def _multiplications(node: MatMul) -> int:
+def multiplications(node: MatMul) -> int:
     return math.prod(typical(x.extent) for x in (*node.axes, node.k))
 
 
@@ -111,37 +110,15 @@ def _is_large_table(load: Load) -> bool:
     return looked_up and large and table.role is Role.CONSTANT and table.dtype is DType.F32
 
 
-def copy_master_weights(graph: Graph) -> Graph:
-    """Tile after tile reads a weight. So one that is state is copied once, which `store_halves` then makes a half."""
-    copies: dict[Tensor, Tensor] = {}
-    nodes: list[Node] = []
-
-    def copied(load: Load) -> Load:
-        return Load(copies.get(load.tensor, load.tensor), load.index)
-
-    for node in graph.nodes:
-        if isinstance(node, MatMul) and _is_half(node):
-            for weight in (x for operand in node.operands for x in _plain_sources(operand)):
-                is_master = weight.role is Role.STATE and weight.dtype is DType.F32 and weight not in copies
-                if is_master and _WORTH_A_COPY <= typical(weight.numel) <= _multiplications(node) // _MANY_READS:
-                    copies[weight], axes = Tensor(f"{weight}_half", weight.shape, DType.F32), variables(weight.shape)
-                    nodes.append(define(copies[weight], axes, weight[axes], node.origins).replace(pinned=True))
-            rewrite = Rewriter(on_load=copied)
-            node = node.replace(a=rewrite(node.a), b=rewrite(node.b))
-        nodes.append(node)
-    return graph.with_nodes(nodes)
-
-
 def store_halves(graph: Graph, half: DType, target: Target, *, trains: bool = False) -> Graph:
     """After fusion: halves in memory wherever a template would round the value anyway, or is about to.
 
     So a residual stream, and anything that a norm sums or that becomes a coordinate, stays float32. So does whatever
-    a kernel would have to narrow with no binding to spare for reporting an overflow.
-
-    A graph that `trains` keeps its products' results until the backward pass, and there they are halves as in autocast.
+    a kernel would have to narrow with no binding to spare for reporting an overflow. In a graph that `trains`, only
+    operands are decided here.
     """
-    operands = {x for node in graph.nodes if _is_half(node) for value in node.operands for x in _plain_sources(value)}
-    exact = {x for node in graph.nodes for x in _read_exactly(node)}
+    operands = {x for node in graph.nodes if is_half(node) for value in node.operands for x in plain_sources(value)}
+    exact = {x for node in graph.nodes for x in read_exactly(node)}
     halves: set[Tensor] = set()
     for node in reversed(graph.nodes):
         for store in node.stores:
@@ -149,39 +126,19 @@ def store_halves(graph: Graph, half: DType, target: Target, *, trains: bool = Fa
             if tensor.role is not Role.TEMPORARY or tensor.dtype is not DType.F32 or store.base or tensor in exact:
                 continue
             readers = graph.readers.get(tensor, ())
-            on_the_way = _is_half(node) and all(_only_feeds(reader, halves) for reader in readers)
-            wanted = tensor in operands or (on_the_way and _is_tame(store.value, half))
-            if wanted and (half is DType.BF16 or _can_report(node, store, target)):
+            on_the_way = not trains and is_half(node) and all(_only_feeds(reader, halves) for reader in readers)
+            wanted = tensor in operands or (on_the_way and is_tame(store.value, half))
+            if wanted and (half is DType.BF16 or can_report(node, store, target)):
                 halves.add(tensor)
 
-    leading = _leading_to(operands, graph) - exact if trains else ()  # Not so the weights' gradients.
-    for node in filter(_is_half, graph.nodes):
-        for store in (x for x in node.stores if x.tensor in leading and RESULT in x.value.free and not x.base):
-            ordinary = {x.tensor for x in loads(store.value) if x.tensor in halves or x.tensor.role is Role.STATE}
-            wanted = store.tensor.role is Role.TEMPORARY and store.tensor.dtype is DType.F32
-            if (
-                wanted
-                and _is_tame(store.value, half, ordinary)
-                and (half is DType.BF16 or _can_report(node, store, target))
-            ):
-                halves.add(store.tensor)
-
     def reporting(node: Node) -> Node:
-        reports = half is DType.F16 and _is_half(node) and any(map(may_overflow, node.operands))
+        reports = half is DType.F16 and is_half(node) and any(map(may_overflow, node.operands))
         return node.replace(precision=DType.F32) if reports and not fits_bindings(node, target) else node
 
-    return graph.with_nodes(map(reporting, _stored_as_half(graph, halves, half).nodes))
+    return graph.with_nodes(map(reporting, stored_as_half(graph, halves, half).nodes))
 
 
-def _leading_to(tensors: Collection[Tensor], graph: Graph) -> set[Tensor]:
-    found = set(tensors)
-    for node in reversed(graph.nodes):
-        found.update(x.tensor for store in node.stores if store.tensor in found for x in loads(store.value))
-        found.update(node.reads if node.operands and not found.isdisjoint(node.writes) else ())
-    return found
-
-
-def _can_report(node: Node, store: Store, target: Target) -> bool:
+def can_report(node: Node, store: Store, target: Target) -> bool:
     narrowed = dataclasses.replace(store, value=ops.narrow(store.value))
     return fits_bindings(node.replace(stores=tuple(narrowed if x is store else x for x in node.stores)), target)
 
@@ -192,8 +149,8 @@ def store_state_as_half(segments: Sequence[Graph], half: DType) -> list[Graph]:
     rounded: set[Tensor] = set()
     exact: set[Tensor] = set()
     for node in nodes:
-        operands = node.operands if _is_half(node) else ()
-        plain = {x for value in operands for x in _plain_sources(value)}
+        operands = node.operands if is_half(node) else ()
+        plain = {x for value in operands for x in plain_sources(value)}
         elsewhere = {load.tensor for load in loads(*node.expressions[len(operands) :])}
         rounded.update(x.whole for x in plain)
         exact.update(x.whole for x in elsewhere | ({load.tensor for load in node.loads} - plain))
@@ -225,19 +182,19 @@ def _with_finite_state(graph: Graph) -> Graph:
     return graph.with_nodes(map(guarded, graph.nodes))
 
 
-def _is_half(node: Node) -> bool:
+def is_half(node: Node) -> bool:
     return isinstance(node, MatMul | Attention | ChainedProduct) and node.precision in (DType.F16, DType.BF16)
 
 
-def _plain_sources(operand: Scalar) -> list[Tensor]:
+def plain_sources(operand: Scalar) -> list[Tensor]:
     if isinstance(operand, Apply) and operand.op == "select":
-        return [tensor for choice in operand.arguments[1:] for tensor in _plain_sources(choice)]
+        return [tensor for choice in operand.arguments[1:] for tensor in plain_sources(choice)]
     return [operand.tensor] if isinstance(operand, Load) else []
 
 
-def _read_exactly(node: Node) -> list[Tensor]:
+def read_exactly(node: Node) -> list[Tensor]:
     sensitive = [x for step in walk(*node.expressions) for x in read_in_steps(step)]
-    sensitive += node.operands if not _is_half(node) else ()
+    sensitive += node.operands if not is_half(node) else ()
     sensitive += [node.weight] if isinstance(node, ChainedProduct) else ()  # It subtracts a peak from a logit.
     read_back = node.writes if isinstance(node, Handwritten) else ()
     return [*(load.tensor for load in loads(*sensitive)), *node.overwrites, *read_back]
@@ -248,7 +205,7 @@ def _only_feeds(reader: Node, halves: set[Tensor]) -> bool:
     return bool(reader.writes) and halves.issuperset(reader.writes) and not sums
 
 
-def _is_tame(value: Scalar, half: DType, ordinary: Collection[Tensor] = ()) -> bool:
+def is_tame(value: Scalar, half: DType, ordinary: Collection[Tensor] = ()) -> bool:
     """Whether it is a template's result with no more than a bias and an activation: no mask, tiny factor or power."""
     if _has_large_literal(value) or any(x.tensor not in ordinary and _may_be_mask(x) for x in loads(value)):
         return False
@@ -271,7 +228,7 @@ def _may_be_mask(load: Load) -> bool:
     return tensor.dtype.is_float and (tensor.role is not Role.CONSTANT or not is_within(tensor, LARGEST_HALF))
 
 
-def _stored_as_half(graph: Graph, tensors: set[Tensor], half: DType) -> Graph:
+def stored_as_half(graph: Graph, tensors: set[Tensor], half: DType) -> Graph:
     return _with_halves(graph, {x: _halved(x, half) for x in tensors})
 
 
