@@ -9,6 +9,7 @@ import contextlib
 import itertools
 import math
 import random
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -19,7 +20,7 @@ from numpy.typing import NDArray
 from pumice.ir.forms import form_of
 from pumice.ir.graph import Attention, Loops, MatMul, Node
 from pumice.ir.index import Atom, Index, Symbol, counts, symbols, total
-from pumice.ir.index_ranges import at_most, evaluate, planned_for
+from pumice.ir.index_ranges import at_most, evaluate, hint, planned_for
 from pumice.kernels.generate import candidates, generate, slowness
 from pumice.kernels.launch import Launch
 from pumice.kernels.loops.schedules import nest_of
@@ -35,6 +36,7 @@ _SPARE_KERNELS = 60  # For the templates of a whole program, each of which takes
 _TOLERATED = 0.08  # Of a dispatch's time. The cost models are no more exact than this.
 _REACH = 64  # How many times the example's a size is planned up to.
 _LARGEST = 1 << 28  # Positions of a node. Its best kernel has long stopped changing.
+_NEAR_OCTAVES = 5  # So far from the example, a loss counts half.
 _DRAWN = 400
 _POINTS_PER_KERNEL, _ASKED_PER_KERNEL = 10, 4
 _DEEPEST = 4
@@ -78,9 +80,10 @@ def ranges(node: Node, target: Target, first: Hashable, most: int) -> tuple[Rang
     if len(choices) == 1:
         return (Range(1, first, ()),)
 
-    losses = _losses(node, target, choices, points)
-    kept = _fewest(losses, most, [0] if () in points else [])
     values = np.array([[evaluate(x, dict(point)) for x in measures] for point in points], np.float64)
+    octaves = np.log2(np.maximum(values[:, :1], 1) / max(hint(measures[0]), 1))
+    losses = _losses(node, target, choices, points) / (1 + (octaves / _NEAR_OCTAVES) ** 2)
+    kept = _fewest(losses, most, [0] if () in points else [])
     leaves = list(_leaves(losses[:, kept], values, measures, 1, _DEEPEST))
     used = [(choices[kept[number]], number) for number in dict.fromkeys(number for _, number in leaves)]
     return tuple(
@@ -93,7 +96,8 @@ def _measures(node: Node) -> list[Index]:
     """The dynamic sizes that its kernel's speed depends on, of those that the host knows."""
     sizes: list[Index] = []
     if isinstance(node, MatMul | Attention):
-        sizes = [node.size, *(x.extent for x in (*node.axes, node.k if isinstance(node, MatMul) else node.j))]
+        sizes = [node.size] if sum(bool(symbols(x.extent)) for x in node.axes) > 1 else []
+        sizes += (x.extent for x in (*node.axes, node.k if isinstance(node, MatMul) else node.j))
     elif isinstance(node, Loops) and (node.has_loops or symbols(node.size)):
         nest = nest_of(node)
         sizes = [nest.row_count, nest.inner_count, *(x.var.extent for x in nest.reductions)]
@@ -101,7 +105,10 @@ def _measures(node: Node) -> list[Index]:
 
 
 def _spread(node: Node, measures: Sequence[Index], most: int) -> list[Point]:
-    """Points at which the node runs, no two with nearly equal measures. The example is among them if it can be."""
+    """Points at which the node runs, no two with nearly equal measures. The example is among them if it can be.
+
+    Of those that are nearly equal the largest stays, since a range ends at a point.
+    """
     varying = sorted(frozenset().union(*map(symbols, (*measures, node.when))), key=str)
     steps = [_steps(symbol) for symbol in varying]
     if math.prod(map(len, steps)) <= _DRAWN:
@@ -110,13 +117,14 @@ def _spread(node: Node, measures: Sequence[Index], most: int) -> list[Point]:
         choose = random.Random(0).choice
         drawn = [tuple(x[0] for x in steps), *(tuple(map(choose, steps)) for _ in range(_DRAWN))]
     fineness = 2 if isinstance(node, MatMul) else 1 if node.operands else 0.5  # Points to an octave.
-    distinct: dict[Hashable, Point] = {}
+    distinct: dict[tuple[int, ...], list[tuple[float, Point]]] = defaultdict(list)
     for point in ((), *(tuple(zip(varying, values, strict=True)) for values in drawn)):
         sizes: dict[Atom, int] = dict(point)
         found = [evaluate(x, sizes) for x in measures]
         if evaluate(node.when, sizes) and (not point or 0 < min(found) <= max(found) <= _LARGEST):
-            distinct.setdefault(tuple(math.ceil(fineness * math.log2(max(x, 1))) for x in found), point)
-    return _some([distinct[key] for key in sorted(distinct)], most)  # type: ignore[type-var]
+            near = tuple(math.ceil(fineness * math.log2(max(x, 1))) for x in found)
+            distinct[near].append((math.prod(found) if point else math.inf, point))
+    return _some([max(distinct[near], key=lambda x: x[0])[1] for near in sorted(distinct)], most)
 
 
 def _steps(symbol: Symbol) -> list[int]:

@@ -28,8 +28,8 @@ _ALIKE = 2  # Candidates of one tile's shape.
 _USABLE_SHARED_BYTES = 200_000  # Of an H100's core.
 _LEAST_ROOM = 16  # Registers for sums and operands. Some tiling must remain, whatever the budget.
 _BOOKKEEPING = 24  # Registers for positions, addresses and counters.
-_UNPACKING = 3.4, 26  # Instructions for a packed weight, and for a span's scale. They are counted, not fitted.
-_UNPACKING_REGISTERS = 24
+_UNPACKING = 8, 50  # Cycles for a packed weight, and for a span's scale. They were fitted to 100 timings of Q4_K.
+_UNPACKING_REGISTERS = 8, 24  # As a rule, and at most.
 _CYCLE = 0.57  # Nanoseconds.
 _GATHER_CODE = 40  # Nanoseconds to fetch the instructions of one gathered element, when a kernel first runs.
 
@@ -119,8 +119,10 @@ def ranked(problem: Problem, target: Target) -> tuple[Tiling, ...]:
     chosen: list[Tiling] = []
     shapes: Counter[tuple[int, int]] = Counter()
     times = nanoseconds(problem, target)
-    if target.family != "nvidia" or any(problem.packed):  # The times fitted there already say what a spill costs.
+    if target.family != "nvidia":  # The times fitted there already say what a spill costs.
         times = _within_budget(times, problem, target)
+    elif any(problem.packed):  # Except in the loop, for formats that take more words than those that were timed.
+        times = _within_budget(times, replace(problem, addends=0), target)
     for number in np.argsort(times, kind="stable")[: np.isfinite(times).sum()]:
         tiling = tilings[number]
         shapes[tiling.rows, tiling.columns] += 1
@@ -155,7 +157,7 @@ def live_registers(problem: Problem, target: Target) -> NDArray[np.float64]:
     # Compilers work out what they can of each load's address before the loop.
     addresses = sum(count * (3 * loads - 1) for count, loads in zip(vectors, problem.loads, strict=True))
     looping = addresses + np.where(stages > 0, operands + stages * fetched, np.maximum(operands, fetched))
-    looping += _UNPACKING_REGISTERS * (any(problem.packed) and not target.lean)
+    looping += _UNPACKING_REGISTERS[1] * (any(problem.packed) and not target.lean)
     results = 4 if target.lean else 2 * rows * columns / threads / passes
     live: NDArray[np.float64] = _BOOKKEEPING + sums + np.maximum(looping, results * (2 + problem.addends))
     return live
@@ -186,7 +188,7 @@ def nanoseconds(problem: Problem, target: Target) -> NDArray[np.float64]:
     fetched = loaded - sum(sides) * depth * (itemsize - 0.7)
 
     staged = (rates.staged_registers[0] + rates.staged_registers[1] * stages) * (loaded / 4 + gathers)
-    registers = 4 + _UNPACKING_REGISTERS * any(problem.packed) + (rows * columns * slices + staged) / threads
+    registers = 4 + _UNPACKING_REGISTERS[0] * any(problem.packed) + (rows * columns * slices + staged) / threads
     registers += rates.operand_registers * (rows / down + columns / across)
     crowding = np.maximum(registers / np.minimum(target.registers, core.registers / threads) - 0.8, 0)
     if target.lean:  # Its loops leave a compiler no way to take more than it must.
@@ -198,18 +200,15 @@ def nanoseconds(problem: Problem, target: Target) -> NDArray[np.float64]:
     read = (rows * across + columns * down) * depth * (2 if matrix else 4)
     limits = (
         resident * (fetched * rates.loaded_byte + (rows + columns) * rates.loaded_row + gathers * rates.gather),
-        resident * (products * rates.product + loaded / UNIT * rates.vector + gathers * rates.gather)
-        + resident * unpacking * threads / core.products,
+        resident * (products * rates.product + loaded / UNIT * rates.vector + gathers * rates.gather),
         resident * (read + 2 * loaded) * rates.shared_byte,
-        products / (threads / 32) * rates.worker_product
-        + unpacking
-        + rates.barrier * (3 - buffers)
-        + rates.latency * (stages == 0),
+        products / (threads / 32) * rates.worker_product + rates.barrier * (3 - buffers) + rates.latency * (stages == 0),
         rates.latency / np.maximum(stages, 1) ** rates.overlap,
     )
     # With two buffers or few threads, drivers more often misjudge the registers and spill.
     risk = (1 + rates.spill * crowding) * (1 + 0.09 * (buffers - 1) + 0.04 * (threads < 128))
-    step = np.linalg.norm(limits, rates.sharpness, axis=0) * risk
+    unpacking *= np.maximum(resident * threads / core.products, 1)  # Between two barriers, where little else goes on.
+    step = (np.linalg.norm(limits, rates.sharpness, axis=0) + unpacking) * risk
     results = resident * rows * columns * (rates.result + rates.partial * slices) + passes * rates.result_pass
     waves = groups / resident
     waves += 0.5 * np.minimum(waves - 1, 0.3)  # A wave that is nearly empty still takes time.

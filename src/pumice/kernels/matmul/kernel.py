@@ -89,11 +89,11 @@ def _takes_spans(node: MatMul, operand: Scalar) -> bool:
 
 def slowness(node: MatMul, target: Target, choices: Sequence[Tiling]) -> list[float]:
     """In proportion to the time that each would take."""
-    if _is_vector(node):  # That form has no model, and is far faster than tiles.
-        usual = next(tilings(node, target))
-        return [1 if x == usual else 1.3 if x.form == "vector" else 3 for x in choices]
     tiled, own = _tiled_as(node, target)[0], problem(node, target)
     places, times = _places(tiled, own.half), nanoseconds(own, tiled) + _DISPATCH_NANOSECONDS
+    if _is_vector(node):  # That form has no model of its time, and is taken to be twice as fast as the best tile.
+        usual, times = next(tilings(node, target)), 2 * times / times.min()
+        return [times[places[x]] if x in places else matvec_tiling.slowness(x, usual, own.rows) for x in choices]
     return [times[places[x]] if x in places else math.inf for x in choices]
 
 

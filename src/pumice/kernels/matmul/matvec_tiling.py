@@ -117,6 +117,12 @@ def tilings(node: MatMul, stream: Stream, target: Target) -> Iterator[Tiling]:
     return iter(dict.fromkeys(fitted(*x) for x in [(own, lanes, threads, stages), *others]))
 
 
+def slowness(tiling: Tiling, usual: Tiling, rows: int) -> float:
+    """Against the default for so many rows. The weights are unpacked once for each tile, and a row adds a quarter."""
+    own, least = (-(-rows // x.rows) * (4 + x.rows) for x in (tiling, usual))
+    return 1 if tiling == usual else 1.1 * max(own / least, 1)
+
+
 def _width(share: float, rows: int, *, deep: bool) -> int:
     """The columns of a workgroup, given those of a core. Wider ones prepare the rows less often, but end unevenly."""
     if share < _TILE / 2:
