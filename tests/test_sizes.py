@@ -80,6 +80,13 @@ def test_declared_sizes_of_0_and_1_are_served_though_a_guard_excludes_them():
         program(*rows(5)[0])
 
 
+def test_a_guard_does_not_hold_where_it_divides_by_zero():
+    def model(x):
+        return torch.cat(x.flatten().chunk(2)[::-1])[:1] * 2
+
+    check(model, *rows(6)[0], more_inputs=rows(0, 1), dynamic_shapes=({0: Dim.AUTO(min=0)},))
+
+
 def test_an_integer_argument_of_1():
     x = torch.randn(6, 4)
     check(lambda x, k: (x[:k].squeeze(0) * k, k), x, 3, more_inputs=[(x, 1)], dynamic_shapes=(None, Dim.DYNAMIC))

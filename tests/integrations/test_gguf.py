@@ -138,7 +138,8 @@ def test_a_tokenizer_and_its_ends_come_from_the_metadata(path):
     words = ["<s>", "</s>", "<end>", *"abc", "ab", *(f"w{n}" for n in range(2000))]
     tokenizer = {
         "ggml.model": "gpt2", "ggml.tokens": words, "ggml.merges": ["a b"], "ggml.token_type": [3] * 3 + [1] * 2004,
-        "ggml.eos_token_id": 1, "ggml.eot_token_id": 2, "chat_template": "{{ messages[0].content }}<end>",
+        "ggml.bos_token_id": 0, "ggml.eos_token_id": 1, "ggml.eot_token_id": 2,
+        "chat_template": "{{ messages[0].content }}<end>",
     }  # fmt: skip
     metadata, tensors = converted(tiny("llama", vocab_size=len(words)), "llama")
     write_gguf(path, "llama", metadata | {f"tokenizer.{key}": x for key, x in tokenizer.items()}, tensors)

@@ -65,6 +65,14 @@ def test_merged_weights_are_stored_once():
     assert sum(len(block.contents) for block in program.plan.weights) == 6
 
 
+def test_merged_weights_are_stored_once_where_a_buffer_fills_up():
+    model = nn.Sequential(*(Layers(SIBLINGS["gated"][0], (32, 32), (32, 32)) for _ in range(4)))
+    for weight in model.parameters():
+        nn.init.normal_(weight, std=0.2)
+    program = check(model, torch.randn(19, 32), targets=shrunken(allocation=14 << 10))
+    assert sum(len(block.contents) for block in program.plan.weights) == 16
+
+
 def residual_and_norm(x, layer):
     stream = layer(x) + x[:, :32]
     return F.layer_norm(stream, (32,)), stream.sum(0)

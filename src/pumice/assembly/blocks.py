@@ -92,6 +92,8 @@ class Blocks:
     def _place_in_a_row(self, pieces: Sequence[Tensor]) -> tuple[int, int]:
         """Each piece fills whole lines. Those that are new fall into a row by themselves."""
         sizes = [recipe_of(piece).nbytes for piece in pieces]
+        if not any(recipe_of(piece) in self._places for piece in pieces):
+            self._make_room(sum(sizes))
         places = [self.place(piece) for piece in pieces]
         block, start = places[0]
         if places != [(block, start + offset) for offset in itertools.accumulate(sizes[:-1], initial=0)]:

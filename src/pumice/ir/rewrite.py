@@ -115,3 +115,12 @@ def _reapply(op: str, arguments: tuple[Scalar, ...], dtype: DType) -> Scalar:
 
 def substitute(value: Scalar, given: Mapping[Any, Any]) -> Scalar:
     return Rewriter(given)(value)
+
+
+def at_neighbours(value: Scalar, var: Var, start: Index, count: int) -> list[Scalar]:
+    """With the variable at so many places in a row. What a quarter of them have in common is rewritten only once."""
+    if count <= 4 or count % 4:
+        return [substitute(value, {var: start + i}) for i in range(count)]
+    within = Var(part := count // 4)
+    quarters = (substitute(value, {var: start + i * part + within}) for i in range(4))
+    return [x for quarter in quarters for x in at_neighbours(quarter, within, 0, part)]

@@ -6,7 +6,7 @@ from pumice.ir.graph import MatMul, Role
 from pumice.ir.index import Var
 from pumice.ir.index_ranges import step, typical
 from pumice.ir.packed import is_packed, on_one_line
-from pumice.ir.rewrite import substitute
+from pumice.ir.rewrite import at_neighbours
 from pumice.ir.scalar import Apply, Fold, Load, Reduce, Scalar, walk
 from pumice.plan.dtypes import DType
 
@@ -37,7 +37,7 @@ def few_rows(node: MatMul) -> int:
 def has_lines(node: MatMul) -> bool:
     """Whether its right operand is packed, with one scale for each unit of the depth."""
     unit = Var(ceil_div(node.k.extent, UNIT))
-    return is_packed(node.b) and bool(on_one_line([substitute(node.b, {node.k: unit * UNIT + i}) for i in range(UNIT)]))
+    return is_packed(node.b) and bool(on_one_line(at_neighbours(node.b, node.k, unit * UNIT, UNIT)))
 
 
 def statistic_of(node: MatMul) -> Reduce | None:

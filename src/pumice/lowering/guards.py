@@ -20,6 +20,7 @@ from pumice.ir.index_ranges import clamp, known_le, maximum
 from pumice.lowering.core.sizes import Sizes
 
 _LARGEST_DENOMINATOR = 1 << 16
+_DIVISIONS = ("FloorDiv", "CleanDiv", "Mod", "PythonMod")
 
 
 def assumptions(method: Captured, sizes: Sizes) -> Iterator[Condition]:
@@ -27,6 +28,7 @@ def assumptions(method: Captured, sizes: Sizes) -> Iterator[Condition]:
         message = f"the model was exported for sizes with {guard.relation}"
         if (holds := sizes.relation(guard.relation)) is None:
             holds, message = _beyond_integers(guard.relation, method, sizes, message)
+        holds *= _is_defined(guard.relation, sizes)
         if guard.within:
             holds = maximum(holds, 1 - _inside(guard.within, sizes))
         yield from _condition(holds, message)
@@ -56,6 +58,13 @@ def input_strides(method: Captured) -> dict[int, tuple[Index, ...]]:
         sizes.fix_layout(examples[number])
         found[number] = tuple(map(sizes.index, examples[number].stride()))
     return found
+
+
+def _is_defined(relation: Any, sizes: Sizes) -> Index:
+    """0 where it would divide by zero. Indices are simplified as if they never did."""
+    quotients = (x for x in sympy.preorder_traversal(relation) if type(x).__name__ in _DIVISIONS)
+    divisors = (sizes.relation(x.args[1]) for x in quotients)
+    return product(clamp(maximum(x, -x), 0, 1) for x in dict.fromkeys(divisors) if x is not None)
 
 
 def _condition(holds: Index, message: str) -> Iterator[Condition]:

@@ -82,7 +82,7 @@ class KernelBuilder(KernelScope):
                 return packed_bytes(body, values)
             if self.precision is DType.BF16:
                 return packed_halves(body, values, DType.BF16)
-            body.watch(None, [line.reach if (line := line_of(x)) else x for x in values if may_overflow(x)])
+            body.watch(None, [reach for reach, x in _reaches(values).items() if may_overflow(x)])
             return packed_halves(body, values)
 
         self._define_in_parts("uint4", name, parameters, values, fetched, parts, words)
@@ -173,6 +173,12 @@ class KernelBuilder(KernelScope):
             tuple(self.storage.narrowest_stores.items()),
             self.narrowing.sites,
         )
+
+
+def _reaches(values: Sequence[Scalar]) -> dict[Scalar, Scalar]:
+    """Bounds on them, each with one of the values that it stands for. Packed weights with one scale share a bound."""
+    lines = {(x.zero, x.top, x.scale, x.offset) if (x := line_of(value)) else value: value for value in values}
+    return {line.reach if (line := line_of(value)) else value: value for value in lines.values()}
 
 
 def at_each(values: Sequence[Scalar], places: Sequence[Mapping[Atom | Scalar, Index | Scalar]]) -> list[Scalar]:

@@ -14,6 +14,7 @@ from pumice.ir.index import Index, Var
 from pumice.ir.index_ranges import interval, step, typical
 from pumice.ir.packed import is_packed
 from pumice.ir.runs import ROW_RUN, runs_along_rows
+from pumice.ir.rewrite import at_neighbours
 from pumice.ir.scalar import Placeholder, Scalar, loads
 from pumice.ir.vector_products import few_rows
 from pumice.kernels.codegen.builder import KernelBuilder, at_each
@@ -212,7 +213,10 @@ def _define_operand(kernel: KernelBuilder, name: str, node: MatMul, row: Var, de
     width = span * _vector(node)
     number, vector = Var(ceil_div(node.k.extent, depth), "step"), Var(depth // width, "vector")
     places = [number * depth + vector * width + i for i in range(width)]
-    values = at_each([getattr(node, name)], [{node.k: k} for k in places])
+    if is_packed(operand := getattr(node, name)):
+        values = at_neighbours(operand, node.k, places[0], width)
+    else:
+        values = at_each([operand], [{node.k: k} for k in places])
     parameters = (node.axes[0], row, number, vector)
     fetched = kernel.fetch_function(name, parameters, values)
     values = [ops.where(ops.less(k, node.k.extent), x, 0) for k, x in zip(places, values, strict=True)]

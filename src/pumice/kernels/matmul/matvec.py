@@ -8,10 +8,10 @@ from pumice.ir.forms import by_form
 from pumice.ir.graph import MatMul
 from pumice.ir.index import Var
 from pumice.ir.packed import Line, on_one_line, words_of
-from pumice.ir.rewrite import Rewriter, substitute
+from pumice.ir.rewrite import Rewriter, at_neighbours, substitute
 from pumice.ir.scalar import Const, Placeholder, Scalar
 from pumice.ir.vector_products import UNIT, statistic_of
-from pumice.kernels.codegen.builder import KernelBuilder, at_each
+from pumice.kernels.codegen.builder import KernelBuilder
 from pumice.kernels.launch import Launch
 from pumice.kernels.matmul.matvec_tiling import Stream, chunk_steps, words_of_run
 from pumice.kernels.matmul.results import define_results
@@ -26,7 +26,7 @@ _ZERO = ops.const(0, DType.F32)
 @by_form
 def stream_of(node: MatMul, target: Target) -> Stream:
     unit = Var(_units(node))
-    lines = on_one_line(at_each([node.b], [{node.k: unit * UNIT + i} for i in range(UNIT)]))
+    lines = on_one_line(at_neighbours(node.b, node.k, unit * UNIT, UNIT))
     has_dots = target.has(Feature.INTEGER_DOT) and target.family not in _EMULATED_DOTS
     integers = bool(lines and words_of(lines)) and node.precision is not DType.F32 and has_dots
     row_words = words_of_run(node, target, "a", UNIT)
@@ -94,7 +94,7 @@ def _accumulate(total: Scalar, term: Scalar) -> Scalar:
 
 def _define_weights(kernel: KernelBuilder, node: MatMul, stream: Stream, step: Var, lane: Var, run: int) -> None:
     places = [(step * lane.extent + lane) * run + i for i in range(run)]
-    weights = at_each([node.b], [{node.k: k} for k in places])
+    weights = at_neighbours(node.b, node.k, places[0], run)
     parameters = (node.axes[0], node.axes[2], step, lane)
     fetched = kernel.fetch_function("b", parameters, weights)
     if not stream.packed:

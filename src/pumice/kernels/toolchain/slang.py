@@ -133,6 +133,7 @@ class Queue:
         # These modules' own text stands for the options that Slang gets, and for what is done to its output.
         recipe = (Path(file).read_bytes() for file in (__file__, libslang.__file__, spirv.__file__))
         self._settings = cache.key(libslang.version(), str(spirv_version), *recipe)
+        self._files: dict[tuple[str, ...], dict[str, str]] = {}
         self._modules: dict[str, bytes] = {}
         self._missing: dict[str, Future[bytes]] = {}
         self._pool, self._turns, self._is_closed = ThreadPoolExecutor(_MAX_THREADS), threading.Semaphore(), False
@@ -140,7 +141,9 @@ class Queue:
     def add(self, source: str) -> None:
         if source in self._modules or source in self._missing:
             return
-        files = _dependencies(source, {})
+        if (named := tuple(_DEPENDENCY.findall(source))) not in self._files:
+            self._files[named] = _dependencies(source, {})
+        files = self._files[named]
         key = cache.key(self._settings, source, *files.values())
         if module := cache.read("kernels", key):
             self._modules[source] = module

@@ -1,5 +1,6 @@
 """What a SPIR-V module needs of a device, read from the module itself so that there is one truth."""
 
+import itertools
 import math
 import struct
 from collections.abc import Iterable, Iterator
@@ -207,10 +208,11 @@ def preserve_special_values(spirv: bytes, *, in_doubles: bool = False) -> bytes:
     """Obliges the driver to honour NaN, infinity and the sign of zero, which it may otherwise assume away."""
     if _PRESERVE_CAPABILITY in _capabilities(spirv):
         return spirv
-    code = list(instructions(spirv))
+    code = list(itertools.takewhile(lambda x: x[0] != Op.DECORATE, instructions(spirv)))  # The rest stays as it is.
+    rest = spirv[4 * (_HEADER_WORDS + sum(1 + len(operands) for _, operands in code)) :]
     entry = next(at for at, (op, _) in enumerate(code) if op == Op.ENTRY_POINT)
     for width in (32, 64) if in_doubles and _FLOAT64_CAPABILITY in _capabilities(spirv) else (32,):
         code.insert(entry + 1, (Op.EXECUTION_MODE, (code[entry][1][1], _PRESERVE_MODE, width)))
     if _words(spirv[4:8])[0] < 0x10400:  # The extension is part of SPIR-V 1.4.
         code.insert(len(list(_capabilities(spirv))), (Op.EXTENSION, _words(b"SPV_KHR_float_controls\0\0")))
-    return _assemble(spirv, [(Op.CAPABILITY, (_PRESERVE_CAPABILITY,)), *code])
+    return _assemble(spirv, [(Op.CAPABILITY, (_PRESERVE_CAPABILITY,)), *code]) + rest
