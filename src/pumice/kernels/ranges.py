@@ -31,8 +31,8 @@ Point: TypeAlias = tuple[tuple[Symbol, int], ...]
 
 Table: TypeAlias = NDArray[np.float64]
 
-_MOST_KERNELS = 6  # For one node.
-_SPARE_KERNELS = 60  # For the templates of a whole program, each of which takes time to compile.
+_MOST_KERNELS = 8  # For one node.
+_SPARE_KERNELS = 84  # For the templates of a whole program, each of which takes time to compile.
 _TOLERATED = 0.08  # Of a dispatch's time. The cost models are no more exact than this.
 _REACH = 64  # How many times the example's a size is planned up to.
 _LARGEST = 1 << 28  # Positions of a node. Its best kernel has long stopped changing.

@@ -198,11 +198,12 @@ def nanoseconds(problem: Problem, target: Target) -> NDArray[np.float64]:
     resident = np.clip(np.minimum(room, shared_room), 1, groups)
 
     read = (rows * across + columns * down) * depth * (2 if matrix else 4)
+    waits = rates.barrier * (3 - buffers) + rates.latency * (stages == 0)
     limits = (
         resident * (fetched * rates.loaded_byte + (rows + columns) * rates.loaded_row + gathers * rates.gather),
         resident * (products * rates.product + loaded / UNIT * rates.vector + gathers * rates.gather),
         resident * (read + 2 * loaded) * rates.shared_byte,
-        products / (threads / 32) * rates.worker_product + rates.barrier * (3 - buffers) + rates.latency * (stages == 0),
+        products / (threads / 32) * rates.worker_product + waits,
         rates.latency / np.maximum(stages, 1) ** rates.overlap,
     )
     # With two buffers or few threads, drivers more often misjudge the registers and spill.

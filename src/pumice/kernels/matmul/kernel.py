@@ -13,8 +13,8 @@ from pumice.ir.graph import UNSCALED, MatMul
 from pumice.ir.index import Index, Var
 from pumice.ir.index_ranges import interval, step, typical
 from pumice.ir.packed import is_packed
-from pumice.ir.runs import ROW_RUN, runs_along_rows
 from pumice.ir.rewrite import at_neighbours
+from pumice.ir.runs import ROW_RUN, runs_along_rows
 from pumice.ir.scalar import Placeholder, Scalar, loads
 from pumice.ir.vector_products import few_rows
 from pumice.kernels.codegen.builder import KernelBuilder, at_each
