@@ -23,7 +23,8 @@ def test_minilm_with_its_published_weights(lower):
     batches = [tokenizer(each, padding=True, return_tensors="pt") for each in texts]
     calls = [(batch["input_ids"], batch["attention_mask"]) for batch in batches]
     sizes = {0: Dim("batch", max=8), 1: Dim("length", max=256)}
-    file = lower(exported(model, *calls[0], dynamic_shapes=(sizes, sizes)), PumicePartitioner())
+    chosen = PumicePartitioner() if lower is in_one_step else partitioner()
+    file = lower(exported(model, *calls[0], dynamic_shapes=(sizes, sizes)), chosen)
     assert contents(file) == ([OURS], [])
     agrees(file, model, *calls)
 

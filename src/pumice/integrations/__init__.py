@@ -8,8 +8,6 @@ from pumice import collecting
 from pumice.errors import LoweringError, PumiceError
 from pumice.options import Options
 
-_EXTRAS = {"models": "transformers gguf", "executorch": "executorch==1.5.1 cmake"}
-
 
 @contextlib.contextmanager
 def starting(options: Options) -> Iterator[None]:
@@ -31,13 +29,13 @@ def starting(options: Options) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def requiring(task: str, extra: str = "models") -> Iterator[None]:
-    """Around the import of what needs an extra."""
+def requiring(task: str) -> Iterator[None]:
+    """Around the import of what needs the `models` extra."""
     try:
         yield
     except ModuleNotFoundError as error:
         if (package := (error.name or "pumice").partition(".")[0]) == "pumice":
             raise
         raise LoweringError(
-            f"{task} needs {package}. Run `pip install {_EXTRAS[extra]}`: they are the extra pumice[{extra}]."
+            f"{task} needs {package}. Run `pip install transformers gguf`: they are the extra pumice[models]."
         ) from None
