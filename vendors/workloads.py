@@ -93,6 +93,13 @@ def _depthwise_after_a_product() -> tuple[Any, ...]:
     return nn.Sequential(*layers), randn(1, 32, 56, 56)
 
 
+def _norms_around_a_convolution(channels: int, side: int, window: int) -> tuple[Any, ...]:
+    first, second = (nn.Sequential(nn.GroupNorm(32, channels), nn.SiLU()) for _ in range(2))
+    middle = nn.Conv2d(channels, channels, window, padding="same")
+    layers = nn.Conv2d(8, channels, 1), first, middle, second, nn.Conv2d(channels, 8, 3)
+    return nn.Sequential(*layers), randn(1, 8, side, side)
+
+
 def _attention(heads: int, queries: int, keys: int, size: int, mask: str = "") -> tuple[Any, ...]:
     masks = {"masked": [randn(queries, keys) < 1], "biased": [randn(heads, queries, keys)]}.get(mask, [])
     attend = partial(F.scaled_dot_product_attention, is_causal=mask == "causal")
@@ -136,6 +143,8 @@ _SHAPES: dict[str, Callable[[], tuple[Any, ...]]] = {
     "attention of heads that share keys": lambda: (_SHARED_KEYS, randn(1, 32, 1, 128), *randn(2, 1, 8, 4096, 128)),
     "wide norm": lambda: (nn.LayerNorm(4096), randn(512, 4096)),
     "group norm": lambda: (nn.GroupNorm(32, 320), randn(1, 320, 64, 64)),
+    "norms around a wide convolution": partial(_norms_around_a_convolution, 512, 64, 3),
+    "norms around a narrow convolution": partial(_norms_around_a_convolution, 64, 256, 5),
     "long softmax": lambda: (nn.Softmax(-1), randn(64, 50257)),
     "column statistics": lambda: (partial(torch.var_mean, dim=0), randn(4096, 1000)),
     **{f"attention {' '.join(map(str, sizes))}": partial(_attention, *sizes) for sizes in _ATTENTIONS},
