@@ -39,6 +39,11 @@ def upsampled(factor, convolution, mode="nearest"):
     return nn.Sequential(nn.Upsample(scale_factor=factor, mode=mode), convolution)
 
 
+def first_only(table, count):
+    """The others are slow."""
+    return [pytest.param(name, marks=[pytest.mark.slow] * (i >= count)) for i, name in enumerate(table)]
+
+
 def products(program):
     (segment,) = program.plan.methods[0].stages
     return [x.flops for x in segment.dispatches if program.plan.kernels[x.kernel].name.startswith("matmul")]
@@ -64,12 +69,13 @@ def in_patches(monkeypatch):
 
 
 @pytest.mark.matrix
-@pytest.mark.parametrize("name", PATCHES)
+@pytest.mark.parametrize("name", first_only(PATCHES, 2))
 def test_patches(name, in_patches):
     model, shape = PATCHES[name]()
     assert kernels(check(model, torch.randn(shape), **in_patches))[-1] == "matmul_patches"
 
 
+@pytest.mark.slow
 @pytest.mark.matrix
 def test_patches_of_any_size(in_patches):
     model, shape = PATCHES["3 by 3"]()
@@ -95,13 +101,14 @@ def by_winograd(monkeypatch):
     return {"targets": [dataclasses.replace(open_device().target, cores=1)]}
 
 
-@pytest.mark.parametrize("name", WINOGRAD)
+@pytest.mark.parametrize("name", first_only(WINOGRAD, 2))
 def test_winograd(name, by_winograd):
     model, shape = WINOGRAD[name]()
     program = check(model, torch.randn(shape), **by_winograd)
     assert kernels(program).count("matmul") == 2 and "pointwise" in kernels(program)
 
 
+@pytest.mark.slow
 def test_winograd_at_any_size(by_winograd):
     model, shape = WINOGRAD["ragged, with no padding"]()
     sizes, others = ({2: Dim.DYNAMIC, 3: Dim.DYNAMIC},), [(torch.randn(2, 8, 9, width),) for width in (4, 6, 16)]
@@ -134,7 +141,7 @@ BY_PLANES = {
 }
 
 
-@pytest.mark.parametrize("name", BY_PLANES)
+@pytest.mark.parametrize("name", first_only(BY_PLANES, 1))
 def test_pixels_that_lie_by_planes_are_written_out_once(name):
     program = check(BY_PLANES[name](), x := torch.randn(2, 18, 21, 20), targets=as_a_gpu())
     (segment,) = program.plan.methods[0].stages

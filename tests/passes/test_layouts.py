@@ -46,7 +46,7 @@ def test_long_moments_survive_a_large_mean_an_outlier_and_any_length():
     check(lambda x: torch.var_mean(x, 1), x, dynamic_shapes=({1: Dim.DYNAMIC},), more_inputs=others)
 
 
-@pytest.mark.parametrize("shuffles", [True, False])
+@pytest.mark.parametrize("shuffles", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_rows_that_lie_side_by_side(shuffles):
     (target,) = as_a_gpu(cores=2) if shuffles else bare()
 
@@ -79,7 +79,9 @@ class Dense(nn.Module):
         return seen[0] + seen[-1]
 
 
-@pytest.mark.parametrize(("precision", "sizes"), [("fp32", None), ("fp16", ({2: Dim.DYNAMIC},))])
+@pytest.mark.parametrize(
+    ("precision", "sizes"), [("fp32", None), pytest.param("fp16", ({2: Dim.DYNAMIC},), marks=pytest.mark.slow)]
+)
 def test_the_parts_of_a_concatenation_are_written_in_place(precision, sizes):
     program = check(Dense(3), torch.randn(2, 8, 6, 5), precision=precision, dynamic_shapes=sizes)
     assert set(kernels(program)) == {"matmul"}

@@ -17,7 +17,7 @@ def merge_statistics(graph: Graph, target: Target) -> Graph:
     fuser = Fuser(graph, target)
     for node in graph.nodes:
         producer = graph.writer.get(node.reads[0]) if _is_plain(node) and len(node.reads) == 1 else None
-        if producer in fuser and isinstance(producer, Loops) and (joined := _joined(producer, node)):
+        if isinstance(producer, Loops) and producer in fuser and (joined := _joined(producer, node)):
             fuser.fuse(joined, producer, [node])
     return fuser.graph
 
