@@ -2,6 +2,7 @@
 
 import re
 import sys
+import zlib
 from dataclasses import replace
 from pathlib import Path
 
@@ -61,11 +62,17 @@ def bare(bundle):
     return re.sub(r'"origins":\[[^]]*\],|"(literal|defaults)":null,|"class_name":"",', "", text).encode()
 
 
+def state_for(text, plan):
+    name, tensor = ("head", np.ones((1, 2), np.float32)) if plan.variables else ("state.0", np.ones(32, np.uint8))
+    sums = {"plan": f"{zlib.crc32(text):08x}", "checksum": f"{zlib.crc32(tensor):08x}"}
+    return safetensors.numpy.save({name: tensor}, {"format": "pt" if plan.variables else "pumice-state", **sums})
+
+
 def main(folder):
     folder.mkdir(parents=True, exist_ok=True)
-    state = safetensors.numpy.save({"head": np.ones((1, 2), np.float32)}, {"format": "pt"})
     for number, bundle in enumerate((*by_hand(), *compiled(folder / "scratch"))):
-        (folder / f"plan{number}").write_bytes(bare(bundle) + (b"\0" + state if bundle.plans[0].state else b""))
+        text, plan = bare(bundle), bundle.plans[0]
+        (folder / f"plan{number}").write_bytes(text + (b"\0" + state_for(text, plan) if plan.state else b""))
     small = plans.bundle(plans.accumulate())
     write_bundle(Bundle(small.plans * 2, {name: blob[:32] for name, blob in small.blobs.items()}), folder / "whole")
 
