@@ -207,8 +207,10 @@ class Interpreter:
             return self._items.read(node, value)
         if self._sizes.is_fresh(example) and isinstance(value, Scalar):
             return self._items.read(node, single(value))
-        is_tensor = isinstance(example, torch.Tensor) and isinstance(value, Value | Complex)
-        for traced, own in zip(example.shape, value.shape, strict=True) if is_tensor else [(example, value)]:
+        pairs = [(example, value)]
+        if isinstance(example, torch.Tensor) and isinstance(value, Value | Complex):
+            pairs = list(zip(example.shape, value.shape, strict=True))
+        for traced, own in pairs:
             if self._sizes.is_fresh(traced) and isinstance(own, int | Expr):
                 self._sizes.bind(traced, own)
         return value
