@@ -342,7 +342,7 @@ def test_bodies_change_state_unless_the_call_fails(compiled):
         program = pumice.compile(model, (at,), fallback="error")
     with torch.no_grad():
         assert_matches(program(at), eager(at))
-        with pytest.raises(pumice.InputError, match="index 9"):
+        with pytest.raises(pumice.InputError, match=r"index 9.*state is as it was"):
             program(torch.tensor([1, 2, 9]))
         assert_matches(program(at.flip(0)), eager(at.flip(0)))
 

@@ -26,15 +26,27 @@ static bool check_supported(call *c)
                                             c->owner->name, c->owner->host_operator);
 }
 
+/* A call that fails for what it found on the way may leave its caller wondering. */
+static void note_state_kept(call *c)
+{
+    bool is_late = c->error->status == PUMICE_INTERRUPTED || c->owner->segments.count > 1;
+    FOR (const segment, stage, c->owner->segments)
+        is_late |= stage->binds;
+    char *message = c->error->message;
+    if (is_late && *message)
+        pm_append(message, sizeof c->error->message,
+                  "%s The program is still usable, and its state is as it was before the call.",
+                  message[strlen(message) - 1] == '.' ? "" : ".");
+}
+
 static bool run_stages(call *c)
 {
     bool at_risk = pm_state_is_at_risk(c->owner);
     TRY(!at_risk || copy_state(c->p, false, c->error));
     bool ran = pm_run_stages(c), done = ran && pm_deliver(c);
     bool kept = !done && !c->p->gpu.lost && (!at_risk || copy_state(c->p, true, c->error));
-    if (!ran && kept && (c->owner->segments.count > 1 || c->error->status == PUMICE_INTERRUPTED))
-        pm_append(c->error->message, sizeof c->error->message,
-                  " The program is still usable, and its state is as it was before the call.");
+    if (!ran && kept)
+        note_state_kept(c);
     return done;
 }
 

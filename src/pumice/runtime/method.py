@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pumice.errors import InputError, OutOfMemoryError, TooLargeError
+from pumice.errors import InputError, OutOfMemoryError
 from pumice.plan import model
 from pumice.plan.model import Blob, HostValue, Method, Segment
 from pumice.plan.steps import shape_of, steps
@@ -42,7 +42,8 @@ class Runner:
 
         self._derived_results = derived_among(method.outputs, method)
         self._stages = Stages(method.stages, method, engine, self._binder.bound)
-        self._has_several = len(list(model.leaves(method.stages))) > 1
+        # Whether a call can fail for what it found on the way, and so leave its caller wondering about the state.
+        self._fails_late = len(list(model.leaves(method.stages))) > 1 or len(self._binder.symbols) < len(method.symbols)
         made = {index for stage in model.leaves(method.stages) for index in stage.outputs}
         # A result must not share memory with an argument, a constant or another result.
         self._results = []
@@ -90,8 +91,8 @@ class Runner:
             except BaseException as error:
                 if at_risk:
                     engine.undo.restore(at_risk)
-                if self._has_several and isinstance(error, TooLargeError | OutOfMemoryError):
-                    error.args = (f"{error} {STATE_KEPT}",)
+                if self._fails_late and isinstance(error, InputError | OutOfMemoryError):
+                    error.args = (f"{str(error).rstrip('.')}. {STATE_KEPT}",)
                 raise
 
         for index in self._derived_results:
