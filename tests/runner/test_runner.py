@@ -1,5 +1,6 @@
 """The native runner against the Python runtime."""
 
+import copy
 import json
 import random
 import re
@@ -244,7 +245,7 @@ def test_damaged_files_are_refused(run):
 
 @pytest.mark.parametrize("count", [80, pytest.param(3000, marks=pytest.mark.slow)])
 def test_fuzzed_plans_with_a_good_checksum_do_not_crash_the_reader(run, count):
-    write_bundle(plans.bundle(plans.twice_plus(), plans.accumulate_then_look_up(segments=2)), run.model)
+    write_bundle(plans.bundle(plans.steered(), plans.accumulate_then_look_up(segments=2)), run.model)
     run.environment |= {"PUMICE_VULKAN_LOADER": "missing", "ASAN_OPTIONS": "exitcode=99"}  # So leaks count here.
     data, rng = run.model.read_bytes(), random.Random(0)
     oddities = [None, True, -1, 0, 1, 2**63 - 1, 2**63, 1.5, "", "n", "\ud800😀", [], [[]], {}, ["mod", "n", 0]]
@@ -253,7 +254,7 @@ def test_fuzzed_plans_with_a_good_checksum_do_not_crash_the_reader(run, count):
         text = header["__metadata__"]["plan.0"]
         document = json.loads(text)
         spots, pieces = zip(*places(document), strict=True)
-        assign(document, rng.choice(spots), rng.choice(rng.choice([oddities, pieces])))
+        assign(document, rng.choice(spots), copy.deepcopy(rng.choice(rng.choice([oddities, pieces]))))
         cut = rng.randrange(len(text))
         broken = text[:cut] + rng.choice(["", "\\", '"', '"\\u12', "[" * 200, "-"]) + rng.choice(["", text[cut:]])
         header["__metadata__"]["plan.0"] = json.dumps(document) if rng.random() < 0.8 else broken

@@ -15,6 +15,7 @@ from pumice.plan.model import (
     Dispatch,
     HostCall,
     HostValue,
+    If,
     Kernel,
     Method,
     Origin,
@@ -24,6 +25,7 @@ from pumice.plan.model import (
     Segment,
     Space,
     Symbol,
+    While,
     Window,
     blob_name,
     loop_symbols,
@@ -118,6 +120,14 @@ def twice_plus(*, barrier=True, flops=0):
     first = dispatch(ADD, x, y, write(Space.ARENA), flops=flops)
     second = dispatch(ADD, read(Space.ARENA), x, write(Space.OUTPUT), barrier=barrier, flops=flops)
     return method("forward", [DType.F32] * 3, Segment((0, 1), (2,), (BYTES,), (first, second)))
+
+
+def steered():
+    """`twice_plus` on both sides of a branch, one of which first has a loop of no turns."""
+    plain = twice_plus()
+    loop = While(0, (Segment((), (3,), (), ()),), 3, Origin("test.loop"))
+    values = (*plain.values, HostValue("more", DType.I32, (), number=True))
+    return dataclasses.replace(plain, values=values, stages=(If("n", (loop, *plain.stages), plain.stages),))
 
 
 def looped(*loops):
