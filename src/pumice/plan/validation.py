@@ -162,9 +162,9 @@ class _MethodChecker:
                 fits = index in method.inputs and len(value.strides) == len(value.shape)
                 _require(fits, f"{value.name!r} has strides that do not fit it")
             if value.room is not None:
-                given = (x.inputs for x in (method, *leaves(method.stages)))
+                taken = (x.inputs for x in (method, *leaves(method.stages)))
                 made = any(isinstance(x, Segment) and index in x.outputs for x in method.stages)
-                fits = made and not value.number and all(index not in inputs for inputs in given)
+                fits = made and not value.number and all(index not in inputs for inputs in taken)
                 _require(fits, f"{value.name!r} has room, but is not just a segment's result")
             if value.blob is not None:
                 size = _static_bytes(value)
