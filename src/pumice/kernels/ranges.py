@@ -33,13 +33,13 @@ Table: TypeAlias = NDArray[np.float64]
 
 _MOST_KERNELS = 8  # For one node.
 _SPARE_KERNELS = 84  # For the templates of a whole program, each of which takes time to compile.
-_TOLERATED = 0.08  # Of a dispatch's time. The cost models are no more exact than this.
+_TOLERATED = 0.05  # Of a dispatch's time. The cost models are no more exact than this.
 _REACH = 64  # How many times the example's a size is planned up to.
 _LARGEST = 1 << 28  # Positions of a node. Its best kernel has long stopped changing.
 _NEAR_OCTAVES = 5  # So far from the example, a loss counts half.
-_DRAWN = 400
-_POINTS_PER_KERNEL, _ASKED_PER_KERNEL = 10, 4
-_DEEPEST = 4
+_DRAWN = 600
+_POINTS_PER_KERNEL, _ASKED_PER_KERNEL = 16, 6
+_DEEPEST = 5
 
 
 @dataclass(frozen=True)
@@ -81,8 +81,7 @@ def ranges(node: Node, target: Target, first: Hashable, most: int) -> tuple[Rang
         return (Range(1, first, ()),)
 
     values = np.array([[evaluate(x, dict(point)) for x in measures] for point in points], np.float64)
-    octaves = np.log2(np.maximum(values[:, :1], 1) / max(hint(measures[0]), 1))
-    losses = _losses(node, target, choices, points) / (1 + (octaves / _NEAR_OCTAVES) ** 2)
+    losses = _losses(node, target, choices, points) * _likelihood(values[:, :1], hint(measures[0]))
     kept = _fewest(losses, most, [0] if () in points else [])
     leaves = list(_leaves(losses[:, kept], values, measures, 1, _DEEPEST))
     used = [(choices[kept[number]], number) for number in dict.fromkeys(number for _, number in leaves)]
@@ -115,8 +114,9 @@ def _spread(node: Node, measures: Sequence[Index], most: int) -> list[Point]:
         drawn = list(itertools.product(*steps))
     else:
         choose = random.Random(0).choice
-        drawn = [tuple(x[0] for x in steps), *(tuple(map(choose, steps)) for _ in range(_DRAWN))]
-    fineness = 2 if isinstance(node, MatMul) else 1 if node.operands else 0.5  # Points to an octave.
+        powers = [[x for x in own if x.bit_count() == 1] or own for own in steps]
+        drawn = [tuple(x[0] for x in steps), *(tuple(map(choose, x)) for x in (steps, powers) * (_DRAWN // 2))]
+    fineness = 4 if isinstance(node, MatMul) else 1 if node.operands else 0.5  # Points to an octave.
     distinct: dict[tuple[int, ...], list[tuple[float, Point]]] = defaultdict(list)
     for point in ((), *(tuple(zip(varying, values, strict=True)) for values in drawn)):
         sizes: dict[Atom, int] = dict(point)
@@ -128,15 +128,22 @@ def _spread(node: Node, measures: Sequence[Index], most: int) -> list[Point]:
 
 
 def _steps(symbol: Symbol) -> list[int]:
-    """1, 2, 3, 4, 6, 8, 12 and so on, as far as the size may go."""
+    """1 to 8, 10, 12, 14, 16, 20 and so on, as far as the size may go."""
     low, high = max(symbol.low, 1), min(symbol.high, max(_REACH * symbol.hint, 512))
-    round_numbers = (factor << shift for shift in range(high.bit_length()) for factor in (2, 3))
+    round_numbers = (factor << shift for shift in range(high.bit_length()) for factor in (2, 3, 5, 7))
     return sorted({low, max(low, high), *(x for x in round_numbers if low <= x <= high)})
 
 
 def _some(points: list[Point], most: int) -> list[Point]:
     chosen = set(np.linspace(0, len(points) - 1, most).round().astype(int).tolist())
     return [point for number, point in enumerate(points) if number in chosen or not point]
+
+
+def _likelihood(sizes: Table, example: int) -> Table:
+    """How much each counts. Calls are mostly near the example, and often at a power of two."""
+    octaves = np.log2(np.maximum(sizes, 1))
+    weights: Table = (1 + 3 * (octaves % 1 == 0)) / (1 + ((octaves - math.log2(max(example, 1))) / _NEAR_OCTAVES) ** 2)
+    return weights
 
 
 def _losses(node: Node, target: Target, choices: Sequence[Hashable], points: Sequence[Point]) -> Table:

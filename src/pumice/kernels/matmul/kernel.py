@@ -29,6 +29,7 @@ from pumice.plan.dtypes import DType
 from pumice.plan.target import Target
 
 _DISPATCH_NANOSECONDS = 1500
+_CACHED_BYTES = 2 << 20  # An operand this small stays in the cache, in whatever order the tiles run.
 _UNROLLED_STEPS = 8
 _UNROLLED_SHARE = 144 / 255  # Of a thread's registers.
 
@@ -122,6 +123,8 @@ def generate_matmul(node: MatMul, target: Target, tiling: Tiling) -> Launch:
     results = tiling.rows * tiling.columns // footprint.invocations
     narrow = all(store.tensor.dtype.itemsize < 4 for store in node.stores)
     width = 8 if narrow and not target.lean and results >= 8 * footprint.passes and tiling.columns % 8 == 0 else 4
+    right = batch.extent * n.extent * node.k.extent * node.precision.itemsize
+    down_last = not isinstance(down, int) and isinstance(right, int) and 0 < right <= _CACHED_BYTES
     kernel.constants(
         M=m.extent,
         N=n.extent,
@@ -129,6 +132,8 @@ def generate_matmul(node: MatMul, target: Target, tiling: Tiling) -> Launch:
         TILES_DOWN=down,
         TILES_ACROSS=across,
         DOWN_FIRST=typical(m.extent) < typical(n.extent),
+        DOWN_LAST=down_last,
+        BATCHES=batch.extent if down_last else 1,
         TILE_M=tiling.rows,
         TILE_N=tiling.columns,
         TILE_K=tiling.depth,

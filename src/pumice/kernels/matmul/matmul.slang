@@ -77,12 +77,19 @@ struct Tile
 {
     int batch, top, left;
 
-    // Neighbouring workgroups share a tile of the larger operand, which then comes from memory only once.
+    // Neighbouring workgroups share a tile of the larger operand, which then comes from memory only once. With
+    // DOWN_LAST nothing is divided by TILES_DOWN, which is slow where that is no constant.
     __init(uint group)
     {
-        batch = int(group / (TILES_DOWN * TILES_ACROSS));
-        top = int((DOWN_FIRST ? group : group / TILES_ACROSS) % TILES_DOWN) * TILE_M;
-        left = int((DOWN_FIRST ? group / TILES_DOWN : group) % TILES_ACROSS) * TILE_N;
+        if (DOWN_LAST) {
+            left = int(group % TILES_ACROSS) * TILE_N;
+            batch = int(group / TILES_ACROSS % BATCHES);
+            top = int(group / (TILES_ACROSS * BATCHES)) * TILE_M;
+        } else {
+            batch = int(group / (TILES_DOWN * TILES_ACROSS));
+            top = int((DOWN_FIRST ? group : group / TILES_ACROSS) % TILES_DOWN) * TILE_M;
+            left = int((DOWN_FIRST ? group / TILES_DOWN : group) % TILES_ACROSS) * TILE_N;
+        }
     }
 };
 
