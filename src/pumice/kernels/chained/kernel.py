@@ -9,7 +9,7 @@ from pumice.ir.algebra import ceil_div, round_up
 from pumice.ir.chained import SECOND_SCORE, ChainedProduct
 from pumice.ir.graph import RESULT, SCORE
 from pumice.ir.index import Index, Var
-from pumice.ir.index_ranges import hint, known_le, maximum, minimum, typical
+from pumice.ir.index_ranges import hint, known_le, maximum, minimum
 from pumice.ir.rewrite import substitute
 from pumice.ir.scalar import Placeholder
 from pumice.kernels.codegen.builder import KernelBuilder, at_each, stores_at_each
@@ -95,14 +95,14 @@ def _on_matrix_units(node: ChainedProduct, target: Target) -> Iterator[ChainedTi
     shape = target.fragment(DType.F16) if node.precision is not DType.F32 else None
     if shape is None or shape.k % shape.n:
         return
-    batch, i, e = node.axes
-    is_small = typical(batch.extent) * typical(i.extent) < 4 * shape.m * target.cores
-    widest = 64 if target.lean or target.core.fragment_percent > 100 else 128
-    for width, subgroups, chunk, tiles in itertools.product(
-        (widest, 32), (2, 1) if is_small else (4, 2, 1), (64, 32), (1,) if target.lean or target.software else (2, 1)
-    ):
-        width, chunk = _even_share(e.extent, width, shape.k), _even_share(_depth(node), chunk, shape.k)
-        yield ChainedTiling(subgroups * shape.m, width, tiles * shape.k, chunk, shape)
+    has_room = not target.lean and target.core.fragment_percent <= 100
+    # Bands of rows, splits, and tiles of keys in each. The first was the fastest of 14 on an H100, short or long.
+    shapes = [(2, 2, 1), (4, 1, 2), (1, 4, 1)] if has_room else [(4, 1, 1), (2, 1, 1)]
+    sizes = [(128, 128), (128, 64), (64, 32)] if has_room else [(64, 64), (64, 32), (32, 32)]
+    choices = *itertools.product(sizes[:2], shapes), *itertools.product(sizes[2:], [*shapes, (1, 1, 1)])
+    for (widest, longest), (bands, splits, tiles) in choices:
+        width, chunk = _even_share(node.axes[2].extent, widest, shape.k), _even_share(_depth(node), longest, shape.k)
+        yield ChainedTiling(bands * shape.m, width, splits * tiles * shape.k, chunk, shape, splits, has_room)
 
 
 def _in_registers(node: ChainedProduct, target: Target) -> Iterator[ChainedTiling]:
