@@ -56,7 +56,8 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("name", [*(pytest.param(x, marks=pytest.mark.slow) for x in MODELS if x != "lora"), "lora"])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MODELS)
 def test_fifty_steps(name):
     make, draw, make_optimizer = MODELS[name]
     model, data = make().train(), [draw() for _ in range(5)] * 10

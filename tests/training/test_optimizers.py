@@ -42,7 +42,7 @@ OPTIMIZERS = {
 }
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", ["SGD", "Adam", pytest.param("RMSprop", marks=pytest.mark.slow)])
 def test_optimizer(name):
     check(mlp(), classify, OPTIMIZERS[name], batches(6))
 
@@ -86,6 +86,7 @@ def test_resuming_from_what_was_saved(name):
     follow(Eager(model, classify, optimizer), eager, data[5:])
 
 
+@pytest.mark.slow
 def test_parameters_that_are_frozen_unused_tied_or_outside_the_model():
     model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8), nn.Linear(8, 4))
     model[2].weight, model.unused = model[0].weight, nn.Parameter(torch.ones(3))

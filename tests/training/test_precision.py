@@ -21,6 +21,7 @@ def in_halves(step):
     return all(b"VECTOR = 8" in source for source in sources)
 
 
+@pytest.mark.slow
 def test_steps_too_small_for_a_half_add_up_in_the_master_weights():
     model, x = nn.Linear(8, 8, bias=False).bfloat16(), torch.ones(8, 8, dtype=torch.bfloat16)
     nn.init.ones_(model.weight)
@@ -32,6 +33,7 @@ def test_steps_too_small_for_a_half_add_up_in_the_master_weights():
     torch.testing.assert_close(model.weight, torch.full_like(model.weight, 1 - 2.0**-6), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_bf16_follows_fp32():
     model = nn.Sequential(nn.Linear(8, 128), nn.LayerNorm(128), nn.Linear(128, 256), nn.GELU(), nn.Linear(256, 16))
     optimizer, data = sgd(model), batches(4, 256)
@@ -102,6 +104,7 @@ def activations(step):
     return sum(sum(x.arenas) for x in step.program.plan.methods[0].stages if isinstance(x, Segment))
 
 
+@pytest.mark.slow
 def test_activations_are_recomputed_when_memory_is_short(monkeypatch):
     def run(**options):
         torch.manual_seed(0)

@@ -1,6 +1,7 @@
 """A saved trainer goes on learning, with neither PyTorch's help nor Python's."""
 
 import numpy as np
+import pytest
 import safetensors.torch
 import torch
 from torch import nn
@@ -35,6 +36,7 @@ def test_learning_in_c(run):
     assert learned["optimizer.lr"] == 0.1
 
 
+@pytest.mark.slow
 def test_for_another_device(tmp_path):
     model, data = nn.Linear(8, 4), batches(2)
     step, eager = pair(model, classify, torch.optim.SGD(model.parameters(), 0.1), data[0], targets=["android"])

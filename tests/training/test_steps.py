@@ -67,6 +67,7 @@ def test_the_model_changes_only_when_it_is_synced():
         step(*data[1])
 
 
+@pytest.mark.slow
 def test_batches_of_other_sizes():
     model, sizes = nn.Sequential(nn.Linear(8, 4, bias=False), nn.BatchNorm1d(4)), (6, 2, 6, 9, 3, 40, 2)
     optimizer, programs = sgd(model), []
@@ -79,6 +80,7 @@ def test_batches_of_other_sizes():
     assert len(set(programs)) == 3
 
 
+@pytest.mark.slow
 def test_dynamic_shapes_and_batches_by_name():
     def loss(model, batch, smoothing):
         logits = model(batch["x"])
@@ -142,6 +144,7 @@ def test_the_gradient_has_the_mask_that_dropout_drew(reentrant):
     assert all(200 < x.sum() < 312 for x in (*masks, masks[0] ^ masks[1]))
 
 
+@pytest.mark.slow
 def test_on_a_device_with_four_bindings():
     check(mlp(), classify, lambda x: torch.optim.AdamW(x.parameters()), batches(3), targets=bare(), max_grad_norm=0.5)
 
