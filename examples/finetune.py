@@ -72,6 +72,8 @@ def main(arguments=None):
             bar.stop()
     step.sync()
     model.save_pretrained(args.output)
+    if step.skipped:
+        print(f"{step.skipped} of the steps overflowed, and were skipped. A few do while fp16 finds its loss scale.")
     if losses:
         print(f"The loss went from {losses[0]:.3f} to {losses[-1]:.3f}. The adapter is in {args.output}.")
 

@@ -94,7 +94,7 @@ def test_generate_streams_the_reply_of_transformers(capsys):
 @pytest.mark.network
 def test_finetune_learns_a_text_and_saves_the_adapter(tmp_path, capsys):
     (file := tmp_path / "notes.txt").write_text(text := "Pumice is a rock that trains on any GPU.")
-    finetune.main([str(file), "-o", str(tmp_path), "--steps", "4", "--batch", "1", "--quantize", "int4"])
+    finetune.main([str(file), "-o", str(tmp_path), "--steps", "7", "--batch", "1", "--quantize", "int4"])
     first, last = map(float, re.search(r"from ([\d.]+) to (\d+\.\d+)", capsys.readouterr().out).groups())
     model = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
     ids = transformers.AutoTokenizer.from_pretrained(model.name_or_path)(text, return_tensors="pt").input_ids

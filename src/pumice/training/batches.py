@@ -45,7 +45,7 @@ class Form:
         paths, nesting = pytree.tree_flatten_with_path((example.args, example.kwargs))
         literals = {number: x for number, (_, x) in enumerate(paths) if not isinstance(x, torch.Tensor)}
         by_position = [name for name in call.arguments if name not in example.kwargs]
-        names, tensors, varying = [], [], set()
+        names, tensors, varying = list[str](), list[torch.Tensor](), set[Axis]()
         for path, leaf in paths:
             dims = [next(declared) for _ in extents([leaf])]
             if isinstance(leaf, torch.Tensor):
@@ -70,7 +70,8 @@ class Form:
             kinds = [
                 DimDynamic.DYNAMIC if (number, x) in self.varying else DimDynamic.STATIC for x in range(len(shape))
             ]
-            sizes, source = StatelessSymbolicContext(dynamic_sizes=kinds), private.LocalSource(f"input{number}")
+            sizes: Any = StatelessSymbolicContext(dynamic_sizes=kinds)
+            source = private.LocalSource(f"input{number}")
             found.append(mode.from_tensor(torch.empty(shape, dtype=dtype), source=source, symbolic_context=sizes))
         return found
 

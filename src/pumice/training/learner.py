@@ -173,7 +173,7 @@ def _named_tensors(model: nn.Module, function: nn.Module) -> dict[str, Tensor]:
     taken: set[str] = set()
     for name, tensor in (*model.named_parameters(), *model.named_buffers(), *loose):
         if isinstance(tensor, Tensor) and id(tensor) not in found:
-            if isinstance(tensor, nn.parameter.UninitializedTensorMixin) or tensor.is_meta:
+            if nn.parameter.is_lazy(tensor) or tensor.is_meta:
                 raise LoweringError(f"{name} has no values yet. Load the model's weights, or run a lazy model once.")
             if not tensor.is_cpu:
                 raise LoweringError(f"{name} is on {tensor.device}. Pumice does its own transfers: call model.cpu().")

@@ -19,7 +19,7 @@ _PUMICE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, _PUMICE, "<")
 
 
-class Notes(private.TorchDispatchMode):  # type: ignore[misc,name-defined]
+class Notes(private.TorchDispatchMode):  # type: ignore[misc]
     """A node gets the user's line and module. One of the backward pass gets those of the operator that it undoes."""
 
     supports_higher_order_operators = True

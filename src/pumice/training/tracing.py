@@ -79,7 +79,7 @@ class Step:
         inputs, nodes = placeholders[: len(batch)], dict(zip(self._initial, placeholders[len(batch) :], strict=True))
         for node, name in zip(inputs, self.form.names, strict=True):
             private.rename(node, name)
-        returned = list(graph.output_node().args[0])
+        returned = pytree.tree_leaves(graph.output_node().args)
         cuts = len(returned) - len(self._changed) - len(self._written), len(returned) - len(self._changed)
         graph.output_node().args = ((returned[: cuts[0]], returned[cuts[0] : cuts[1]], returned[cuts[1] :]),)
         _tidy(graph)

@@ -39,7 +39,7 @@ class Regime:
 
     def initial(self, learner: Learner) -> dict[str, Tensor]:
         """The state that it needs of its own."""
-        state = {SCALE: torch.tensor(_FIRST_SCALE), _STREAK: torch.tensor(0)} if self.scales_loss else {}
+        state = {SCALE: torch.tensor(_FIRST_SCALE), _STREAK: torch.tensor(-1)} if self.scales_loss else {}
         if self.accumulate > 1:
             state[_GATHERED] = torch.tensor(0)
             for name in learner.trained:
@@ -92,7 +92,7 @@ def stepped(
 def _optimized(
     learner: Learner, state: Mapping[str, Tensor], gradients: Mapping[str, Tensor], gain: Tensor, taken: Tensor
 ) -> dict[str, Tensor]:
-    after, unchanged = {}, {}
+    after, unchanged = dict[str, Tensor](), dict[str, Tensor]()
     for cohort in (x for x in learner.cohorts if not gradients.keys().isdisjoint(x.members)):
         rule, count = cohort.rule, state[cohort.count]
         numbers = {name: state[number_name(name)][cohort.group] for name in rule.NUMBERS}
@@ -108,10 +108,10 @@ def _optimized(
 
 
 def _rescaled(scale: Tensor, streak: Tensor, sound: Tensor, has_loss: Tensor) -> dict[str, Tensor]:
-    """Without a finite loss, the scale is not at fault."""
+    """Without a finite loss, the scale is not at fault. Until a step is good it is a guess, and falls fast."""
     grows = sound & (streak + 1 >= _GROWTH_INTERVAL)
-    factor = torch.where(grows, 2.0, torch.where(sound | ~has_loss, 1.0, 0.5))
+    factor = torch.where(grows, 2.0, torch.where(sound | ~has_loss, 1.0, torch.where(streak < 0, 1 / 16, 1 / 2)))
     return {
         SCALE: (scale * factor).clamp(LEAST_SCALE, _GREATEST_SCALE),
-        _STREAK: torch.where(sound & ~grows, streak + 1, 0),
+        _STREAK: torch.where(sound, torch.where(grows, 0, streak + 1), streak.clamp(max=0)),
     }
