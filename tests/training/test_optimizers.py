@@ -66,7 +66,7 @@ def test_a_schedule_changes_rates_and_betas_without_compiling():
     assert step.program is program
 
 
-@pytest.mark.parametrize("name", ["SGD", "AdamW"])
+@pytest.mark.parametrize("name", [pytest.param("SGD", marks=pytest.mark.slow), "AdamW"])
 def test_resuming_from_what_was_saved(name):
     model, data, file = mlp(), batches(7), io.BytesIO()
     optimizer = OPTIMIZERS[name](model)

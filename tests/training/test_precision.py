@@ -56,6 +56,7 @@ class Residual(nn.Module):
         return x - 300
 
 
+@pytest.mark.slow
 def test_a_residual_stream_stays_float32():
     """In bfloat16, it would move in steps of two."""
     model, data = Residual(), [(torch.arange(16), torch.randint(16, (16,)))] * 2
