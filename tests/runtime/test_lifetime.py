@@ -6,6 +6,7 @@ import itertools
 import os
 import sys
 import traceback
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from pumice.errors import DeviceError, PumiceError
 from pumice.plan.container import write_bundle
 from pumice.plan.model import Block
 from pumice.plan.target import Target
-from pumice.runtime import Program, engine, load
+from pumice.runtime import Program, engine, load, upload
 from pumice.vulkan import bindings as vk
 from pumice.vulkan import open_device
 from tests.runtime import plans
@@ -244,3 +245,14 @@ def test_memory_is_flat(path, what, count):
     print(f"{count} {what}: {(host_after - host) / 1e6:+.2f} MB")
     assert device_after == device
     assert host_after - host < 4 << 20
+
+
+def test_a_tensor_in_a_cycle_comes_back_to_its_pool_whole():
+    gc.collect()
+    cycle = [upload(LARGE)]
+    cycle.append(cycle)
+    buffer = weakref.ref(cycle[0].lease.buffer)
+    del cycle
+    gc.collect()
+    assert buffer() is not None
+    assert (again := upload(2 * LARGE)).lease.buffer is buffer() and (again.numpy() == 2).all()

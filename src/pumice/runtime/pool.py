@@ -38,12 +38,14 @@ class Pool:
         self._memory = memory
         self._lock = threading.Lock()
         self._idle: list[Buffer] = []  # Oldest first.
-        self._lent_bytes = self._lent_buffers = 0
+        # Were its lease a buffer's only holder, collecting a cycle would destroy it just before it came back.
+        self._lent: set[Buffer] = set()
+        self._lent_bytes = 0
 
     @property
     def overdrawn(self) -> bool:
         """Whether the caller keeps so many results that the next should be copied out instead."""
-        return self._lent_buffers > _LENT_BUFFERS or (self._lent_bytes > _LENT_BYTES and self._lent_buffers > 2)
+        return len(self._lent) > _LENT_BUFFERS or (self._lent_bytes > _LENT_BYTES and len(self._lent) > 2)
 
     def lease(self, size: int) -> Lease:
         step = 1 << max(size.bit_length() - 3, 8)  # Four sizes to each power of two, so that near sizes share.
@@ -57,20 +59,21 @@ class Pool:
             else:
                 buffer = self._allocate(size)
             self._lent_bytes += size
-            self._lent_buffers += 1
+            self._lent.add(buffer)
             return Lease(buffer, self)
 
     def close(self) -> None:
         """Buffers that are on loan stay valid."""
         self.closed = True
         self.returned.clear()
+        self._lent.clear()
         self._idle.clear()
 
     def _collect(self) -> None:
         while self.returned:
             self._idle.append(buffer := self.returned.popleft())
             self._lent_bytes -= buffer.size
-            self._lent_buffers -= 1
+            self._lent.discard(buffer)
         while len(self._idle) > _IDLE_BUFFERS or (
             len(self._idle) > 2 and sum(buffer.size for buffer in self._idle) > _IDLE_BYTES
         ):
