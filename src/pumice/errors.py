@@ -31,3 +31,8 @@ class FileFormatError(PumiceError):
 
 class PumiceWarning(UserWarning):
     """Something works, but probably not as the user hoped."""
+
+
+def first_line(error: BaseException) -> str:
+    """What another library's error says, to stand inside a sentence."""
+    return str(error).strip().partition("\n")[0].rstrip(".")

@@ -17,7 +17,7 @@ from unittest import mock
 import torch
 from torch.utils import _pytree as pytree
 
-from pumice.errors import LoweringError
+from pumice.errors import LoweringError, first_line
 from pumice.frontend import private
 from pumice.frontend.aten.operators import aten
 from pumice.frontend.aten.shapes import SYMBOLIC
@@ -47,7 +47,7 @@ class Rule:
         except Exception as error:
             frames = [x for x in traceback.extract_tb(error.__traceback__) if not x.filename.startswith(_LIBRARIES)]
             place = f" at {os.path.basename(frames[-1].filename)}:{frames[-1].lineno}" if frames else ""
-            summary = str(error).strip().partition("\n")[0]
+            summary = first_line(error)
             raise LoweringError(f"{self.name} fails{place}. {type(error).__name__}: {summary}") from error
         if not schema.returns:
             return None

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from pumice.errors import LoweringError, PumiceError
+from pumice.errors import LoweringError, PumiceError, first_line
 from pumice.frontend.pte.flat import damaged
 from pumice.frontend.pte.model import Literal, TensorValue
 from pumice.frontend.pte.operators import Operator
@@ -59,21 +59,17 @@ def run(step: Step, values: dict[Variable, Any]) -> None:
         raise
     except NotImplementedError as error:
         raise LoweringError(
-            f"Pumice cannot rebuild its call of {step.name}: {_first_line(error)}. "
+            f"Pumice cannot rebuild its call of {step.name}: {first_line(error)[:200]}. "
             "Compile the model itself with pumice.compile(model, example_inputs)."
         ) from error
     except Exception as error:  # PyTorch refuses bad arguments with errors of many classes.
-        raise damaged(f"{step.name} does not take the arguments it is given ({_first_line(error)})") from error
+        raise damaged(f"{step.name} does not take the arguments it is given ({first_line(error)[:200]})") from error
 
 
 def look_up(argument: Argument, values: dict[Variable, Any]) -> Any:
     if isinstance(argument, list):
         return [look_up(item, values) for item in argument]
     return values[argument] if isinstance(argument, Variable) else argument
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:200].rstrip(".")
 
 
 def _first_dtype(step: Step, arguments: Sequence[Any]) -> torch.dtype:

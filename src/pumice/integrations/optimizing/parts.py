@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from pumice.errors import InputError, LoweringError
+from pumice.errors import InputError, LoweringError, first_line
 from pumice.frontend import private
 from pumice.integrations import lora
 from pumice.integrations.optimizing import gradients, telling, turns
@@ -132,7 +132,7 @@ class Part:
                 with left_to_pytorch(), telling.watching_for_products(on_product):
                     result = self._training(*args, **kwargs)
             except (LoweringError, private.DynamoError) as error:
-                reason = str(error).strip().partition("\n")[0].rstrip(".")
+                reason = first_line(error)
                 if self._options.fallback == "error" and isinstance(error, LoweringError):
                     raise LoweringError(f"{self._name} cannot be compiled: {reason}.") from error
                 obstacle = Obstacle(

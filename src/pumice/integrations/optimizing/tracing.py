@@ -18,7 +18,7 @@ from torch import fx, nn
 from torch.export import Dim
 
 from pumice.compiler import capture_source
-from pumice.errors import LoweringError, PumiceWarning
+from pumice.errors import LoweringError, PumiceWarning, first_line
 from pumice.frontend import private
 from pumice.frontend.aten.effects import draws
 from pumice.frontend.aten.origins import origin_of
@@ -101,7 +101,7 @@ class Tracing:
             try:
                 methods = capture_source(_Root(self._module, self._run), tuple(inputs), options, checked=False)
             except LoweringError as error:
-                raise LoweringError(self._failure or _first_line(error)) from error
+                raise LoweringError(self._failure or first_line(error)) from error
         if any(issubclass(x.category, PumiceWarning) for x in warned):
             raise LoweringError("it changes a variable, or an array of its own, as it runs")
         for x in warned:
@@ -219,10 +219,6 @@ def _check_effects(method: Captured) -> None:
                 raise LoweringError(f"it draws random numbers at {origin_of(node).source}, which must be PyTorch's")
 
 
-def _first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".")
-
-
 def _explained(error: Exception) -> str:
     if isinstance(error, LoweringError):
         return str(error)
@@ -232,4 +228,4 @@ def _explained(error: Exception) -> str:
     where = f" at {os.path.basename(frames[-1].filename)}:{frames[-1].lineno}" if frames else ""
     if "DataDependent" in type(error).__name__ or "numpy()" in str(error):
         return f"its Python reads the values of a tensor{where}"
-    return f"it cannot be traced{where} ({type(error).__name__}: {_first_line(error)})"
+    return f"it cannot be traced{where} ({type(error).__name__}: {first_line(error)})"

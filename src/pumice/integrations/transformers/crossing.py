@@ -18,7 +18,7 @@ from torch import Tensor
 from transformers import cache_utils
 
 from pumice.compiler import decompositions
-from pumice.errors import LoweringError, PumiceWarning
+from pumice.errors import LoweringError, PumiceWarning, first_line
 from pumice.frontend.capture import Captured
 from pumice.generation import operators
 from pumice.generation.attending import Attending, Encoded, Form, capture_attend
@@ -51,7 +51,7 @@ def _methods(pretrained: Pretrained, form: Form, rules: Mapping[str, Rule]) -> d
             attend = capture_attend(_Projection(model), form, table)
             methods = capture_methods(_Network(model, form), table, context, in_chunks=True)
     except (LoweringError, RuntimeError) as error:
-        cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
+        cause = first_line(error.__cause__ or error)
         raise LoweringError(
             f"Pumice cannot generate with {type(model).__name__}, whose decoder could not be traced with a cache on "
             f"the device: {cause}. Its forward can still be given to pumice.compile."

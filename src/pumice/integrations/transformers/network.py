@@ -11,7 +11,7 @@ import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from pumice.compiler import decompositions
-from pumice.errors import DeviceError, LoweringError, PumiceWarning
+from pumice.errors import DeviceError, LoweringError, PumiceWarning, first_line
 from pumice.frontend.capture import Captured
 from pumice.generation.decoder import Decoder
 from pumice.generation.methods import Feed, capture_methods
@@ -72,7 +72,7 @@ def _methods(pretrained: Pretrained) -> dict[str, Captured]:
                     return capture_methods(network, table, context, in_chunks=True)
             return capture_methods(network, table, context, in_chunks=False)
     except (LoweringError, RuntimeError) as error:
-        cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
+        cause = first_line(error.__cause__ or error)
         raise LoweringError(
             f"Pumice cannot generate with {type(model).__name__}, which could not be traced with a cache on the "
             f"device: {cause}. Its forward can still be given to pumice.compile."

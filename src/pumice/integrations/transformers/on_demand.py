@@ -9,7 +9,7 @@ import torch
 from torch.export import Dim
 
 from pumice.compiler import decompositions
-from pumice.errors import InputError, LoweringError
+from pumice.errors import InputError, LoweringError, first_line
 from pumice.frontend.capture import Captured
 from pumice.frontend.tracing.tracer import Tracer
 from pumice.frontend.variants import capture_with_variants
@@ -57,8 +57,8 @@ class OnDemand:
             if error.__cause__ is None or (is_first and not isinstance(error.__cause__, ValueError)):
                 raise
             given = " and ".join(f"{name} of the shape {tuple(x.shape)}" for name, x in inputs.items())
-            cause = str(error.__cause__).strip().partition("\n")[0]
-            raise InputError(f"{type(self._pretrained.model).__name__} does not take {given}. {cause}") from error
+            cause = first_line(error.__cause__)
+            raise InputError(f"{type(self._pretrained.model).__name__} does not take {given}. {cause}.") from error
 
 
 def _dtype(x: Any) -> Any:
