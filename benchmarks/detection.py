@@ -74,10 +74,8 @@ def main():
             other = microseconds(theirs, [[x.to(rival) for x in call] for call in calls])
             own = microseconds(program, [[*map(program.upload, call)] for call in calls])
             passed &= right and own <= other
-            cells = len(wanted[0][0]), f"{other:.0f}", f"{own:.0f}" if right else "WRONG"
-            print(
-                "", function.__name__, passing, *cells, f"{microseconds(program, calls):.0f} |", sep=" | ", flush=True
-            )
+            times = f"{other:.0f} | {f'{own:.0f}' if right else 'WRONG'} | {microseconds(program, calls):.0f}"
+            print(f"| {function.__name__} | {passing} | {len(wanted[0][0])} | {times} |", flush=True)
             if options.kernels:
                 print(*(f"{x.kernel.name} {1e6 * x.seconds:.0f};" for x in profile(program, calls[0]).dispatches))
     sys.exit(not passed)

@@ -62,6 +62,16 @@ def unbounded(x):
     return x.new_ones(count, 2).cumsum(0)
 
 
+def padded(x):
+    rows, full = x[x[:, 0] > 0][:3], x.new_zeros(3, 5)
+    full[: rows.shape[0]] = rows
+    return full
+
+
+def shrunk(x):
+    return torch.while_loop(lambda x: x[x > 0].sum() > 1, lambda x: (x - x[x > 0].mean(),), (x,))
+
+
 def attended(x):
     rows = x[x[:, 0] > 0].repeat(1, 4)[None, :, :16]
     return F.scaled_dot_product_attention(rows, rows, rows), rows[0] @ rows[0].t(), rows.softmax(1)
@@ -83,6 +93,10 @@ MORE = {
     "two masks": (lambda x: x.index_put((m := x[:, 0] > 0, torch.cat([m, m[:1] & False])), x[0, 0]), 1),
     "no dimensions": (lambda x: (x[0, 1] > 0).nonzero(), 1),
     "a split": (lambda x: x.flatten().split([(n := (x > 0).sum().item()), 20 - n]), 1),
+    "padding": (padded, 1),
+    "a loss": (lambda x: F.cross_entropy(x[(rows := x[:, 0] > 0)], x.argmin(1)[rows]), 1),
+    "a convolution": (lambda x: F.conv1d(x[x[:, 0] > 0][:, None], x[:3, None, :2]), 1),
+    "in a loop": (shrunk, None),
     "products": (attended, 1),
     "runs": (lambda x: (x > 0).unique_consecutive(return_inverse=True, return_counts=True), 1),
     "complex": (lambda x: ((z := torch.complex(x.relu(), x * 0)).nonzero(), z[x > 0], z.masked_select(x[0] > 0)), 1),

@@ -19,6 +19,8 @@ from pumice.lowering.core.value import Complex, Declined, Value, normalize_dim
 from pumice.lowering.ops.views import slice_start
 from pumice.plan.dtypes import DType
 
+_SLICE_DEFAULTS: list[Any] = [0, None, None, 1]
+
 
 def has_shape_from_data(node: fx.Node) -> bool:
     """PyTorch binds no symbol where it knows the size already, from a like call or from an assertion."""
@@ -38,7 +40,7 @@ def bind_slice(node: fx.Node, args: Sequence[Any], sizes: Sizes) -> None:
 
     Where it could, and the axis is as long as some data says, it may have taken that to be two or more.
     """
-    x, dim, start, end, step = (*args, *(0, None, None, 1)[len(args) - 1 :])
+    x, dim, start, end, step = [*args, *_SLICE_DEFAULTS[len(args) - 1 :]]
     dim = normalize_dim(dim, len(x.shape))
     extent, traced = x.shape[dim], node.meta["val"].shape[dim]
     if not sizes.is_fresh(traced) and not symbols(extent).intersection(current().measured):
@@ -64,7 +66,7 @@ def bind_shape(lowered: Value | Complex | None, example: Any, sizes: Sizes) -> N
             expected = sizes.index(traced)
             message = f"{current().origin} gives a size of {own}, but the model needs it to be {expected}"
             require_equal(own, expected, message)
-        elif traced.node.expr.is_Symbol:
+        elif expression(traced).is_Symbol:
             sizes.bind(traced, own)
         else:
             raise Declined(f"has a size, {traced}, that depends on data which comes later")

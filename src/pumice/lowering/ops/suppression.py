@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from pumice.ir import ops
-from pumice.ir.algebra import ceil_div, round_up
+from pumice.ir.algebra import ceil_div
 from pumice.ir.handwritten import Code
 from pumice.ir.index import Index
 from pumice.ir.index_ranges import longest
@@ -80,7 +80,7 @@ def _swept(rivals: Value, ranking: Value) -> list[Value]:
     target, count = current().target, ranking.numel
     threads = min(_MOST_THREADS, target.most_threads, max(longest(count) * 2 - 1, _BITS))
     threads = 1 << threads.bit_length() - 1
-    most = min(round_up(longest(count), threads), (target.limits.shared_bytes - _SPARE_BYTES) * 8 // threads * threads)
+    most = threads * min(-(-longest(count) // threads), (target.limits.shared_bytes - _SPARE_BYTES) * 8 // threads)
     require(count, most, f"{current().origin} takes at most {most} boxes on {target.name}")
     header = f'static const int MOST_BOXES = {most};\n#include "suppression.slang"'
     tiles = ceil_div(count, threads)

@@ -4,7 +4,7 @@ Staying saves a trip to the host, and a new recording for each new value. But me
 so a size whose bound is far above the model's other tensors is read instead.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from pumice.ir import ops
 from pumice.ir.control import with_inner
@@ -35,12 +35,16 @@ def _too_large(graph: Graph, target: Target) -> Iterator[Counted]:
     """Each is judged at the example's sizes, and where all are as large as they may be."""
     tensors = {x for node in graph.nodes for x in node.reads + node.writes if x.role is not Role.CONSTANT}
     always = min(max(target.limits.buffer_range // 32, _LEAST_ROOM), _MOST_ROOM)
-    for sizes in ({}, {x: x.high for tensor in tensors for x in symbols(room(tensor.numel))}):
+    for sizes in ({}, _bounds(tensors)):
         largest = max((_bytes(x, sizes) for x in tensors if not counts(x.numel)), default=0)
         for tensor in tensors:
             allowed = max(_RESULT_ROOM, largest // 8) if tensor.role is Role.OUTPUT else max(always, largest)
             if _bytes(tensor, sizes) > allowed:
                 yield from counts(tensor.numel)
+
+
+def _bounds(tensors: Iterable[Tensor]) -> dict[Atom, int]:
+    return {x: x.high for tensor in tensors for x in symbols(room(tensor.numel))}
 
 
 def _bytes(tensor: Tensor, sizes: Mapping[Atom, int]) -> int:
@@ -64,7 +68,7 @@ def _unserved(node: Node, target: Target) -> Iterator[Counted]:
 
 
 def _may_be_cut(tensor: Tensor, target: Target) -> bool:
-    bounds = {x: x.high for x in symbols(room(tensor.numel))}
+    bounds = _bounds([tensor])
     return INT32_MAX not in bounds.values() and _bytes(tensor, bounds) > target.limits.buffer_range
 
 
