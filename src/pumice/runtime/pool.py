@@ -20,9 +20,9 @@ class Lease:
 
     _pool: "weakref.ref[Pool] | None" = None
 
-    def __init__(self, buffer: Buffer, pool: "Pool") -> None:
+    def __init__(self, buffer: Buffer, pool: "weakref.ref[Pool]") -> None:
         self.buffer = buffer
-        self._pool = weakref.ref(pool)
+        self._pool = pool
 
     def __del__(self) -> None:
         # This can run in any thread at any moment, so it takes no lock.
@@ -38,8 +38,9 @@ class Pool:
         self._memory = memory
         self._lock = threading.Lock()
         self._idle: list[Buffer] = []  # Oldest first.
-        # Were its lease a buffer's only holder, collecting a cycle would destroy it just before it came back.
+        # A lease may die in a cycle. The collector would first destroy whatever it alone held, so these are held here.
         self._lent: set[Buffer] = set()
+        self._itself = weakref.ref(self)
         self._lent_bytes = 0
 
     @property
@@ -60,7 +61,7 @@ class Pool:
                 buffer = self._allocate(size)
             self._lent_bytes += size
             self._lent.add(buffer)
-            return Lease(buffer, self)
+            return Lease(buffer, self._itself)
 
     def close(self) -> None:
         """Buffers that are on loan stay valid."""
