@@ -87,7 +87,7 @@ def main() -> None:
     arguments = parser.parse_args()
     cases = [("GRU", 200, 2, 3, "fp16")] if arguments.tiny else CASES
     jobs = [(case, 0) for case in cases]
-    jobs += [*itertools.product(cases[1:3], (1, 2, 3, 5)), (cases[0], 2)] if arguments.tiles else []
+    jobs += [*itertools.product(cases[3:4], (1, 2, 3, 4, 5)), (cases[0], 2)] if arguments.tiles else []
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         paths = [Path(folder, f"{number}.pumice") for number in range(len(jobs))]
         with multiprocessing.get_context("spawn").Pool(min(len(jobs), multiprocessing.cpu_count())) as pool:

@@ -5,7 +5,10 @@ import torch
 from torch import nn
 from torch.export import Dim
 
+from pumice.ir.recurrence import fragment_for_steps
 from pumice.kernels.recurrence import wide
+from pumice.plan.dtypes import DType
+from pumice.vulkan import open_device
 from tests.support import check
 from tests.targets import as_a_gpu, bare, shrunken
 
@@ -64,6 +67,20 @@ def test_a_wide_layer_with_halves_or_a_projection():
     check(nn.RNN(6, 193), torch.randn(1, 19, 6), torch.randn(1, 19, 193))
     check(nn.LSTM(6, 200, 2), torch.randn(6, 2, 6), precision="fp16")
     check(nn.LSTM(6, 200, proj_size=8), torch.randn(6, 2, 6), dynamic_shapes=({0: Dim("length")},))
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(
+    ("kind", "units", "batch"),
+    [(nn.RNN, 530, None), *(pytest.param(*x, marks=pytest.mark.slow) for x in ((nn.LSTM, 512, 8), (nn.GRU, 198, 19)))],
+)
+def test_a_wide_layer_on_the_matrix_units(kind, units, batch):
+    if not fragment_for_steps(open_device(None).target, DType.F16):
+        pytest.skip("the device has no matrix units")
+    sizes, others = (None, []) if batch else (({1: Dim("batch")},), [(torch.randn(3, 17, 6),)])
+    model, x = kind(6, units, bidirectional=True), torch.randn(3, batch or 2, 6)
+    program = check(model, x, precision="fp16", dynamic_shapes=sizes, more_inputs=others, atol=2e-3)
+    assert any(x.name == "recurrent_step" and x.matrix_shapes for x in program.plan.kernels)
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ from pumice.ir.graph import Node, Tensor
 from pumice.ir.index import Index, Var
 from pumice.ir.scalar import Placeholder, Scalar
 from pumice.plan.dtypes import DType
-from pumice.plan.target import Limits
+from pumice.plan.target import Limits, MatrixShape, Target
 
 FED_BACK = tuple(Placeholder(f"fed_back{gate}", DType.F32) for gate in range(4))
 """For each gate: the sum over `k` of its weight times unit k's last hidden value."""
@@ -17,6 +17,9 @@ STATE = Placeholder("hidden", DType.F32), Placeholder("memory", DType.F32)
 
 CHUNK = 4
 """How many neighbouring units a wide layer's kernel multiplies at once, and so loads the weights of."""
+
+MATRIX_ROWS, MATRIX_THREADS = 16, 256
+"""The sequences and the threads of a workgroup that takes a step on the matrix units."""
 
 _MOST_SPLITS = 8
 
@@ -35,6 +38,7 @@ class Recurrence(Node):
     carry: Tensor  # Flat scratch of `carried` values for each sequence, so that a kernel can stop and go on.
     wide: bool  # The whole device takes each step, in a dispatch of its own. Or else a sequence has one workgroup.
     directions: tuple[Index, Index]  # How many runs of sequences share their weights, and how long each run is.
+    precision: DType = DType.F32  # If it is a half, the hidden state is rounded to that for the matrix units.
 
     OPERANDS = ("weight",)
     EXPRESSIONS = ("first_hidden", "first_memory", "hidden", "memory")
@@ -47,6 +51,13 @@ class Recurrence(Node):
 def carried(units: int, *, wide: bool) -> int:
     """A wide layer has the hidden state twice, since its workgroups read all of one while they write the next."""
     return (len(STATE) + 1) * -(-units // CHUNK) * CHUNK if wide else len(STATE) * units
+
+
+def fragment_for_steps(target: Target, half: DType) -> MatrixShape | None:
+    """If the device has room for such a workgroup, and fragments that divide its tile."""
+    shape = target.multiplying(half).fragment(DType.F16)
+    roomy = target.most_threads >= MATRIX_THREADS and target.limits.shared_bytes >= 1 << 15
+    return shape if shape and roomy and MATRIX_ROWS % shape.m == MATRIX_ROWS % shape.n == 32 % shape.k == 0 else None
 
 
 @dataclass(frozen=True)

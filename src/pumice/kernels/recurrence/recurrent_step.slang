@@ -1,14 +1,11 @@
 // One step of a wide recurrent layer: the product with the last hidden state, and the cell. Dispatch 0 only puts the
 // first state in place, and dispatch FIRST takes the step at time FIRST - 1.
 //
-// A workgroup has all the gates of LANES units, for ROWS * TEAMS sequences. SPLITS threads share each product, four
-// terms at a time. Every workgroup reads the whole hidden state, so steps write its two copies in turn.
+// A workgroup has all the gates of LANES units, for ROWS * TEAMS sequences. Each of its sums is worked out in
+// SPLITS shares. Every workgroup reads the whole hidden state, so steps write its two copies in turn.
 
 static const int CELLS = LANES * ROWS * TEAMS;
 static const int UNIT_TILES = (UNITS + LANES - 1) / LANES;
-static const int ROUNDS = (CHUNKS + SPLITS - 1) / SPLITS;
-
-groupshared float4 partial[SPLITS][CELLS];
 
 struct Tile
 {
@@ -20,37 +17,11 @@ struct Tile
     bool has(int row, int lane) { return first_row + row < BATCH && first_unit + lane < UNITS; }
 };
 
-void multiply(Tile tile, int thread, int parity)
-{
-    int lane = thread % LANES, split = thread / LANES % SPLITS, team = thread / (LANES * SPLITS);
-    float4 sums[ROWS] = {};
-    for (int round = 0; round < ROUNDS; round += AHEAD)
-    {
-        // All of these loads start before the first is waited for.
-        float4 own[AHEAD][GATES];
-        [ForceUnroll] for (int ahead = 0; ahead < AHEAD; ahead++)
-        {
-            int chunk = min((round + ahead) * SPLITS + split, CHUNKS - 1);
-            [ForceUnroll] for (int gate = 0; gate < GATES; gate++)
-                own[ahead][gate] = weights(tile.direction, tile.unit(lane), chunk, gate);
-        }
-
-        [ForceUnroll] for (int ahead = 0; ahead < AHEAD; ahead++)
-        {
-            int chunk = (round + ahead) * SPLITS + split;
-            if (CHUNKS % (SPLITS * AHEAD) == 0 || chunk < CHUNKS)
-                [ForceUnroll] for (int row = 0; row < ROWS; row++)
-                {
-                    float4 hidden = last_hidden(tile.sequence(team * ROWS + row), parity, chunk);
-                    [ForceUnroll] for (int gate = 0; gate < GATES; gate++)
-                        [ForceUnroll] for (int i = 0; i < 4; i++)
-                            sums[row][gate] = mad(own[ahead][gate][i], hidden[i], sums[row][gate]);
-                }
-        }
-    }
-    [ForceUnroll] for (int row = 0; row < ROWS; row++)
-        partial[split][(team * ROWS + row) * LANES + lane] = sums[row];
-}
+#if FRAGMENT_K
+#include "recurrent_matrix.slang"
+#else
+#include "recurrent_scalar.slang"
+#endif
 
 [shader("compute")] [numthreads(INVOCATIONS, 1, 1)]
 void main(uint3 id: SV_GroupID, uint3 local: SV_GroupThreadID)
@@ -75,13 +46,14 @@ void main(uint3 id: SV_GroupID, uint3 local: SV_GroupThreadID)
     if (has_cell) given = fetch_given(sequence, time, unit);
     multiply(tile, thread, time & 1);
     GroupMemoryBarrierWithGroupSync();
-    if (!has_cell) return;
-
-    float4 sums = partial[0][thread];
-    [ForceUnroll] for (int split = 1; split < SPLITS; split++)
-        sums += partial[split][thread];
-    float2 state = next_state(given, sequence, time, unit, sums.x, sums.y, sums.z, sums.w);
-    carry_state(sequence, FIRST & 1, unit, state.x, state.y);
-    store_state(sequence, time, unit, state.x, state.y);
+    if (has_cell)
+    {
+        float4 sums = share_of(0, row, lane);
+        [ForceUnroll] for (int split = 1; split < SPLITS; split++)
+            sums += share_of(split, row, lane);
+        float2 state = next_state(given, sequence, time, unit, sums.x, sums.y, sums.z, sums.w);
+        carry_state(sequence, FIRST & 1, unit, state.x, state.y);
+        store_state(sequence, time, unit, state.x, state.y);
+    }
     report_overflows();
 }

@@ -7,13 +7,23 @@ from pumice.ir import ops
 from pumice.ir.algebra import ceil_div
 from pumice.ir.graph import Store
 from pumice.ir.index import Index, Var
-from pumice.ir.index_ranges import hint, typical
-from pumice.ir.recurrence import CHUNK, FED_BACK, STATE, Recurrence, carried
+from pumice.ir.index_ranges import hint, minimum, typical
+from pumice.ir.recurrence import (
+    CHUNK,
+    FED_BACK,
+    MATRIX_ROWS,
+    MATRIX_THREADS,
+    STATE,
+    Recurrence,
+    carried,
+    fragment_for_steps,
+)
 from pumice.ir.rewrite import substitute
-from pumice.ir.scalar import Load
+from pumice.ir.scalar import Load, Scalar
 from pumice.kernels.codegen.builder import KernelBuilder
 from pumice.kernels.launch import Launch
 from pumice.kernels.recurrence.kernel import COUNT, FIRST
+from pumice.plan.dtypes import DType
 from pumice.plan.target import Target
 
 _LANES = 8  # Their chunks of float32 weights make a line of the cache.
@@ -21,25 +31,23 @@ _LANES = 8  # Their chunks of float32 weights make a line of the cache.
 
 @dataclass(frozen=True)
 class Tile:
-    """A workgroup's share of a step. Its threads are lanes x splits x teams."""
+    """A workgroup's share of a step. In plain arithmetic, its threads are lanes x splits x teams."""
 
     lanes: int  # Units.
-    splits: int  # Threads that share each one's product.
+    splits: int  # Threads, or subgroups on the matrix units, that share each one's product.
     rows: int  # Sequences for which a thread uses each weight.
     teams: int  # Sets of those, which find each other's weights in the cache.
-
-    @property
-    def threads(self) -> int:
-        return self.lanes * self.splits * self.teams
 
 
 def tiles(node: Recurrence, target: Target) -> Iterator[Tile]:
     """A step is too short to be bound by arithmetic. It waits for its weights, which each tile of rows reads again."""
+    if node.precision is not DType.F32:
+        splits = min(MATRIX_THREADS // (target.subgroup_size or MATRIX_THREADS), 8)
+        yield Tile(16 if node.gate.extent == 1 else _LANES, splits, MATRIX_ROWS, 1)
+        return
     limits, (directions, batch), units = target.limits, _runs(node), hint(node.k.extent)
-    batch, fewest = (
-        batch if isinstance(batch, int) else max(typical(batch), 4),
-        typical(directions) * -(-units // _LANES),
-    )
+    batch = batch if isinstance(batch, int) else max(typical(batch), 4)
+    fewest = typical(directions) * -(-units // _LANES)
 
     def fitted(lanes: int, rows: int, teams: int, threads: int) -> Tile:
         rows = min(rows, 1 << (max(batch, 1) - 1).bit_length(), 4 if target.lean else 8)
@@ -50,8 +58,8 @@ def tiles(node: Recurrence, target: Target) -> Iterator[Tile]:
 
     # As many rows in a workgroup as still leave one for nearly every core.
     rows = max((n for n in (2, 4, 8, 16) if 8 * fewest * -(-batch // n) >= 7 * target.cores), default=1)
-    yield fitted(_LANES, 4, max(rows // 4, 1), 512) if rows > 2 else fitted(_LANES, rows, 1, 256)
-    others = (8, 8, 1, 256), (4, 8, 1, 256), (8, 8, 2, 256), (8, 4, 1, 512), (4, 4, 4, 512), (16, 4, 2, 512)
+    yield fitted(_LANES, min(rows, 8), max(rows // 8, 1), 256)
+    others = (8, 8, 1, 256), (4, 8, 1, 256), (8, 4, 1, 512), (8, 4, 4, 512), (4, 4, 4, 512), (16, 4, 2, 512)
     yield from (fitted(*other) for other in others)
 
 
@@ -67,29 +75,41 @@ def generate_step(node: Recurrence, target: Target, tile: Tile) -> Launch:
     kernel = KernelBuilder(node, target)
     (sequence, time, unit), (directions, batch) = node.axes, _runs(node)
     units, gates = hint(unit.extent), hint(node.gate.extent)
-    direction, chunk, parity = Var(directions), Var(ceil_div(units, CHUNK)), Var(2)
+    shape = None if node.precision is DType.F32 else fragment_for_steps(target, node.precision)
+    width, threads = (2 * CHUNK, MATRIX_THREADS) if shape else (CHUNK, tile.lanes * tile.splits * tile.teams)
+    direction, chunk, parity = Var(directions), Var(ceil_div(units, width)), Var(2)
+    ks = [chunk * width + i for i in range(width)]
     stride = carried(units, wide=True)
 
     def carry(part: Index, at: Index) -> Load:
         """Two hidden states, and then the memory."""
         return node.carry[(sequence * stride + part * (stride // 3) + at,)]
 
-    ahead = (
-        1 if target.lean or target.software else min(-(-units // (CHUNK * tile.splits)), 2 if tile.threads > 256 else 4)
-    )
-    ks = [chunk * CHUNK + i for i in range(CHUNK)]
-    weights = [
-        ops.where(
-            ops.less(k, units), substitute(node.weight, {sequence: direction * batch, node.gate: gate, node.k: k}), 0
-        )
-        for gate in range(gates)
-        for k in ks
-    ]
+    def weights(gate: Index) -> list[Scalar]:
+        place = {sequence: direction * batch, node.gate: minimum(gate, gates - 1)}
+        real = ops.less(gate, gates)
+        return [ops.where(real & ops.less(k, units), substitute(node.weight, place | {node.k: k}), 0) for k in ks]
+
     kernel.constants(FIRST=FIRST, COUNT=COUNT, UNITS=units, GATES=gates, CHUNKS=chunk.extent, BATCH=batch)
-    kernel.constants(LANES=tile.lanes, SPLITS=tile.splits, ROWS=tile.rows, TEAMS=tile.teams, AHEAD=ahead)
-    kernel.function("weights", (direction, unit, chunk), weights, parts=gates)
+    kernel.constants(LANES=tile.lanes, SPLITS=tile.splits, ROWS=tile.rows, TEAMS=tile.teams)
+    kernel.define(f"#define FRAGMENT_K {shape.k if shape else 0}")
     hidden = [ops.where(ops.less(k, units), carry(parity, k), 0) for k in ks]
-    kernel.function("last_hidden", (sequence, parity, chunk), hidden)
+    is_spared = target.lean or target.software  # It has too few registers to fetch ahead, or would build it slowly.
+    if shape:
+        kernel.define(f"#define DEPTH_LOOP {'loop' if target.software else 'ForceUnroll'}")
+        slot = Var(1 if gates == 1 else len(FED_BACK))
+        kernel.constants(
+            FRAGMENT_M=shape.m, FRAGMENT_N=shape.n, SLOTS=slot.extent, AHEAD=1 + (units > 256 and not is_spared)
+        )
+        kernel.packed_function("weights", (direction, unit, slot, chunk), weights(slot))
+        kernel.packed_function("last_hidden", (sequence, parity, chunk), hidden)
+    else:
+        most = 1 if is_spared else 2 if threads > 256 else 4
+        kernel.constants(AHEAD=min(-(-units // (CHUNK * tile.splits)), most))
+        kernel.function(
+            "weights", (direction, unit, chunk), [x for gate in range(gates) for x in weights(gate)], parts=gates
+        )
+        kernel.function("last_hidden", (sequence, parity, chunk), hidden)
     kernel.function("first_state", (sequence, unit), [node.first_hidden, node.first_memory])
     before = dict(zip(STATE, (carry(time % 2, unit), carry(2, unit)), strict=True))
     after = [substitute(x, before) for x in (node.hidden, node.memory)]
@@ -103,7 +123,8 @@ def generate_step(node: Recurrence, target: Target, tile: Tile) -> Launch:
     launch = kernel.finish(
         "recurrent_step",
         groups=directions * ceil_div(batch, tile.rows * tile.teams) * ceil_div(units, tile.lanes),
-        invocations=tile.threads,
+        invocations=threads,
+        subgroups=shape is not None,
         skeleton="recurrent_step",
         flops=2 * sequence.extent * time.extent * gates * units * units,
     )

@@ -11,8 +11,8 @@ from pumice.ir.algebra import unflatten
 from pumice.ir.contents import fits_half
 from pumice.ir.graph import Role, Store, Tensor
 from pumice.ir.index import Index, product, variables
-from pumice.ir.index_ranges import hint, typical
-from pumice.ir.recurrence import CHUNK, FED_BACK, STATE, Recurrence, Workgroup, carried
+from pumice.ir.index_ranges import hint, known_le
+from pumice.ir.recurrence import CHUNK, FED_BACK, STATE, Recurrence, Workgroup, carried, fragment_for_steps
 from pumice.ir.scalar import Scalar
 from pumice.lowering.core.builder import current, settle
 from pumice.lowering.core.functions import sigmoid, tanh
@@ -26,8 +26,9 @@ from pumice.weights.recipes import Reads, filled, join, padded
 from pumice.weights.steps import step as recipe_step
 
 _FEW_UNITS = 192  # By estimate, one core reads this layer's weights in the time of a dispatch for the step.
+_FEW_ROWS = 4  # A wide step for so many sequences only waits for memory, and gains nothing from matrix units.
 _LONG = 512  # More steps than this take too long to compile, one by one.
-_HEAVY = 4  # A step with the work of so many dispatches is better off as a product on the matrix units,
+_HEAVY = 4  # A step with the work of so many dispatches is better off as a product,
 _TILE_ROWS = 32  # if it has a tile's worth of sequences.
 
 _Gate = Callable[[int], Scalar]
@@ -129,6 +130,27 @@ def _unrolled(layer: _Layer, length: int) -> tuple[Value, Sequence[Value]]:
     return settle(_stacked(outputs)).permute((1, 0, 2, 3)), state
 
 
+def _half(layer: _Layer) -> DType | None:
+    """The 16-bit type in which a wide layer's constant weights are kept, if any."""
+    builder, weight = current(), layer.weight
+    if weight.data is None or builder.keep_fp32:
+        return None
+    if weight.dtype is not DType.F32:
+        return None if builder.options.precision == "fp32" else weight.dtype
+    half = builder.options.half
+    return (
+        half
+        if half and fits_half(Tensor("constant", weight.shape, DType.F32, Role.CONSTANT, weight.data), half)
+        else None
+    )
+
+
+def _precision(layer: _Layer) -> DType:
+    """Of a wide layer's product."""
+    half, batch = _half(layer), layer.given.shape[2]
+    return half if half and not known_le(batch, _FEW_ROWS) and fragment_for_steps(current().target, half) else DType.F32
+
+
 def _weights(layer: _Layer, *, wide: bool) -> Value:
     """By (direction, gate, unit, k). Constants lie in the order in which the kernel's threads read them."""
     directions, width, units = layer.weight.shape
@@ -138,9 +160,10 @@ def _weights(layer: _Layer, *, wide: bool) -> Value:
     data = data.reshape(list(map(hint, shape)))
     if not wide:
         return constant(data).laid_out((0, 3, 2, 1))
-    half = None if current().keep_fp32 or data.dtype is not torch.float32 else current().options.half
-    if half and fits_half(Tensor("constant", shape, DType.F32, Role.CONSTANT, layer.weight.data), half):
+    if half := _half(layer):
         data = data.to(torch_dtype(half))
+    if _precision(layer) is not DType.F32:
+        return constant(padded(data, 3, 2 * CHUNK)).reindex(shape, lambda at: at)
     data = padded(data, 3, CHUNK)
     chunks = constant(data.reshape((*data.shape[:3], data.shape[3] // CHUNK, CHUNK))).laid_out((0, 3, 1, 2, 4))
     return chunks.reindex(shape, lambda at: (*at[:3], at[3] // CHUNK, at[3] % CHUNK))
@@ -171,6 +194,7 @@ def _looped(layer: _Layer, *, wide: bool) -> tuple[Value, Sequence[Value]]:
         memory=updated[-1],
         carry=current().temporary((sequence.extent * carried(hint(layer.units), wide=wide),), DType.F32),
         wide=wide,
+        precision=_precision(layer) if wide else DType.F32,
         directions=(directions, batch),
         stores=stores[: len(first)],
     )
@@ -227,15 +251,13 @@ def _run(layer: _Layer) -> tuple[Value, Sequence[Value]]:
 
 def _is_better_unrolled(layer: _Layer) -> bool:
     """A step has a few dispatches then, but a product's own kernel, and a projection that keeps its work small."""
-    builder = current()
-    directions, _, batch, width = layer.given.shape
-    rows, weights = typical(batch), typical(product((directions, width, layer.units)))
-    heavy = _HEAVY * builder.target.core.dispatch_work * builder.target.cores
+    target, (directions, _, batch, width) = current().target, layer.given.shape
+    rows, weights = hint(batch), hint(product((directions, width, layer.units)))
+    heavy = _HEAVY * target.core.dispatch_work * target.cores
     if layer.projection:  # Reading a weight takes as long as using it for several rows.
         return max(rows, 8) * weights > heavy
-    half = None if builder.keep_fp32 else builder.options.half
-    slower = 1 if half and builder.target.multiplying(half).fragment(DType.F16) else 4
-    return rows >= _TILE_ROWS * slower and rows * weights > heavy * slower
+    enough = _TILE_ROWS if _precision(layer) is DType.F32 else 2 * _TILE_ROWS
+    return rows >= enough and rows * weights > heavy and not target.software
 
 
 def _layer(
