@@ -11,10 +11,11 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 from pumice.kernels.attention import kernel as attention
 from pumice.kernels.attention.tiling import MatrixTiling, Problem, RegisterTiling, matrix_shape, ranked
 from pumice.kernels.codegen.teams import has_shuffles
+from pumice.plan.desktop import DESKTOP
 from pumice.plan.steps import steps
 from pumice.plan.target import Feature, Limits, Target
 from pumice.vulkan import open_device
-from tests.support import check, require
+from tests.support import check, kernels, require
 
 LOWEST = torch.finfo(torch.float32).min
 FORMS = ["fp32", pytest.param("fp16", marks=pytest.mark.matrix)]
@@ -174,6 +175,8 @@ TILINGS = [
     pytest.param(
         MatrixTiling(subgroups=2, bands=2, splits=2, key_tiles=2, in_registers=True), marks=pytest.mark.matrix
     ),
+    pytest.param(MatrixTiling(2, 1, 1, 1, in_registers=True, slices=4, deep=True), marks=pytest.mark.matrix),
+    pytest.param(MatrixTiling(1, 2, 2, 2, in_registers=False, slices=2, deep=True), marks=pytest.mark.matrix),
 ]
 
 
@@ -185,6 +188,39 @@ def test_tilings(tiling, monkeypatch):
     require(has_shuffles(target), "subgroup shuffling")
     monkeypatch.setattr(attention, "ranked", lambda *_: [tiling])
     fused(written_out, *operands(21, 75, 12, 20), torch.randn(21, 75), precision="fp16" if on_matrices else "fp32")
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(
+    ("depth", "width"), [(300, 170), *(pytest.param(*x, marks=pytest.mark.slow) for x in ((512, 512), (190, 384)))]
+)
+def test_long_heads_of_any_length_are_on_the_matrix_units(depth, width):
+    if not matrix_shape(open_device().target):
+        pytest.skip("the device has no matrices")
+
+    def inputs(queries, keys):
+        return (*operands(queries, keys, depth, width, heads=1), awkward_mask(keys, -math.inf).repeat(15, 1)[:queries])
+
+    i, j = Dim("i", max=75), Dim("j", max=300)
+    options = {"dynamic_shapes": ({2: i}, {2: j}, {2: j}, {0: i, 1: j}), "precision": "fp16"}
+    program = fused(sdpa, *inputs(70, 45), more_inputs=[inputs(1, 1), inputs(4, 257), inputs(2, 0)], **options)
+    assert "attention_matrix" in {kernel.name for kernel in program.plan.kernels}
+
+
+@pytest.mark.parametrize("head", [192, 256, 320, 512])
+def test_long_heads_fit_the_shared_memory_of_nvidia(head):
+    nvidia = next(target for target in DESKTOP if target.family == "nvidia")
+    assert isinstance(ranked(Problem(8, 4096, 4096, head, head, half=True), nvidia)[0], MatrixTiling)
+
+
+@pytest.mark.matrix
+@pytest.mark.slow
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_long_head_over_many_keys_is_two_products_unless_keys_can_be_skipped(causal):
+    if not matrix_shape(open_device().target):
+        pytest.skip("the device has no matrices")
+    program = check(lambda *x: sdpa(*x, is_causal=causal), *torch.randn(3, 1, 1, 1025, 264), precision="fp16")
+    assert ("attention_matrix" in kernels(program)) == causal
 
 
 def test_the_least_device():

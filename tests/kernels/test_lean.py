@@ -105,6 +105,7 @@ def test_products_of_bytes(model):
         (RegisterTiling(lanes=4, team_rows=1, teams=3, splits=3, chunk=4, staged=0), {Feature.SUBGROUP_OPS}),
         pytest.param(MatrixTiling(2, 1, 1, 2, in_registers=False, slices=2), (), marks=pytest.mark.matrix),
         pytest.param(MatrixTiling(1, 2, 2, 1, in_registers=False, slices=3), (), marks=pytest.mark.matrix),
+        pytest.param(MatrixTiling(2, 1, 1, 1, in_registers=False, slices=2, deep=True), (), marks=pytest.mark.matrix),
     ],
     ids=str,
 )

@@ -47,7 +47,7 @@ Pass = Callable[[Graph], Graph]
 def method_passes(target: Target, options: Options, has_template: Callable[[Node], bool]) -> Iterator[Pass]:
     if options.fuse:
         yield share_definitions
-        yield partial(recognise_attention, has_template=OncePerForm(has_template))
+        yield partial(recognise_attention, target=target, half=options.half, has_template=OncePerForm(has_template))
         yield partial(bound_keys, target=target)
     yield prune
     yield keep_stores_inside

@@ -7,6 +7,9 @@
 //
 // Where registers are few, SLICES subgroups work out the same scores, and each takes some of the result's columns. A
 // LEAN kernel also leaves its queries in shared memory, and fetches nothing ahead.
+//
+// A DEEP head is more than a subgroup can hold. Each slice then has only some columns of the queries too, and the
+// slices add up their products in shared memory. To leave room for that, a step's values take the place of its keys.
 
 #include "attention_softmax.slang"
 
@@ -31,12 +34,17 @@ static const int FLOATS = N / 4;  // And of an accumulator tile.
 // A spare vector in each row spreads a tile's rows over the banks.
 static const int KEY_STRIDE = DEPTH_TILES * HALVES + 1;
 static const int VALUE_STRIDE = WIDTH_TILES * HALVES + 1;
-static const int VALUES_AT = STEP * KEY_STRIDE;
-static const int QUERIES_AT = LEAN ? VALUES_AT + STEP * VALUE_STRIDE : 0;
-static const int OWN_TILES = WIDTH_TILES / SLICES;  // Of a band's results, in one subgroup.
+static const int SCRATCH_STRIDE = FLOATS + 1;
+static const int VALUES_AT = DEEP ? 0 : STEP * KEY_STRIDE;
+static const int PRODUCTS_AT = DEEP && KEY_STRIDE > VALUE_STRIDE ? STEP * KEY_STRIDE : VALUES_AT + STEP * VALUE_STRIDE;
+static const int PRODUCTS = DEEP ? BANDS * KEY_TILES * M * SCRATCH_STRIDE : 0;  // Vectors that a subgroup leaves there.
+static const int QUERIES_AT = LEAN ? PRODUCTS_AT + SUBGROUPS * PRODUCTS : 0;
+static const int OWN_DEPTH = DEEP ? DEPTH_TILES / SLICES : DEPTH_TILES;  // Tiles of a band's queries, in one subgroup.
+static const int OWN_TILES = WIDTH_TILES / SLICES;  // And of its results.
 
 float larger(float a, float b) { return max(a, b); }
 float added(float a, float b) { return a + b; }
+int key_tile(int first_key) { return int(uint(first_key) / N); }
 
 #if IN_REGISTERS
 
@@ -54,12 +62,16 @@ Tile each(Elementwise function, Tile a, Tile b, int x, int y, int z)
     };
 }
 
-float bias_at(uint r, uint c, float a, float b, int batch, int i, int j) { return load_bias(batch, i + int(r), j + int(c)); }
 float splice_at(uint r, uint c, float a, float b, int columns, int y, int z) { return select(int(c) < columns, a, b); }
+
+float bias_at(uint r, uint c, float a, float b, int batch, int i, int j)
+{
+    return load_bias(batch, i + int(r), key_tile(j), int(c));
+}
 
 float score_at(uint r, uint c, float product, float bias, int batch, int i, int j)
 {
-    return score(batch, i + int(r), j + int(c), product, bias);
+    return score(batch, i + int(r), key_tile(j), int(c), product, bias);
 }
 
 struct Layout
@@ -77,7 +89,6 @@ struct Layout
 
 #else
 
-static const int SCRATCH_STRIDE = FLOATS + 1;
 static const int SPARE_AT = SUBGROUPS * M * SCRATCH_STRIDE;  // A LEAN kernel keeps the positions there.
 groupshared uint4 scratch[SPARE_AT + (LEAN ? M * SCRATCH_STRIDE : 0)];
 
@@ -124,7 +135,7 @@ struct Layout
     {
         var result = Tile(0.0);
         for (int n = 0; n < Tile.GetLength(); n++)
-            result[n] = load_bias(batch, i + row(n), j + column(n));
+            result[n] = load_bias(batch, i + row(n), key_tile(j), column(n));
         return result;
     }
 
@@ -132,7 +143,7 @@ struct Layout
     Tile scores(int batch, int i, int j, Tile products, Tile biases)
     {
         for (int n = 0; n < Tile.GetLength(); n++)
-            products[n] = score(batch, i + row(n), j + column(n), products[n], biases[n]);
+            products[n] = score(batch, i + row(n), key_tile(j), column(n), products[n], biases[n]);
         return products;
     }
 
@@ -214,6 +225,29 @@ Tile larger_of(Tile a, Tile b)
 [ForceInline]
 Left shared_queries(int row, int d) { return Left.Load<BY_ROWS>(tile, QUERIES_AT + row * KEY_STRIDE + d * HALVES, KEY_STRIDE); }
 
+// Every slice adds the same terms in the same order, so they all get the same scores.
+[ForceInline]
+void add_over_slices(inout Tile products[BANDS][KEY_TILES], int subgroup, int slice)
+{
+    [unroll]
+    for (int n = 0; n < BANDS * KEY_TILES; n++)
+    {
+        let at = PRODUCTS_AT + subgroup * PRODUCTS + n * M * SCRATCH_STRIDE;
+        products[n / KEY_TILES][n % KEY_TILES].Store<BY_ROWS>(tile, at, SCRATCH_STRIDE);
+    }
+    GroupMemoryBarrierWithGroupSync();
+    [unroll]
+    for (int n = 0; n < BANDS * KEY_TILES; n++)
+    {
+        let at = PRODUCTS_AT + (subgroup - slice * PARTS) * PRODUCTS + n * M * SCRATCH_STRIDE;
+        var sum = Tile.Load<BY_ROWS>(tile, at, SCRATCH_STRIDE);
+        [PART_LOOP]
+        for (int other = 1; other < SLICES; other++)
+            sum = sum + Tile.Load<BY_ROWS>(tile, at + other * PARTS * PRODUCTS, SCRATCH_STRIDE);
+        products[n / KEY_TILES][n % KEY_TILES] = sum;
+    }
+}
+
 [shader("compute")] [numthreads(INVOCATIONS, 1, 1)]
 void main(uint3 id: SV_GroupID, uint3 local: SV_GroupThreadID)
 {
@@ -226,6 +260,7 @@ void main(uint3 id: SV_GroupID, uint3 local: SV_GroupThreadID)
     let slice = SLICES == 1 ? 0 : int(local.x / (SUBGROUP * PARTS) % SLICES);
     let row = int(local.x / (SUBGROUP * PARTS * SLICES)) * BANDS * M;
     let offset = split * KEY_TILES * N;
+    let first_depth = DEEP ? slice * OWN_DEPTH : 0;
 
     Staging<Queries, ROWS, DEPTH_TILES * HALVES> first_queries;
     Staging<Keys, STEP, DEPTH_TILES * HALVES> next_keys;
@@ -247,7 +282,7 @@ void main(uint3 id: SV_GroupID, uint3 local: SV_GroupThreadID)
 
     first_queries.publish(batch, place.first_row, thread, QUERIES_AT, KEY_STRIDE);
     GroupMemoryBarrierWithGroupSync();
-    Left queries[BANDS][DEPTH_TILES];
+    Left queries[BANDS][OWN_DEPTH];
     Tile results[BANDS][OWN_TILES];
     Tile peaks[BANDS];
     Tile sums[BANDS];  // Added along rows only at the end.
@@ -255,8 +290,8 @@ void main(uint3 id: SV_GroupID, uint3 local: SV_GroupThreadID)
     for (int b = 0; b < BANDS; b++)
     {
         [unroll]
-        for (int d = 0; d < (LEAN ? 0 : DEPTH_TILES); d++)
-            queries[b][d] = shared_queries(row + b * M, d);
+        for (int d = 0; d < (LEAN ? 0 : OWN_DEPTH); d++)
+            queries[b][d] = shared_queries(row + b * M, first_depth + d);
         [unroll]
         for (int e = 0; e < OWN_TILES; e++)
             results[b][e] = Tile(0.0);
@@ -268,35 +303,46 @@ void main(uint3 id: SV_GroupID, uint3 local: SV_GroupThreadID)
     {
         GroupMemoryBarrierWithGroupSync();
         if (LEAN)
-        {
             next_keys.fetch(batch, start, thread);
+        if (LEAN && !DEEP)
             next_values.fetch(batch, start, thread);
-        }
         next_keys.publish(batch, start, thread, 0, KEY_STRIDE);
-        next_values.publish(batch, start, thread, VALUES_AT, VALUE_STRIDE);
+        if (!DEEP)
+            next_values.publish(batch, start, thread, VALUES_AT, VALUE_STRIDE);
         GroupMemoryBarrierWithGroupSync();
         let next = reach.after(start);
         let more = !LEAN && next < reach.end;
         if (more)
         {
             next_keys.fetch(batch, next, thread);
-            next_values.fetch(batch, next, thread);
+            if (!DEEP)
+                next_values.fetch(batch, next, thread);
         }
 
         Tile scores[BANDS][KEY_TILES];
         [unroll]
-        for (int d = 0; d < DEPTH_TILES; d++)
+        for (int d = 0; d < OWN_DEPTH; d++)
             [unroll]
             for (int t = 0; t < KEY_TILES; t++)
             {
-                let keys = Right.Load<BY_COLUMNS>(tile, (offset + t * N) * KEY_STRIDE + d * HALVES, KEY_STRIDE);
+                let at = (offset + t * N) * KEY_STRIDE + (first_depth + d) * HALVES;
+                let keys = Right.Load<BY_COLUMNS>(tile, at, KEY_STRIDE);
                 [unroll]
                 for (int b = 0; b < BANDS; b++)
                 {
-                    let band = LEAN ? shared_queries(row + b * M, d) : queries[b][d];
+                    let band = LEAN ? shared_queries(row + b * M, first_depth + d) : queries[b][d];
                     scores[b][t] = coopMatMulAdd<float, false>(band, keys, d == 0 ? Tile(0.0) : scores[b][t]);
                 }
             }
+        if (DEEP)
+        {
+            add_over_slices(scores, int(local.x / SUBGROUP), slice);  // Past its barrier, nothing reads the keys.
+            if (LEAN)
+                next_values.fetch(batch, start, thread);
+            next_values.publish(batch, start, thread, VALUES_AT, VALUE_STRIDE);
+            if (more)
+                next_values.fetch(batch, next, thread);
+        }
 
         layout.recall();
         Left weights[BANDS][KEY_TILES];
@@ -340,6 +386,8 @@ void main(uint3 id: SV_GroupID, uint3 local: SV_GroupThreadID)
             }
         }
 
+        if (DEEP)
+            GroupMemoryBarrierWithGroupSync();
         [unroll]
         for (int t = 0; t < KEY_TILES; t++)
             [unroll]

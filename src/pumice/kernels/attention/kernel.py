@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from pumice.ir import ops
-from pumice.ir.algebra import ceil_div, known_multiple, round_up
+from pumice.ir.algebra import ceil_div, flatten, known_multiple, round_up
 from pumice.ir.graph import ALL_KEYS, PEAK, RESULT, SCORE, WEIGHTS, Attention
 from pumice.ir.index import Var
 from pumice.ir.index_ranges import known_le, maximum
@@ -76,9 +76,13 @@ def generate_attention(node: Attention, target: Target, tiling: Tiling) -> Launc
         depth, width = _matrix_constants(kernel, problem, tiling)
         kernel.constants(RAGGED=not known_multiple(node.j.extent, group.step), BIASED=_bias(node) is not None)
         skeleton, define, lanes, subgroups = "attention_matrix", kernel.packed_function, 8, True
+        # Given a tile and a column, a bias that is the same all along the tile is seen to be so, and is loaded once.
+        columns = group.step // (tiling.splits * tiling.key_tiles)
+        digits: tuple[Var, ...] = Var(key.extent // columns), Var(columns)
     else:
         depth, width = _register_constants(kernel, problem, tiling)
         skeleton, define, lanes, subgroups = "attention", kernel.function, 4, has_shuffles(target)
+        digits = (key,)
 
     # What lies past the last key has no weight, but it must also be finite.
     value = ops.where(ops.less(key, node.j.extent), node.value, 0.0)
@@ -92,7 +96,7 @@ def generate_attention(node: Attention, target: Target, tiling: Tiling) -> Launc
         elements = at_each([inside], [{column: vector * lanes + c} for c in range(lanes)])
         parameters = batch, position, vector
         define(name, parameters, elements, kernel.fetch_function(name, parameters, elements))
-    _define_score(kernel, node, row, key)
+    _define_score(kernel, node, row, digits)
     _define_store(kernel, node, row, Var(width // 4))
 
     steps = ceil_div(node.j.extent, group.step)
@@ -114,10 +118,10 @@ def _matrix_constants(kernel: KernelBuilder, problem: Problem, tiling: MatrixTil
     """Also gives the padded sizes of a key and a value."""
     shape = matrix_shape(kernel.target)
     assert shape and kernel.target.subgroup_size
-    depth, width = -(-problem.depth // shape.n), tiling.slices * tiling.own_tiles(problem, shape)
+    depth, width = tiling.depth_tiles(problem, shape), tiling.slices * tiling.own_tiles(problem, shape)
     kernel.define(f"#define IN_REGISTERS {tiling.in_registers:d}")
     kernel.constants(M=shape.m, N=shape.n, SUBGROUP=kernel.target.subgroup_size, DEPTH_TILES=depth, WIDTH_TILES=width)
-    kernel.constants(BANDS=tiling.bands, KEY_TILES=tiling.key_tiles, SLICES=tiling.slices)
+    kernel.constants(BANDS=tiling.bands, KEY_TILES=tiling.key_tiles, SLICES=tiling.slices, DEEP=tiling.deep)
     return depth * shape.n, width * shape.n
 
 
@@ -134,7 +138,7 @@ def _register_constants(kernel: KernelBuilder, problem: Problem, tiling: Registe
 def _rounds_in_step(tiling: Tiling, target: Target) -> int:
     """With the loops over a tile's elements, if the driver does not unroll them."""
     if isinstance(tiling, MatrixTiling):
-        return 32 * tiling.bands * (tiling.key_tiles + 1)
+        return tiling.bands * (32 * (tiling.key_tiles + 1) + tiling.deep * tiling.slices * tiling.key_tiles)
     in_chunk = 2 * (tiling.chunk + 1) + (tiling.lanes + 1) * tiling.exchanges(target) if tiling.is_lean(target) else 0
     return max(tiling.staged, 1) * (1 + in_chunk) + 2
 
@@ -146,14 +150,15 @@ def _bias(node: Attention) -> Scalar | None:
     return next((x for x in usable if node.j in x.free and loads(x)), None)
 
 
-def _define_score(kernel: KernelBuilder, node: Attention, row: Var, key: Var) -> None:
+def _define_score(kernel: KernelBuilder, node: Attention, row: Var, key: Sequence[Var]) -> None:
     batch, i, _ = node.axes
-    place, fetched, bias = {i: row, node.j: key}, Placeholder("bias", DType.F32), _bias(node)
+    place = {i: row, node.j: flatten(key, [digit.extent for digit in key])}
+    fetched, bias = Placeholder("bias", DType.F32), _bias(node)
     score = node.score if bias is None else substitute(node.score, {bias: ops.cast(fetched, bias.dtype)})
     kernel.function(
-        "load_bias", (batch, row, key), [substitute(ops.scalar(0.0 if bias is None else bias, DType.F32), place)]
+        "load_bias", (batch, row, *key), [substitute(ops.scalar(0.0 if bias is None else bias, DType.F32), place)]
     )
-    kernel.function("score", (batch, row, key, SCORE, fetched), [substitute(score, place)])
+    kernel.function("score", (batch, row, *key, SCORE, fetched), [substitute(score, place)])
     first, end = node.hidden, ops.scalar(node.j.extent, DType.I32)
     if node.visible is not ALL_KEYS:
         exists = ops.less(row, i.extent)

@@ -20,6 +20,7 @@ _TYPICAL_FILL = 256
 _USABLE_SHARED_BYTES = 216 << 10  # Of an H100's core.
 _MOST_STAGED = 96  # Halves of keys and values that a thread fetches. Past that, their addresses and masks tell.
 _MOST_HELD = 256  # Floats of queries and results in one thread. More would only spill, and take long to compile.
+_LONGEST_SHALLOW = 160  # The longest head whose queries and results leave a subgroup registers for the rest.
 
 
 @dataclass(frozen=True)
@@ -111,9 +112,17 @@ class MatrixTiling:
     key_tiles: int
     in_registers: bool  # Uses NV matrix 2.
     slices: int = 1  # Subgroups that share the columns of the same rows.
+    deep: bool = False  # The slices also share the depth of the first product.
 
     def is_lean(self, target: Target) -> bool:
         return target.lean
+
+    def own_depth(self, problem: Problem) -> int:
+        """Columns of a band's queries, in one subgroup."""
+        return _ceil(problem.depth, self.slices) if self.deep else problem.depth
+
+    def depth_tiles(self, problem: Problem, shape: MatrixShape) -> int:
+        return _ceil(self.own_depth(problem), shape.n) * (self.slices if self.deep else 1)
 
     def own_tiles(self, problem: Problem, shape: MatrixShape) -> int:
         """Of a band's results, in one subgroup."""
@@ -124,13 +133,15 @@ class MatrixTiling:
         assert shape and target.subgroup_size
         rows, step = self.subgroups * self.bands * shape.m, self.splits * self.key_tiles * shape.n
         own = self.own_tiles(problem, shape)
-        key_stride, value_stride = (x * shape.n // 8 + 1 for x in (_ceil(problem.depth, shape.n), self.slices * own))
+        key_stride, value_stride = (x * shape.n // 8 + 1 for x in (self.depth_tiles(problem, shape), self.slices * own))
         floats, subgroups = shape.n // 4, self.subgroups * self.splits * self.slices
         scratch = 0 if self.in_registers else (subgroups + target.lean) * shape.m * (floats + 1)
         room = ((target.limits.shared_bytes - _SPARE_BYTES) // _VECTOR_BYTES - scratch) // (self.splits * rows)
         vectors = floats * self.slices * _largest_divisor(own, ((room - 1) // floats - 1) // self.slices)
         stride = vectors + floats + 1
-        operands = rows * key_stride, step * (key_stride + value_stride)
+        products = subgroups * self.bands * self.key_tiles * shape.m * (floats + 1)
+        staging = step * max(key_stride, value_stride) + products if self.deep else step * (key_stride + value_stride)
+        operands = rows * key_stride, staging
         tile = max(sum(operands) if target.lean else max(operands), self.splits * rows * stride)
         return Workgroup(subgroups * target.subgroup_size, rows, step, self.splits, vectors, stride, tile, scratch)
 
@@ -169,12 +180,15 @@ def register_tilings(problem: Problem, target: Target) -> Iterator[RegisterTilin
 
 
 def matrix_tilings(problem: Problem, target: Target) -> Iterator[MatrixTiling]:
-    if max(problem.depth, problem.width) > _MOST_HELD or not matrix_shape(target):
+    if not matrix_shape(target):
         return
+    head, in_registers = max(problem.depth, problem.width), target.has(Feature.MATRIX2)
     for subgroups, bands, splits, key_tiles in itertools.product(range(1, 9), (1, 2), (1, 2, 3, 4, 8), (1, 2, 4)):
-        for slices in (1, 2, 4, 8) if _slices_matrices(target) else (1,):
-            if subgroups * splits * slices <= 16:
-                yield MatrixTiling(subgroups, bands, splits, key_tiles, target.has(Feature.MATRIX2), slices)
+        for slices in (x for x in (1, 2, 4, 8, 16) if subgroups * splits * x <= 16):
+            if head <= _MOST_HELD and slices <= (8 if _slices_matrices(target) else 1):
+                yield MatrixTiling(subgroups, bands, splits, key_tiles, in_registers, slices)
+            if slices > 1 and _LONGEST_SHALLOW < head <= slices * _MOST_HELD:
+                yield MatrixTiling(subgroups, bands, splits, key_tiles, in_registers, slices, deep=True)
 
 
 @dataclass(frozen=True)
@@ -189,10 +203,11 @@ class _Effort:
 def _matrix_effort(tiling: MatrixTiling, problem: Problem, group: Workgroup, target: Target) -> _Effort:
     shape = matrix_shape(target)
     assert shape and target.subgroup_size
-    steps, head = _ceil(problem.keys, group.step), problem.depth + problem.width / tiling.slices
+    steps, head = _ceil(problem.keys, group.step), tiling.own_depth(problem) + problem.width / tiling.slices
     staged = group.step * (problem.depth + problem.width) / group.invocations
     slowness = Core.matrix_products / target.core.matrix_products * target.core.products / Core.products
     tile = 50 + 1.1 * head * slowness + (0 if tiling.in_registers else 270)
+    tile += 32 * (tiling.slices + 1) if tiling.deep else 0  # A tile of floats into shared memory, and each slice's out.
     work = steps * (tiling.bands * (tiling.key_tiles * tile + 150) + tiling.key_tiles * head / 8 + 7.4 * staged)
     work += merges(problem, group) * (330 + 4 * group.parts) + 130
     # The words of a tile of floats in one thread, as a share of the H100's eight.
@@ -200,7 +215,8 @@ def _matrix_effort(tiling: MatrixTiling, problem: Problem, group: Workgroup, tar
     if target.lean:
         held = size * tiling.bands * (12 * tiling.own_tiles(problem, shape) + 8 * tiling.key_tiles + 6)
     else:
-        held = size * tiling.bands * (problem.depth / 4 + problem.width / 2 / tiling.slices + 12 * tiling.key_tiles)
+        operands = tiling.own_depth(problem) / 4 + problem.width / 2 / tiling.slices
+        held = size * tiling.bands * (operands + 12 * tiling.key_tiles)
         if _slices_matrices(target):  # Its compiler also keeps each element's position, and each load's address.
             held += 24 * size + staged / 2
     registers = held + staged / 2 + 2 * max(staged - _MOST_STAGED, 0) + 40
@@ -266,7 +282,8 @@ def ranked(problem: Problem, target: Target) -> list[Tiling]:
         return [tiling for tiling in tilings if tiling.workgroup(problem, target).fits(target)]
 
     fitting = that_fit(matrix_tilings(problem, target)) if problem.half and problem.queries > 1 else []
-    if not fitting or _slices_matrices(target):  # Slices repeat the softmax, which can cost more than matrices save.
+    # Slices repeat the softmax, which can cost more than matrices save.
+    if _slices_matrices(target) or all(isinstance(tiling, MatrixTiling) and tiling.deep for tiling in fitting):
         fitting += that_fit(register_tilings(problem, target))
     # Unrolled code that spills is slow, and NVIDIA's driver has been seen to miscompile it.
     fitting = [tiling for tiling in fitting if not _spills(tiling, problem, target)] or fitting

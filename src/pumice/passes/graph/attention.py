@@ -1,6 +1,6 @@
 """Recognises attention, however a model spells it: a product, any pointwise work, a softmax and a second product."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from pumice.ir import ops
 from pumice.ir.graph import (
@@ -18,28 +18,46 @@ from pumice.ir.graph import (
     joint_origins,
 )
 from pumice.ir.index import Index, Var, free
+from pumice.ir.index_ranges import interval, typical
 from pumice.ir.length import LONGEST_IN_TEMPLATE, length
 from pumice.ir.nesting import is_tangled
 from pumice.ir.rewrite import Rewriter, substitute
 from pumice.ir.scalar import Apply, Load, ReduceKind, Scalar, loads
 from pumice.plan.dtypes import DType
+from pumice.plan.target import Target
 
 _DEEPEST = 16  # Pointwise operators between the first product and the softmax.
+_LONGEST_FUSED = 256  # Of a head. Past that, a workgroup holds so few queries that it mostly waits for keys.
+_LONG = 1024  # Queries and keys that make two products worth their dispatches.
+_MOST_STORED = 1 << 26  # Scores.
 
 
-def recognise_attention(graph: Graph, has_template: Callable[[Node], bool]) -> Graph:
+def recognise_attention(
+    graph: Graph, target: Target, half: DType | None, has_template: Callable[[Node], bool]
+) -> Graph:
     """Replaces the second product. The nodes before it are then dead, unless the model also returns the weights."""
 
     def fused(node: Node) -> Node:
         found = _match(node, graph) if isinstance(node, MatMul) else None
-        return found if found and has_template(found) else node
+        if found is None or (on_matrix_units and _is_better_apart(found, target)):
+            return node
+        return found if has_template(found) else node
 
+    on_matrix_units = half is not None and target.multiplying(half).fragment(DType.F16) is not None
     return graph.with_nodes(map(fused, graph.nodes))
 
 
+def _is_better_apart(node: Attention, target: Target) -> bool:
+    """So long a head does much work for each score that it stores. With a mask, one kernel could skip some."""
+    batch, i, e = node.axes
+    head, shortest = min(typical(node.d.extent), typical(e.extent)), min(typical(i.extent), typical(node.j.extent))
+    most = min(_MOST_STORED, target.limits.buffer_range // DType.F32.itemsize)
+    bounded = interval(batch.extent * i.extent * node.j.extent)[1] <= most
+    return head > _LONGEST_FUSED and shortest >= _LONG and bounded and node.j not in node.score.free
+
+
 def _match(second: MatMul, graph: Graph) -> Attention | None:
-    batch, i, _ = second.axes
-    j = second.k
+    i, j = second.axes[1], second.k
     weights = _through_copies(second.a, graph)
     softmax = graph.writer.get(weights.tensor) if isinstance(weights, Load) else None
     if not isinstance(weights, Load) or not isinstance(softmax, Softmax) or softmax.along.extent != j.extent:
@@ -47,17 +65,22 @@ def _match(second: MatMul, graph: Graph) -> Attention | None:
     at = dict(zip(softmax.axes, weights.index, strict=True))
     if at[softmax.along] != j or any(j in free(index) for axis, index in at.items() if axis is not softmax.along):
         return None
-    found = _scores(substitute(softmax.logit, at), i, j, graph)
-    if found is None or weights.dtype is not DType.F32 or length(found[0]) > LONGEST_IN_TEMPLATE:
+    if weights.dtype is not DType.F32:
         return None
-    logit, product, first = found
+    ways = (_joined(*found, softmax, second) for found in _scores(substitute(softmax.logit, at), i, j, graph))
+    return next(filter(None, ways), None)
+
+
+def _joined(logit: Scalar, product: Load, first: MatMul, softmax: Softmax, second: MatMul) -> Attention | None:
+    """Unless `first` is no product of queries and keys. One that makes a bias from relative positions is not."""
+    (batch, i, _), j = second.axes, second.k
     d = Var(first.k.extent, "d")
     position: dict[Var, Index] = dict(zip(first.axes, product.index, strict=True)) | {first.k: d}
     query, key = substitute(first.a, position), substitute(first.b, position)
     if j in query.free:
         query, key = key, query
     plain = first.stores[0].value is RESULT and first.precision is not DType.I8
-    if not (plain and query.free <= {batch, i, d} and key.free <= {batch, j, d}):
+    if not (plain and query.free <= {batch, i, d} and key.free <= {batch, j, d}) or length(logit) > LONGEST_IN_TEMPLATE:
         return None
     return Attention(
         axes=second.axes,
@@ -92,22 +115,21 @@ def _definition(load: Load, graph: Graph) -> Scalar | None:
     return node.at(load.index) if isinstance(node, Loops) and plain and not is_tangled(load) else None
 
 
-def _scores(logit: Scalar, i: Var, j: Var, graph: Graph) -> tuple[Scalar, Load, MatMul] | None:
-    """The logit written out as far back as the last product that it comes from, with the load of that product."""
+def _scores(logit: Scalar, i: Var, j: Var, graph: Graph) -> Iterator[tuple[Scalar, Load, MatMul]]:
+    """The logit written out as far back as each product that it comes from, the last first, with that one's load."""
     order, searched = graph.order, set[Tensor]()
 
-    def search(value: Scalar, depth: int) -> tuple[Scalar, Load, MatMul] | None:
+    def search(value: Scalar, depth: int) -> Iterator[tuple[Scalar, Load, MatMul]]:
         made = [x for x in loads(value) if x.tensor in graph.writer and j in x.free and (i in x.free or i.extent == 1)]
         for load in sorted(made, key=lambda x: -order[graph.writer[x.tensor]]):
             if load.children:  # Looked up by position, so it is a bias, even if a product made it.
                 continue
             if isinstance(node := graph.writer[load.tensor], MatMul):
-                return value, load, node
+                yield value, load, node
             body = _definition(load, graph) if depth and load.tensor not in searched else None
             searched.add(load.tensor)
-            if body is not None and (found := search(body, depth - 1)):
-                return Rewriter({load: found[0]})(value), found[1], found[2]
-        return None
+            for inner, product, first in () if body is None else search(body, depth - 1):
+                yield Rewriter({load: inner})(value), product, first
 
     return search(logit, _DEEPEST)
 
