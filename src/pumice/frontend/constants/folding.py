@@ -16,6 +16,7 @@ DRAW = "draw"
 """In a random node's `meta`: a number that it has in common only with nodes that must draw the same values."""
 
 _ALWAYS_AFFORDABLE = 1 << 22  # A folded result may take this many bytes, however small its sources.
+_MOST_GROWTH = 16  # Or this many times its sources.
 _CHEAP = {"arange", "full", "full_like", "scalar_tensor", "_to_copy", "clone", "iota", "linspace", "empty"}
 
 
@@ -49,6 +50,7 @@ def fold_constants(
     """
     known: dict[fx.Node, Any] = dict(given)
     arithmetic: set[fx.Node] = set()
+    positional: set[fx.Node] = set()  # That, and whatever is folded from it alone.
     folded = set(given)
 
     def value(node: fx.Node) -> Any:
@@ -69,12 +71,20 @@ def fold_constants(
         results = pytree.tree_leaves(node.meta.get("val"))
         if not all(map(_is_plain, results)) or any(isinstance(known.get(x), torch.Tensor) for x in sources):
             continue
+        if all(x in positional for x in sources):
+            positional.add(node)
         if all(x in arithmetic for x in sources) and _is_cheap(node):
             arithmetic.add(node)
-        elif _bytes(results) <= max(_ALWAYS_AFFORDABLE, 16 * _bytes([x.meta.get("val") for x in sources])):
+        elif _bytes(results) <= max(_ALWAYS_AFFORDABLE, sum(_affords(x, x in positional) for x in sources)):
             value(node)
             folded.add(node)
     return {node: known[node] for node in folded}
+
+
+def _affords(source: fx.Node, positional: bool) -> int:
+    """Bytes of a result. A large grid of distances is no weight, and is not to become a bias for every head."""
+    size = _bytes(source.meta.get("val"))
+    return max(_MOST_GROWTH * min(size, _ALWAYS_AFFORDABLE), 2 * size) if positional else _MOST_GROWTH * size
 
 
 def _can_fold(node: fx.Node) -> bool:

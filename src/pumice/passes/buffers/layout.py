@@ -62,7 +62,7 @@ def _contiguous_for_templates(graph: Graph) -> dict[Tensor, int]:
             sides = zip(node.operands, node.axes[1:], strict=True)
             operands = [(x, var) for x, row in sides if (var := _contiguous_in(x, row, node)) is not None]
         elif isinstance(node, Attention):
-            operands = [(node.query, node.d), (node.key, node.d), (node.value, node.axes[2])]
+            operands = [(node.query, node.d), (node.key, node.d), (node.value, node.axes[2]), (node.score, node.j)]
         else:
             continue
         for operand, var in operands:

@@ -13,6 +13,7 @@ from pumice.ir.index import Var, free
 from pumice.ir.index_ranges import at_typical_sizes, hint
 from pumice.ir.rewrite import Rewriter
 from pumice.ir.scalar import Apply, Fold, Load, Reduce, Scalar, loads, walk
+from pumice.passes.fusion.biases import Bias, possible_biases
 from pumice.passes.fusion.legality import Fuser, Outline
 from pumice.passes.graph.prune import prune
 from pumice.plan.model import Origin
@@ -54,6 +55,13 @@ class _Use:
         return lone and self.operand
 
     @property
+    def scores(self) -> int:
+        """How many an attention has, if this is inside them."""
+        node = self.kernel.node
+        inside = isinstance(node, Attention) and node.j in self.loops and not self.operand
+        return _count({*node.axes[:2], *self.loops}) if inside else 0
+
+    @property
     def evaluations(self) -> int:
         around = self.load.free if self.loops and isinstance(self.kernel.node, Loops) else self.kernel.node.axes
         return _count({*around, *self.kernel.rows, *self.loops})
@@ -74,7 +82,7 @@ class _Definition:
 
 def inline_producers(graph: Graph, target: Target) -> Graph:
     fuser = Fuser(graph, target)
-    definitions = _definitions(graph, fuser)
+    definitions, biases = _definitions(graph, fuser), possible_biases(graph, target)
     uses: dict[Tensor, dict[_Use, None]] = defaultdict(dict)
     kernels: dict[Node, _Kernel] = {}
 
@@ -85,7 +93,8 @@ def inline_producers(graph: Graph, target: Target) -> Graph:
     def inlined(definition: _Definition) -> bool:
         node = definition.node
         own = list(uses[node.stores[0].tensor])
-        if not _worth_inlining(definition, own, target):
+        bias = biases.get(node.stores[0].tensor)
+        if not (_worth_inlining(definition, own, target) or (bias and _belongs_in_scores(bias, definition, own))):
             return False
         bodies = {use: node.at(use.load.index) for use in own}
         outlines = {use.kernel: use.kernel.outline for use in own}
@@ -205,6 +214,13 @@ def _worth_inlining(definition: _Definition, uses: list[_Use], target: Target) -
     # A row kernel keeps in registers what its passes over the row have in common, unless that takes a loop.
     passes = len(uses) <= _MOST_USES and all(use.evaluations <= size for use in uses) and uses[0].kernel.row_work > 0
     return (passes and not looping) or _at_example(repeated * definition.work, uses[0].kernel.node) <= spare
+
+
+def _belongs_in_scores(bias: Bias, definition: _Definition, uses: list[_Use]) -> bool:
+    if any(use.operand for use in uses):
+        return False
+    elements = at_typical_sizes(definition.node.size)
+    return bias.belongs_in([use.scores for use in uses], elements, has_dispatch=not definition.epilogue)
 
 
 def _fits_as_row(definition: _Definition, uses: list[_Use], target: Target) -> bool:

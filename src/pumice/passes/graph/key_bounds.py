@@ -43,7 +43,7 @@ def bound_keys(graph: Graph, target: Target) -> Graph:
     for node in graph.nodes:
         if isinstance(node, Attention) and interval(node.j.extent)[1] > _FEWEST_KEYS and _has_room(node, target):
             mask = _mask_in(node.score)
-            if mask is not None and node.j in mask.free and _can_hide(mask, graph, _DEEPEST):
+            if mask is not None and node.j in mask.free and _is_mask(mask, node, graph):
                 nodes.append(bounded(node, mask))
                 continue
         nodes.append(node)
@@ -96,14 +96,25 @@ def _has_low_values(values: Values) -> bool:
     return any(float(piece.min()) < -_GAP for piece in values.pieces())
 
 
-def _can_hide(value: Scalar, graph: Graph, depth: int) -> bool:
-    """Whether this looks like a mask and not a mere bias. A wrong guess costs only time."""
+def _is_mask(value: Scalar, node: Attention, graph: Graph) -> bool:
+    """Whether this looks like a mask and not a mere bias. A wrong guess costs only time.
+
+    Floats from the caller could be either. Where they give every score a term of its own they are taken for a bias,
+    since searching them would take about as long as the attention.
+    """
+    batch, i, _ = node.axes
+    for_every_score = {batch, i} <= value.free and _heads_alike(value, batch) == 1
+    return _can_hide(value, graph, _DEEPEST, inputs_can=not for_every_score)
+
+
+def _can_hide(value: Scalar, graph: Graph, depth: int, *, inputs_can: bool) -> bool:
     for step in walk(value):
         if isinstance(step, Load) and step.dtype.is_float:
             tensor, writer = step.tensor, graph.writer.get(step.tensor)
-            if tensor.role is Role.INPUT or (tensor.data is not None and _has_low_values(tensor.data)):
+            if (inputs_can and tensor.role is Role.INPUT) or (tensor.data is not None and _has_low_values(tensor.data)):
                 return True
-            if depth and isinstance(writer, Loops) and _can_hide(writer.stores[0].value, graph, depth - 1):
+            made = writer.stores[0].value if depth and isinstance(writer, Loops) else None
+            if made is not None and _can_hide(made, graph, depth - 1, inputs_can=inputs_can):
                 return True
         elif _is_low(step):
             return True
