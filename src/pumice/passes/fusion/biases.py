@@ -17,7 +17,7 @@ _MOST_LOADS = 4
 
 @dataclass(frozen=True)
 class Bias:
-    """A tensor that can outgrow the cache, and is cheap to work out. The figures include the broadcasts that it is made of."""
+    """A tensor that can outgrow the cache, and is cheap to work out, with any broadcasts that it is made of."""
 
     length: int
     loads: int
