@@ -25,8 +25,9 @@ def show_graph(graph: Graph) -> str:
 
 
 def _show_node(node: Node) -> Iterator[str]:
-    inner = (node.k,) if isinstance(node, MatMul) else (node.j, node.d) if isinstance(node, Attention) else ()
-    inner = (node.j, node.d, node.c) if isinstance(node, ChainedProduct) else inner
+    inner: tuple[Var, ...] = (node.k,) if isinstance(node, MatMul) else ()
+    if isinstance(node, Attention | ChainedProduct):
+        inner = (node.j, node.d) if isinstance(node, Attention) else (node.j, node.d, node.c)
     sources = " ".join(dict.fromkeys(origin.op for origin in node.origins))
     yield f"{type(node).__name__} {', '.join(map(_declared, node.axes + inner))}  # {sources}"
     names: dict[Scalar, str] = {}

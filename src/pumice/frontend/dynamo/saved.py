@@ -26,7 +26,7 @@ class Saved(torch.Tensor):
         saved.held, saved.order = held, order
         return saved
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"Saved({self.held})"
 
     @classmethod

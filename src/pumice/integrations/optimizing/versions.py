@@ -115,7 +115,7 @@ class Version:
     def _binds(self, method: Method, inputs: Sequence[Any]) -> bool:
         own = method.inputs[: len(inputs)]
         try:
-            Binder(method, own, None, "Input").bind(dict(zip(own, inputs, strict=True)), {})  # type: ignore[arg-type]
+            Binder(method, own, None, "Input").bind(dict(zip(own, inputs, strict=True)), {})
         except InputError:
             return False
         return True

@@ -10,10 +10,10 @@ from typing import Literal, TypeAlias
 from pumice.ir.algebra import ceil_div
 from pumice.ir.forms import by_form
 from pumice.ir.graph import MatMul
-from pumice.ir.index import Var
+from pumice.ir.index import Atom, Index, Var
 from pumice.ir.index_ranges import typical
 from pumice.ir.packed import is_packed
-from pumice.ir.scalar import loads
+from pumice.ir.scalar import Scalar, loads
 from pumice.ir.vector_products import UNIT
 from pumice.kernels.codegen.builder import KernelBuilder, at_each
 from pumice.kernels.matmul.tiling import Tiling
@@ -46,7 +46,7 @@ def words_of_run(node: MatMul, target: Target, operand: Side, length: int) -> in
 def loads_of_run(node: MatMul, target: Target, operand: Side, length: int) -> tuple[int, ...]:
     """The words of each load that so many of an operand's neighbours along the depth take."""
     run, values = Var(ceil_div(node.k.extent, length)), [getattr(node, operand)]
-    places = [{node.k: run * length + i} for i in range(length)]
+    places: list[dict[Atom | Scalar, Index]] = [{node.k: run * length + i} for i in range(length)]
     if is_packed(*values):  # The unpacking is long, and four levels mostly share their loads.
         values = [*loads(*values)]
         places = places[::4] if len({*at_each(values, places[:4])}) <= len(values) else places
