@@ -87,7 +87,9 @@ def test_the_parts_of_a_concatenation_are_written_in_place(precision, sizes):
     assert set(kernels(program)) == {"matmul"}
 
 
-@pytest.mark.parametrize(("shape", "dim", "k"), [((3, 1001), 1, 5), ((700, 8), 0, 1), ((2500,), 0, 2500)])
+@pytest.mark.parametrize(
+    ("shape", "dim", "k"), [((3, 1001), 1, 5), ((700, 8), 0, 1), ((2500,), 0, 2500), ((700, 3), 0, 300)]
+)
 def test_the_best_of_many_and_their_ties(shape, dim, k, monkeypatch):
     monkeypatch.setattr(sorting, "_LARGE", 500)
     x = torch.randint(90, shape).float()
@@ -103,8 +105,10 @@ def test_layers_of_a_graph_network_sort_their_edges_once():
         return x
 
     inputs, target = (torch.randn(32, 64), torch.randint(32, (2, 5000))), dataclasses.replace(bare()[0], cores=1)
-    one, two = (len(kernels(check(partial(layers, count=n), *inputs, targets=[target]))) for n in (1, 2))
-    assert two <= one + 3 < 2 * one
+    one, two = (check(partial(layers, count=n), *inputs, targets=[target]) for n in (1, 2))
+    assert len(kernels(two)) <= len(kernels(one)) + 3 < 2 * len(kernels(one))
+    # A runtime would otherwise cut it into many submissions, as if each node had all the edges.
+    assert one.plan.methods[0].stages[0].dispatches[-1].work < 100 * 5000 * 64
 
 
 @pytest.mark.parametrize(("kernel", "rank"), [(3, 2), (1, 2), (1, 1)])

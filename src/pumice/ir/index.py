@@ -153,6 +153,7 @@ class Var(Atom):
 
     def __init__(self, extent: Index, name: str = "i") -> None:
         self.extent, self.name = extent, name
+        self.rounds = extent  # How far it goes on average, where data may end its loop early. Only for estimates.
         self.rank = (next(_serials), "")
         self.free = frozenset((self,))
 

@@ -337,9 +337,11 @@ def fold(
     initial: Sequence[Scalar],
     update: Callable[[Index, tuple[Scalar, ...]], Sequence[Scalar]],
     count: Index | None = None,
+    average: Index | None = None,
 ) -> tuple[Scalar, ...]:
     """A sequential loop, `state = update(i, state)`, of `count` rounds. That may be data; `limit` is its bound."""
     var = Var(limit, "k")
+    var.rounds = limit if average is None else average
     carried = tuple(Placeholder("carried", value.dtype) for value in initial)
     updated = tuple(cast(new, old.dtype) for new, old in zip(update(var, carried), carried, strict=True))
     rounds = limit if count is None else count

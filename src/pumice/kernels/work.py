@@ -43,7 +43,7 @@ def work_of(node: Node, launch: Launch) -> Index:
     for scalar in scalars:
         variables = around(scalar.free)
         costs[variables | outer if variables - axes else axes] += _cost(scalar)
-    work = total(cost * product(x.extent for x in variables) for variables, cost in costs.items())
+    work = total(cost * product(x.rounds for x in variables) for variables, cost in costs.items())
     if isinstance(node, Loops):
         return work
     on_matrix_units = launch.name.startswith("matmul") and launch.subgroup_size

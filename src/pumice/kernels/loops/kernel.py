@@ -49,6 +49,8 @@ def generate_loops(node: Loops, target: Target, schedule: Schedule) -> Launch:
     team = Team(lane, schedule.team, schedule.width, unrolled, teams if schedule.interleaved else 1)
     if nest.reductions:
         body.team = team
+    elif schedule.stack > 1:  # Stores that have different guards would each work out what they share.
+        body.prepare(store.value for store in stores)
     _store_row(body, stores, inner, team)
 
     _define_main(kernel, body)

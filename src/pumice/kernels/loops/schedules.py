@@ -99,6 +99,7 @@ def _fastest(node: Loops, nest: Nest, target: Target) -> Schedule:
     if along > 1 and _gathers_rows(nest):
         along = 1
     if folds := [x for x in node.steps if isinstance(x, Fold)]:
+        wanted *= 4 if nest.reductions else 1  # Each round of a search waits for memory.
         along, across = 1, across if rows >= across * wanted and _in_step(folds, nest, across) else 1
     elif not nest.reductions and (schedule := _rearranging(node, target)):
         return schedule

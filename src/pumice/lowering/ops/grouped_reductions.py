@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pumice.ir import ops
 from pumice.ir.algebra import ceil_div
 from pumice.ir.index import Index
-from pumice.ir.index_ranges import hint, longest, minimum
+from pumice.ir.index_ranges import hint, longest, maximum, minimum
 from pumice.ir.scalar import Operand, ReduceKind, Scalar
 from pumice.lowering.core.along_dims import combine, mapped, reduced
 from pumice.lowering.core.builder import check, checked_index, result, settle
@@ -53,7 +53,8 @@ def over_ranges(kind: ReduceKind, x: Value, dim: int, edges: Value) -> Value:
         def step(k: Index, total: tuple[Scalar, ...]) -> list[Scalar]:
             return [ops.apply(kind, total[0], level[replaced(at, dim, first + k)])]
 
-        return ops.fold(limit, [nothing], step, ops.to_index(end - start, limit + 1))[0]
+        average = minimum(limit, ceil_div(level.shape[dim], maximum(edges.shape[dim] - 1, 1)))  # No two ranges overlap.
+        return ops.fold(limit, [nothing], step, ops.to_index(end - start, limit + 1), average)[0]
 
     def element(at: Position) -> Scalar:
         start, end = (ops.cast(edges[replaced(at, dim, at[dim] + side)], DType.I32) for side in (0, 1))

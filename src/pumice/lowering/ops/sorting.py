@@ -1,6 +1,6 @@
 """Sorting, top-k and order statistics.
 
-One pass merges many sorted runs at once: each element counts, by binary search in every run, the elements that go
+One pass merges many sorted runs at once: each element counts, by binary search in every other run, the elements that go
 before it, and writes itself there. The first pass has runs of one element, and for a short axis it is the only one.
 Top-k drops all but the first k of each run as it goes, and of many elements it sorts only the most promising
 blocks. Ties keep their order, and NaN is greatest.
@@ -14,8 +14,8 @@ from typing import NamedTuple, TypeAlias
 from pumice.ir import ops
 from pumice.ir.algebra import ceil_div
 from pumice.ir.graph import Loops, Store
-from pumice.ir.index import INT32_MAX, Index, Var
-from pumice.ir.index_ranges import clamp, hint, known_le, longest, minimum
+from pumice.ir.index import INT32_MAX, Index, Var, product
+from pumice.ir.index_ranges import at_most, clamp, hint, known_le, longest, maximum, minimum
 from pumice.ir.scalar import Operand, Scalar
 from pumice.lowering.core.along_dims import best_position, mapped, ordinal, positions, reduced
 from pumice.lowering.core.builder import check, current, require, result, settle
@@ -30,8 +30,8 @@ from pumice.plan.dtypes import DType
 _FIRST_FAN_IN = 128
 _FAN_IN = 32  # With the first, three passes sort a vocabulary of 130,000.
 _MOST_PASSES = 4  # The last merges all that is left, so an unbounded axis costs no more dispatches than this.
-_LARGE = 1 << 16  # From so many elements on, the searches take longer than the dispatches.
-_LARGE_FAN_IN = 8
+_LARGE = 1 << 15  # From so many elements on, the searches take longer than the dispatches.
+_LARGE_FAN_IN = 5
 _SELECTIVE = 32
 
 Comparison: TypeAlias = Callable[[Scalar, Scalar, Scalar], Scalar]
@@ -54,23 +54,27 @@ def sort_keys(keys: Value, dim: int, keep: int = INT32_MAX, is_before: Compariso
     if runs <= 1 or keys.numel == 0 or keep == 0:
         return state
     large = isinstance(keys.shape[dim], int) and hint(keys.numel) >= _LARGE
-    if (
-        large
-        and runs >= max(_SELECTIVE * keep, _FIRST_FAN_IN)
-        and hint(keys.numel) >= 4 * _LARGE
-        and is_before is _is_less
-    ):
+    selective = runs >= max(_SELECTIVE * keep, _FIRST_FAN_IN) and is_before is _is_less
+    if large and selective and hint(keys.numel) >= 8 * _LARGE:
         return _from_best_blocks(keys, dim, keep)
+    if large and runs > fan_in and product(keys.shape[dim + 1 :]) != 1:
+        return _along_rows(keys, dim, keep, is_before)
     for _ in range(runs.bit_length() if large else _MOST_PASSES - 1):
         if runs <= fan_in or (run == 1 and pairs_are_cheap(keys, dim)):
             break
         state = _merged(state, dim, run, fan_in, keep, is_before)
-        runs, run, fan_in = (
-            -(-runs // fan_in),
-            min(run * fan_in, keep),
-            _LARGE_FAN_IN if large and keep >= run * fan_in else _FAN_IN,
-        )
+        runs, run = -(-runs // fan_in), min(run * fan_in, keep)
+        fan_in = _LARGE_FAN_IN if large and run < keep else _FAN_IN
     return _merged(state, dim, run, None, keep, is_before)
+
+
+def _along_rows(keys: Value, dim: int, keep: int, is_before: Comparison) -> Sorted:
+    """Neighbouring threads then search the same run. The copy is flat, so that no other layout is chosen for it."""
+    order = [*(other for other in range(keys.rank) if other != dim), dim]
+    moved = keys.permute(order)
+    rows = settle(moved.reshape((moved.numel,)), pinned=True).reshape(moved.shape)
+    found = sort_keys(rows, keys.rank - 1, keep, is_before)
+    return Sorted(*(part.permute([order.index(axis) for axis in range(keys.rank)]) for part in found))
 
 
 def _from_best_blocks(keys: Value, dim: int, keep: int) -> Sorted:
@@ -116,9 +120,10 @@ def _merged(state: Sorted, dim: int, run: int, fan_in: int | None, keep: int, is
         start = group * span + number[0] * run
         if run == 1:
             return ops.cast(ops.less(start, total) & precedes(start), DType.I32)
+        start += run * at_most(own - own % run, start)  # In its own run, it knows its place.
         return bisect(run, lambda i: precedes(start + i), clamp(total - start, 0, run))
 
-    rank = ops.reduce("add", (width,), ahead_in)
+    rank = ops.reduce("add", (width if run == 1 else maximum(width - 1, 0),), ahead_in) + own % run
     kept = minimum(span, keep)
     guard: Scalar
     if known_le(span, keep):
