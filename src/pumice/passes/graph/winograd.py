@@ -1,7 +1,7 @@
 """Winograd's minimal filtering: four neighbouring results of three taps from six multiplications, and not twelve.
 
-It is used along one axis only. That halves the work, and makes the error of rounding the operands under three times
-as large. Along both, it would be seven times, and the transformed tensors would cost as much to move as is saved.
+It is used along one axis only. That halves the work, and makes the error of rounding the operands about twice
+as large. Along both, it would double again, and the transformed tensors would cost as much to move as is saved.
 A convolution becomes a transform of its pixels, six products, and a transform of those, which has its epilogue.
 """
 
@@ -31,7 +31,7 @@ from pumice.weights.recipes import Reads
 from pumice.weights.steps import step
 
 _TAPS, _RESULTS = 3, 4
-_POINTS = (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)  # And infinity. These lose half as much as the usual 0, 1 and 2.
+_POINTS = (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)  # And infinity. These lose less than the usual 0, 1 and 2.
 _PRODUCTS = len(_POINTS) + 1
 _LONGEST_PRODUCER = 60
 _FEWEST_PIXELS = 1024  # With fewer, it is the weights that take the time, and there would be twice as many.
