@@ -142,3 +142,7 @@ def test_candidates_fit_the_device_and_fill_it(name, half):
         )
         best = tilings[0]
         assert best.rows * best.columns * target.cores <= 2 * sizes[0] * sizes[1] * sizes[2] or sizes[1] == 2
+
+
+def test_an_operand_with_constant_halves():
+    check(lambda x, w: F.pad(x, (4, 0), value=1.5) @ w, random(40, 4), random(8, 24), precision="fp16")

@@ -37,6 +37,9 @@ float4 add_products(float4 sums, uint a, uint4 b) { return mad(float4(asfloat(a)
 
 void put(int slot, float4 floats) { shared[slot] = asuint(floats); }
 
+// Not f16tof32, which Slang builds from 16-bit types. Mesa 22 unpacks a constant's second half as zero.
+float2 both_halves(uint word) { return float2(unpackHalf2x16ToFloat(word).x, unpackHalf2x16ToFloat(word >> 16).x); }
+
 void put(int slot, uint4 halves)
 {
 #ifdef BFLOAT16
@@ -45,9 +48,8 @@ void put(int slot, uint4 halves)
     shared[slot] = uint4(low.x, high.x, low.y, high.y);
     shared[slot + VECTORS] = uint4(low.z, high.z, low.w, high.w);
 #else
-    // Not f16tof32, which Slang builds from 16-bit types.
-    shared[slot] = asuint(float4(unpackHalf2x16ToFloat(halves.x), unpackHalf2x16ToFloat(halves.y)));
-    shared[slot + VECTORS] = asuint(float4(unpackHalf2x16ToFloat(halves.z), unpackHalf2x16ToFloat(halves.w)));
+    shared[slot] = asuint(float4(both_halves(halves.x), both_halves(halves.y)));
+    shared[slot + VECTORS] = asuint(float4(both_halves(halves.z), both_halves(halves.w)));
 #endif
 }
 
