@@ -194,9 +194,15 @@ def test_tilings(tiling, monkeypatch):
 @pytest.mark.parametrize(
     ("depth", "width"), [(300, 170), *(pytest.param(*x, marks=pytest.mark.slow) for x in ((512, 512), (190, 384)))]
 )
-def test_long_heads_of_any_length_are_on_the_matrix_units(depth, width):
-    if not matrix_shape(open_device().target):
-        pytest.skip("the device has no matrices")
+def test_long_heads_of_any_length_on_the_matrix_units(depth, width, monkeypatch):
+    def on_matrices(*arguments):
+        """So few queries could otherwise be left to the other form."""
+        tilings = ranked(*arguments)
+        return [x for x in tilings if isinstance(x, MatrixTiling)] or tilings
+
+    if not isinstance(on_matrices(Problem(2, 70, 45, depth, width, half=True), open_device().target)[0], MatrixTiling):
+        pytest.skip("the device has no matrices, or no room for them")
+    monkeypatch.setattr(attention, "ranked", on_matrices)
 
     def inputs(queries, keys):
         return (*operands(queries, keys, depth, width, heads=1), awkward_mask(keys, -math.inf).repeat(15, 1)[:queries])
