@@ -45,6 +45,12 @@ def _siblings(d, x):
     return ", ".join(_linear(d, x, d.choice([width, width, None])) for _ in range(d.choice([2, 3])))
 
 
+def _halves_gated(d, x):
+    if not x.exact and d.program.loudest > 32:  # The gate's rounding would be multiplied by as much.
+        raise ValueError("too loud")
+    return f"{x}.chunk(2, {(dim := d.choice([-1, 1]))})[0].clamp(0, 2) * {x}.chunk(2, {dim})[1]"
+
+
 def _gated(d, x):
     width = d.choice(WIDTHS)
     return f"{_linear(d, x, width)}.clamp(0, 2) * {_linear(d, x, width)}"
@@ -84,7 +90,7 @@ steps(
     _swapped,
     _rotated,
     _rotated,
-    lambda d, x: f"{x}.chunk(2, {(dim := d.choice([-1, 1]))})[0].clamp(0, 2) * {x}.chunk(2, {dim})[1]",
+    _halves_gated,
     lambda d, x: f"{x}[..., ::2] - {x}[..., 1::2]",
     lambda d, x: f"{x}.roll({d.choice([1, 4, 8])}, {d.dim(x)}) + {x}",
 )

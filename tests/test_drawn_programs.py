@@ -10,7 +10,8 @@ from pumice.passes.fusion import legality
 from pumice.passes.graph import orientation
 
 
-@pytest.mark.parametrize("seed", [*range(12), 2018])  # The last cuts the parts of a dynamic product to fit.
+# 2018 cuts the parts of a dynamic product to fit. In 1409 a window crosses the borders of parts, with four bindings.
+@pytest.mark.parametrize("seed", [*range(12), 2018, pytest.param(1409, marks=pytest.mark.slow)])
 def test_drawn_program(seed):
     result = run(seed)
     assert not result.verdict.fails, str(result)

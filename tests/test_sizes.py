@@ -87,6 +87,14 @@ def test_a_guard_does_not_hold_where_it_divides_by_zero():
     check(model, *rows(6)[0], more_inputs=rows(0, 1), dynamic_shapes=({0: Dim.AUTO(min=0)},))
 
 
+def test_a_size_that_a_guard_fixes_at_1_is_broadcast():
+    def model(x):
+        return x[::2] - x[1::2], torch.where(x[1::2] > 0, x[::2], 3), x[1::2].expand(5, 4)
+
+    exported = export(as_module(model), *rows(3), dynamic_shapes=(({0: Dim.AUTO},),))
+    assert_matches(pumice.compile(exported)(x := torch.randn(3, 4)), model(x))
+
+
 def test_an_integer_argument_of_1():
     x = torch.randn(6, 4)
     check(lambda x, k: (x[:k].squeeze(0) * k, k), x, 3, more_inputs=[(x, 1)], dynamic_shapes=(None, Dim.DYNAMIC))

@@ -153,7 +153,7 @@ def test_a_deep_product_has_two_ways_and_the_device_chooses(options):
 
 def test_a_large_grid_is_worked_out_on_the_device():
     x = torch.randn(3000, 16)
-    program = check(lambda x: x[x[:, 0] > 1].exp(), x, more_inputs=[(x * 0,), (x * 0 + 2,)])
+    program = check(lambda x: x[x[:, 0] > 1].exp(), x, more_inputs=[(x * 0,), (x * 0 + 2,)], targets=as_a_gpu(1))
     assert any(dispatch.indirect for dispatch in program.plan.segments[0].dispatches)
     assert_matches(program(program.upload(x)).torch(), x[x[:, 0] > 1].exp())
 

@@ -135,9 +135,10 @@ def test_blocks_reach_the_device_as_they_are(tmp_path, kind, most_bytes):
 
 
 def test_a_tokenizer_and_its_ends_come_from_the_metadata(path):
-    words = ["<s>", "</s>", "<end>", *"abc", "ab", *(f"w{n}" for n in range(2000))]
+    words = ["<s>", "</s>", "<end>", *"abc", "ab", "ca", *(f"w{n}" for n in range(1999))]
     tokenizer = {
-        "ggml.model": "gpt2", "ggml.tokens": words, "ggml.merges": ["a b"], "ggml.token_type": [3] * 3 + [1] * 2004,
+        "ggml.model": "gpt2", "ggml.tokens": words, "ggml.merges": ["a b", "c a"],
+        "ggml.token_type": [3] * 3 + [1] * 2004,
         "ggml.bos_token_id": 0, "ggml.eos_token_id": 1, "ggml.eot_token_id": 2,
         "chat_template": "{{ messages[0].content }}<end>",
     }  # fmt: skip

@@ -6,6 +6,7 @@ import transformers
 
 import pumice
 from pumice.generation.attending import Attending
+from pumice.integrations.transformers.model import cache_field
 from tests.integrations.encoder_decoders import FAMILIES, PAIRS, assert_generates_alike, compiled, pair, sources, tiny
 
 STEPS = {"max_new_tokens": 8}
@@ -77,9 +78,10 @@ def test_what_needs_the_logits(t5, arguments):
 def test_a_row_does_not_take_over_the_cache_of_another_source(t5):
     model, ours = t5
     batch, prefixes = sources(model, (9, 4)), torch.tensor([[2, 8, 9], [2, 3, 4]])
-    cache = ours(**batch, decoder_input_ids=prefixes[:, :2]).cache
+    output = ours(**batch, decoder_input_ids=prefixes[:, :2])
+    cache = output[cache_field(output)]
     cache.reorder_cache(torch.tensor([1, 0]))
-    got = ours(**batch, decoder_input_ids=prefixes.flip(0)[:, 2:], cache=cache).logits
+    got = ours(**batch, decoder_input_ids=prefixes.flip(0)[:, 2:], past_key_values=cache).logits
     torch.testing.assert_close(got, model(**batch, decoder_input_ids=prefixes.flip(0)).logits[:, 2:], **CLOSE)
 
 

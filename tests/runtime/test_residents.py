@@ -92,7 +92,8 @@ def test_and_the_graphs_of_torch_compile(model, held):
 def test_the_last_to_be_collected_frees_them(model, held, options):
     x = randn(4, WIDTH)
     first, second = (check(model, x, **options()) for _ in range(2))
-    assert held() in (6, 7)  # Images for activations have whole rows.
+    row = 16 * open_device().target.limits.image_extent
+    assert 6 <= held() <= 6 + 4 * row / WEIGHT  # Images for activations have whole rows.
     del first
     assert_matches(second(x), model(x))
     del second

@@ -10,6 +10,7 @@ from torch import nn
 
 import pumice
 from pumice.plan.model import Segment
+from pumice.runtime.courier import courier_of
 from pumice.vulkan import open_device
 from tests.training.judge import Eager, assert_synced, batches, classify, follow, pair, sgd
 
@@ -116,6 +117,7 @@ def test_activations_are_recomputed_when_memory_is_short(monkeypatch):
 
     roomy, data = run(recompute=False)
     want, short = [roomy(*batch) for batch in data], run()[0]
+    courier_of(open_device())._staging  # noqa: B018  A discrete GPU needs it, whatever the model.
     room = open_device().allocated_bytes + 0.9 * activations(roomy)
     monkeypatch.setenv("PUMICE_MEMORY_MEGABYTES", str(int(room / 2**20)))
     torch.testing.assert_close([short(*batch) for batch in data], want)

@@ -168,6 +168,7 @@ def test_a_weight_of_a_subclass(programs):
 
 @torch.no_grad()
 def test_weights_that_torchao_wraps(programs):
+    pytest.importorskip("torchao")
     from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
     quantize_(model := mlp(), Int8WeightOnlyConfig())

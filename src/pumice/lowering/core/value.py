@@ -13,6 +13,7 @@ from pumice.ir import ops
 from pumice.ir.algebra import flatten, unflatten
 from pumice.ir.graph import Role, Tensor
 from pumice.ir.index import Index, Shape, product
+from pumice.ir.index_ranges import hint, minimum
 from pumice.ir.scalar import Operand, Scalar
 from pumice.plan.dtypes import DType
 from pumice.weights.questions import uniform_value
@@ -45,7 +46,7 @@ class Value:
 
     def __getitem__(self, position: Sequence[Index]) -> Scalar:
         """One element, which is unspecified but harmless if the position is outside the shape."""
-        return self.at(tuple(0 if extent == 1 else i for i, extent in zip(position, self.shape, strict=True)))
+        return self.at(tuple(_spread(i, extent) for i, extent in zip(position, self.shape, strict=True)))
 
     def reindex(self, shape: Sequence[Index], source: Callable[[Position], Sequence[Index]]) -> Value:
         return Value(tuple(shape), self.dtype, lambda position: self[source(position)])
@@ -172,7 +173,18 @@ def replaced(position: Sequence[Index], dim: int, index: Index) -> Position:
 def broadcast_shapes(*shapes: Sequence[Index]) -> Shape:
     rank = max(map(len, shapes), default=0)
     padded = [(1,) * (rank - len(shape)) + tuple(shape) for shape in shapes]
-    return tuple(next((extent for extent in extents if extent != 1), 1) for extents in zip(*padded, strict=True))
+    return tuple(min(extents, key=lambda x: (x == 1, _is_lone(x))) for extents in zip(*padded, strict=True))
+
+
+def _spread(i: Index, extent: Index) -> Index:
+    """An axis of one is broadcast, also where only a guard says that it is one."""
+    return 0 if extent == 1 else minimum(i, extent - 1) if _is_lone(extent) else i
+
+
+@functools.lru_cache(1024)
+def _is_lone(extent: Index) -> bool:
+    """Whether it is one in the example."""
+    return hint(extent) == 1
 
 
 def _common_prefix(a: Shape, b: Shape) -> int:

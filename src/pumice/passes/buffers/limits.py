@@ -1,17 +1,21 @@
 """Fits nodes to a device that has few bindings, or small ones."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
+from pumice.errors import LoweringError
 from pumice.ir import ops
 from pumice.ir.graph import Graph, Loops, MatMul, Node, Role, Store, Tensor, replace_tensors
 from pumice.ir.index import Var, constant_term, variables
-from pumice.ir.index_ranges import hint
+from pumice.ir.index_ranges import hint, known_le
 from pumice.ir.recurrence import Recurrence
 from pumice.ir.rewrite import Rewriter
 from pumice.ir.scalar import Apply, IndexValue, Load, Scalar, walk
 from pumice.ir.shared_bindings import fits_bindings, longest_part, part_length, row_length
 from pumice.plan.target import Limits, Target
+
+_PASSES_PER_PART = 16  # Beyond that they multiply with each access, and compiling would never end.
 
 
 def stage_inputs(graph: Graph, target: Target) -> Graph:
@@ -52,7 +56,13 @@ def split_large_tensors(graph: Graph, target: Target) -> Graph:
         if parts.keys().isdisjoint(node.reads + node.writes):
             nodes.append(node)
             continue
-        pieces = list(_in_passes(in_parts(node, parts, target.limits), target))
+        most = _PASSES_PER_PART * sum(len(parts.get(x, ())) for x in node.reads + node.writes)
+        pieces = list(itertools.islice(_in_passes(in_parts(node, parts, target.limits), target), most + 1))
+        if len(pieces) > most:
+            raise LoweringError(
+                f"{node.origins[-1]} reads more than a kernel on {target.name} can bind, from too many places at once. "
+                "Make it smaller, or name the operator in host_ops."
+            )
         written = {tensor for piece in pieces for tensor in piece.writes}
         for store in node.stores:
             if store.base in parts:  # A part that is left as it was stays the base's, whose writer its readers need.
@@ -122,7 +132,7 @@ def _in_passes(node: Node, target: Target) -> Iterator[Node]:
     elif conditions and node.stores and not fits_bindings(node, target):
         condition = conditions[len(conditions) // 2]
         for truth, guard in ((ops.TRUE, condition), (ops.FALSE, ~condition)):
-            masked = node.rewritten(Rewriter({condition: truth}))
+            masked = node.rewritten(Rewriter({x: truth for x in conditions if _follows(x, condition, truth)}))
             yield from _in_passes(masked.replace(stores=tuple(x.guarded(guard) for x in masked.stores)), target)
     elif _is_scatter_to_parts(node) and not fits_bindings(node, target):
         half = len(node.stores) // 2
@@ -130,6 +140,14 @@ def _in_passes(node: Node, target: Target) -> Iterator[Node]:
             yield from _in_passes(node.replace(stores=stores), target)
     else:
         yield node
+
+
+def _follows(other: Scalar, condition: Scalar, truth: Scalar) -> bool:
+    """Whether it must be as true or as false. A window's taps cross a border in order, and not in every combination."""
+    match other, condition:
+        case Apply("lt", (IndexValue(index=a), bound)), Apply("lt", (IndexValue(index=b), same)) if bound is same:
+            return known_le(a, b) if truth is ops.TRUE else known_le(b, a)
+    return other is condition
 
 
 def _is_scatter_to_parts(node: Node) -> bool:
