@@ -107,6 +107,7 @@ NORMS = {
     "running": (lambda x, w: F.batch_norm(x, LABELS * 0.5, LABELS + 0.5, w), (2, 6), (6,)),
     "weighted": (lambda x: F.nll_loss(x, LABELS, torch.arange(4.0) + 1, ignore_index=1), (6, 4)),
     "pixels": (lambda x: F.nll_loss(x, LABELS.view(1, 2, 3), ignore_index=3, reduction="none"), (1, 3, 2, 3)),
+    "a sign": (lambda x: x.sgn() * x, (4,)),
     "one label": (lambda x: F.nll_loss(x, LABELS[0], reduction="sum"), (4,)),
 }
 QUICK = {"norms": NORMS, "convolutions": CONVOLUTIONS, "pools": POOLS, "resizes": RESIZES, "attention": ATTENTION}

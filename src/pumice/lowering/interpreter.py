@@ -87,7 +87,9 @@ class Interpreter:
         try:
             if target is aten._assert_scalar.default:
                 return None if is_presumed(node) else self._assert(self._sizes.truth(node.args[0], args[0]), args[1])
-            if isinstance(example, _NUMBERS) and not node.meta.get("unbacked_bindings"):
+            # In a forward pass that AOTAutograd has cut out, an item that is saved does not say that it is new.
+            is_item = target is aten._local_scalar_dense.default and self._sizes.is_fresh(example)
+            if isinstance(example, _NUMBERS) and not (is_item or node.meta.get("unbacked_bindings")):
                 lowered = self._items.number(node, args)
             else:
                 with self._boundary.attempt():

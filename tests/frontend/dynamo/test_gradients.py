@@ -219,3 +219,14 @@ def test_a_gradient_goes_back_through_the_same_packed_weight():
     y = torch.compile(lambda x: layer(x).sum(), backend=backend, options={"quantize": "int4"})(x)
     assert not torch.isclose(y, layer(x).sum(), atol=1e-2)
     assert_matches((torch.autograd.grad(y, x)[0] * x).sum(), y, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_sizes_from_data_are_saved_for_the_backward_pass():
+    def weighted_parts(x, borders):
+        return sum(number * part.sum() for number, part in enumerate(x.tensor_split(borders, 1)))
+
+    x, borders = torch.randn(3, 5, requires_grad=True), torch.tensor([1, 3])
+    with torch._dynamo.config.patch(capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True):
+        got = torch.autograd.grad(torch.compile(weighted_parts, backend=backend, fullgraph=True)(x, borders), x)
+    assert_matches(got, torch.autograd.grad(weighted_parts(x, borders), x))

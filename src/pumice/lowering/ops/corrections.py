@@ -1,6 +1,7 @@
 """Operators whose decompositions in PyTorch do not give what its kernels do."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -49,3 +50,9 @@ def multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int = _MEAN) ->
     counted = listed[:, :, None] & ~is_target[:, None] & (margins > 0)
     losses: Tensor = torch.where(counted, margins, 0).sum((1, 2)) / classes
     return losses.mean() if reduction == _MEAN else losses.sum() if reduction == _SUM or x.dim() < 2 else losses
+
+
+@decomposes(aten._efficientzerotensor.default)
+def zero_gradient(size: list[int], **options: Any) -> Tensor:
+    """PyTorch's own has no memory behind it, so it could not be folded into a constant."""
+    return torch.zeros(size, **options)

@@ -22,7 +22,7 @@ def filled(fill: Value | Operand) -> Value:
     return as_value(fill, spec.dtype).expand(spec.shape)
 
 
-@lowers(aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero, aten._efficientzerotensor)
+@lowers(aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero)
 @lowers(aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted, aten.new_empty, aten.new_empty_strided)
 def zeros(*_: object) -> Value:
     """Even an `empty` tensor is zeros, so that replays agree."""
