@@ -230,3 +230,11 @@ def test_sizes_from_data_are_saved_for_the_backward_pass():
     with torch._dynamo.config.patch(capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True):
         got = torch.autograd.grad(torch.compile(weighted_parts, backend=backend, fullgraph=True)(x, borders), x)
     assert_matches(got, torch.autograd.grad(weighted_parts(x, borders), x))
+
+
+def test_a_number_is_worked_out_after_the_item_that_it_is_made_from():
+    def model(x, count):
+        return x * 2, count.item() + 1
+
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        assert torch.compile(model, backend=backend, fullgraph=True)(torch.ones(2), torch.tensor(4))[1] == 5

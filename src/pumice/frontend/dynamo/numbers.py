@@ -3,6 +3,7 @@
 The program is sent each outcome that a tensor operator reads, so a new value compiles nothing.
 """
 
+import contextlib
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
@@ -65,8 +66,8 @@ class HostNumbers:
     def copy(self, node: fx.Node) -> fx.Node:
         """An operator on numbers."""
         operands = {x: self.of_node(x) for x in node.all_input_nodes}
-        early = all(self.is_known(x.meta["val"]) for x in operands)
-        with self._host.inserting_before(self._call if early else None):
+        early = all(x < self._call for x in operands.values() if isinstance(x, fx.Node))
+        with self._host.inserting_before(self._call) if early else contextlib.nullcontext():
             return self._host.node_copy(node, operands.__getitem__)
 
     def _evaluated(self, expr: Any) -> Any:
