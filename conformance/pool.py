@@ -18,8 +18,6 @@ from pathlib import Path
 import torch
 import torch._export.utils
 
-os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Export and OpInfo would start CUDA, which does not survive a fork.
-
 
 def _serve(connection, run):
     torch.set_num_threads(1)

@@ -11,6 +11,7 @@ import importlib
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -69,6 +70,7 @@ if LAYER and sys.platform != "win32":  # Under Wine those folders hold a library
     _enable_layer()
 if SPIRV_VAL:
     _validate_modules()
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell ignores it for a job in the background.
 pytest.register_assert_rewrite("tests.support")
 
 

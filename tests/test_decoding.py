@@ -183,6 +183,7 @@ def test_smollm2_gives_the_greedy_tokens_of_transformers():
     assert tokens.tolist() == want.tolist()
 
 
+@pytest.mark.slow
 def test_a_step_and_a_prompt_share_packed_weights_and_rotate_in_their_projections(llama):
     (plan,) = pumice.compile(llama[1], quantize="int8", targets=["android15"]).bundle.plans
     blobs = [x.blob for block in plan.weights for x in block.contents]

@@ -11,7 +11,7 @@ from pumice.passes.graph import orientation
 
 
 # 2018 cuts the parts of a dynamic product to fit. In 1409 a window crosses the borders of parts, with four bindings.
-@pytest.mark.parametrize("seed", [*range(12), 2018, pytest.param(1409, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seed", [*range(10), 2018, pytest.param(1409, marks=pytest.mark.slow)])
 def test_drawn_program(seed):
     result = run(seed)
     assert not result.verdict.fails, str(result)

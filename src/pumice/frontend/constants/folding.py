@@ -78,7 +78,7 @@ def fold_constants(
         elif _bytes(results) <= max(_ALWAYS_AFFORDABLE, sum(_affords(x, x in positional) for x in sources)):
             value(node)
             folded.add(node)
-    return {node: known[node] for node in folded}
+    return {node: recipe for node, recipe in known.items() if node in folded}
 
 
 def _affords(source: fx.Node, positional: bool) -> int:
