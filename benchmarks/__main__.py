@@ -20,7 +20,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks import report
-from benchmarks.suite import FULL, HEAVY, STANDARD, Row, Variant
+from benchmarks.suite import FULL, LARGE, STANDARD, Row, Variant
 from benchmarks.workers import STEP_SECONDS, Worker
 
 _START = time.monotonic()
@@ -129,7 +129,7 @@ def main(models=STANDARD, **defaults):
         for worker in peers + holders:
             worker.stop()
         for worker in ours:
-            if about["cuda"] and worker.label.model not in HEAVY:  # Those hold a context for their reference.
+            if about["cuda"] and worker.label.model not in LARGE:  # Those hold a context for their reference.
                 step(worker, "time", "alone_")
             if worker.label.model in arguments.startup:
                 step(worker, "time_startup")

@@ -6,6 +6,7 @@ import transformers as tf
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from benchmarks import varied_models
 from benchmarks.zoo import Fields
 
 _DRAWN = 1_000_003  # A prime, so that no two rows are alike.
@@ -113,5 +114,5 @@ MODELS = {
 def build(name):
     torch.manual_seed(0)
     with _RepeatingDraws():
-        module, inputs = MODELS[name]()
+        module, inputs = (MODELS | varied_models.MODELS)[name]()
     return module.eval().requires_grad_(False), inputs

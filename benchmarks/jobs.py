@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks import layers, torch_cuda
 from benchmarks.measure import activation_memory, clock_under_load, cosine, is_right, latency
-from benchmarks.suite import HEAVY, LayerRow, Row, Variant
+from benchmarks.suite import LARGE, LayerRow, Row, Variant
 
 _USUAL_THREADS = torch.get_num_threads()
 _LEAST_LAYER_COSINE = 0.99  # CUDA adds some things up in halves.
@@ -40,8 +40,8 @@ class _Job:
 
         name, _, batch = model.partition(":")
         self.model, self.ranked = model, name in zoo.RANKED
-        self.module, self.inputs = heavy_models.build(name) if name in HEAVY else zoo.build(name, int(batch or 1))
-        if name in HEAVY and torch.cuda.is_available():
+        self.module, self.inputs = heavy_models.build(name) if name in LARGE else zoo.build(name, int(batch or 1))
+        if name in LARGE and torch.cuda.is_available():
             self.want = torch_cuda.in_fp32(self.module, self.inputs)
         else:
             self.want = tree_leaves(self.module(*self.inputs))

@@ -5,6 +5,11 @@ from dataclasses import dataclass
 NETWORKS = ("minilm", "whisper_encode", "resnet50", "mobilenet_v2", "vit_base", "rf_detr", "smollm2_prefill")
 STANDARD = (*NETWORKS, "rife_warp", "minilm:32", "resnet50:32")
 HEAVY = ("sd_unet", "sd_vae", "dit", "upscaler", "whisper_medium", "bert_batch", "llama_prefill")
+VARIED = (
+    *("swin", "segformer", "sam_encoder", "efficientnet", "depth_anything"),
+    *("wav2vec2", "conformer", "hifigan", "videomae", "r3d", "gcn", "gat"),
+)
+LARGE = (*HEAVY, *VARIED)  # Their references would take a CPU minutes.
 FULL = (
     *(f"{model}@fp16+tuned,fp32+tuned" for model in NETWORKS),
     *(f"{model}@fp16+tuned" for model in ("minilm:32", "resnet50:32", "bert_base", "convnext_tiny")),

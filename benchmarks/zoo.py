@@ -97,10 +97,10 @@ def _whisper_encode(batch, pretrained):
     return WhisperEncode(encoder), (0.1 * torch.randn(batch, 480_000),)
 
 
-def _with_batch_statistics(model, images):
+def with_batch_statistics(model, images):
     """Fresh batch norms let activations vanish or explode; one pass sets their statistics."""
     for layer in model.modules():
-        if isinstance(layer, nn.BatchNorm2d):
+        if isinstance(layer, (nn.BatchNorm2d, nn.BatchNorm3d)):
             layer.momentum = 1.0
     with torch.no_grad():
         model.train()(images)
@@ -110,13 +110,13 @@ def _with_batch_statistics(model, images):
 def _resnet50(batch, pretrained):
     model = _model(tf.ResNetForImageClassification, tf.ResNetConfig(num_labels=1000), "resnet50", pretrained)
     if not pretrained:
-        _with_batch_statistics(model, torch.randn(4, 3, 224, 224))
+        with_batch_statistics(model, torch.randn(4, 3, 224, 224))
     return Fields(model, "logits"), (torch.randn(batch, 3, 224, 224),)
 
 
 def _mobilenet_v2(batch, pretrained):
     model = tf.MobileNetV2ForImageClassification(tf.MobileNetV2Config(num_labels=1000, tf_padding=False))
-    _with_batch_statistics(model, torch.randn(4, 3, 224, 224))
+    with_batch_statistics(model, torch.randn(4, 3, 224, 224))
     return Fields(model, "logits"), (torch.randn(batch, 3, 224, 224),)
 
 
