@@ -24,6 +24,7 @@ from pumice.passes.fusion.split_k import split_deep_products
 from pumice.passes.fusion.statistics import merge_statistics
 from pumice.passes.fusion.vectors import fold_norms
 from pumice.passes.graph.attention import expand_softmax, recognise_attention
+from pumice.passes.graph.cropping import crop_to_what_is_read
 from pumice.passes.graph.extents import keep_stores_inside
 from pumice.passes.graph.key_bounds import bound_keys, unbound_few_keys
 from pumice.passes.graph.long_reductions import split_long_reductions
@@ -52,6 +53,8 @@ def method_passes(target: Target, options: Options, has_template: Callable[[Node
     yield prune
     yield keep_stores_inside
     yield expand_softmax
+    if options.fuse:
+        yield crop_to_what_is_read
     if options.half:
         yield partial(choose_half_products, half=options.half)
     if options.half and options.trains:
