@@ -66,3 +66,12 @@ def test_fractional():
         return planes, F.fractional_max_pool3d(x, (2, 3, 2), (2, 4, 5), _random_samples=samples[:, :, 0])
 
     check(model, torch.randn(1, 2, 4, 9, 8), torch.rand(1, 2, 4, 3))
+
+
+def test_windows_that_are_far_longer_than_their_axes():
+    def pools(x):
+        wide = {"kernel_size": (1280, 14), "stride": (1280, 2), "padding": (0, 7), "ceil_mode": True}
+        averages = [F.avg_pool2d(x, **wide, count_include_pad=counts) for counts in (False, True)]
+        return *averages, *F.max_pool2d(x, **wide, return_indices=True)
+
+    check(pools, torch.randn(2, 3, 7, 5))

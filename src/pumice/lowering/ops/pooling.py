@@ -8,7 +8,7 @@ from typing import Any
 from pumice.ir import ops
 from pumice.ir.algebra import ceil_div, flatten, unflatten
 from pumice.ir.index import INT32_MAX, Index, Shape, product
-from pumice.ir.index_ranges import maximum, minimum
+from pumice.ir.index_ranges import known_le, maximum, minimum
 from pumice.ir.scalar import Scalar
 from pumice.lowering.core.builder import require, result
 from pumice.lowering.core.registry import aten, lowers
@@ -38,16 +38,26 @@ def _tap(x: Value, at: Position, spans: Sequence[_Span], taps: Position) -> tupl
     return place, counts, ops.cast(x[at[: -len(spans)] + place], ops.computed_in(x.dtype))
 
 
+def _clipped(x: Value, spans: Sequence[_Span]) -> list[_Span]:
+    """A window may be far longer than its axis, as when a model asks for a global pool in that way."""
+    return [
+        _Span(maximum(span.start, 0), minimum(span.start + span.taps, span.stop), size)
+        if span.dilation == 1 and known_le(2 * size, span.taps)
+        else span
+        for span, size in zip(spans, x.shape[-len(spans) :], strict=True)
+    ]
+
+
 def _largest(x: Value, windows: _Windows) -> tuple[Value, Value]:
     lowest = ops.cast(ops.identity("max", x.dtype), ops.computed_in(x.dtype))
 
     def value(at: Position) -> Scalar:
-        spans = windows(at)
+        spans = _clipped(x, windows(at))
         return over_window("max", [s.taps for s in spans], lambda t: ops.where(*_tap(x, at, spans, t)[1:], lowest))
 
     def offset(at: Position) -> Scalar:
         """Of the first of equals, or of the last NaN."""
-        spans = windows(at)
+        spans = _clipped(x, windows(at))
         taps = [span.taps for span in spans]
 
         def step(tap: Index, state: tuple[Scalar, ...]) -> tuple[Scalar, Scalar]:
@@ -63,9 +73,9 @@ def _largest(x: Value, windows: _Windows) -> tuple[Value, Value]:
 
 def _average(x: Value, windows: _Windows, divisor: Callable[[list[_Span]], Index]) -> Value:
     def element(at: Position) -> Scalar:
-        spans = windows(at)
+        spans = _clipped(x, windows(at))
         total = over_window("add", [s.taps for s in spans], lambda t: ops.where(*_tap(x, at, spans, t)[1:], 0))
-        return total / divisor(spans)
+        return total / divisor(windows(at))
 
     return generate(result().shape, x.dtype, element)
 
