@@ -151,3 +151,13 @@ def test_widened_positions_compare_rightly():
         )
 
     check(run, torch.tensor([-(2**31), -3, 7, 100, 2**31 - 1], dtype=torch.int32))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.int16])
+def test_many_short_keys_carry_their_positions(dtype):
+    """Every value of the type, with ties."""
+    bits = torch.randperm(1 << 16, generator=torch.Generator().manual_seed(0)).to(torch.int16)
+    x = bits.view(dtype).view(256, 256)
+    x[::7, ::5] = x[0, 0].item()
+    near = (torch.arange(1 << 16) + 100).to(torch.int16).view(dtype).view(256, 256)
+    check(lambda x: sorts(x)[1::2], x, more_inputs=[(near,)])

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from pumice.ir import ops
 from pumice.ir.algebra import flatten
-from pumice.ir.index import Index, product
+from pumice.ir.index import INT32_MAX, Index, product
 from pumice.ir.scalar import Placeholder, ReduceKind, Scalar
 from pumice.lowering.core.builder import settle
 from pumice.lowering.core.value import Position, Value, broadcast_shapes, generate, normalize_dim
@@ -79,6 +79,20 @@ def ordinal(value: Scalar, *, descending: bool = False) -> Scalar:
         magnitude = bits & ops.integer_range(dtype)[1]
         value = ops.where(magnitude > infinity, infinity + 1, ops.where(bits < 0, -magnitude, magnitude))
     return ~value if descending else value
+
+
+def short_ordinal(value: Scalar) -> Scalar:
+    """As `ordinal`, and in the range of an int16, for a type that is no wider."""
+    if not value.dtype.is_float:
+        return ordinal(value)
+    if value.dtype is DType.BF16:
+        return (ordinal(value) + 0xFFFF) >> 16  # NaN, which is one above infinity, stays above it.
+    wide = ops.cast(value, DType.F32)
+    magnitude = ops.bitcast(wide, DType.I32) & INT32_MAX
+    # A half's own bits: a normal one has its exponent rebiased, and a subnormal one counts the least steps.
+    normal = ops.minimum((magnitude >> 13) - (112 << 10), 0x7C00)
+    bits = ops.where(normal < 0x400, ops.cast(ops.apply("abs", wide) * 2.0**24, DType.I32), normal)
+    return ops.where(ops.isnan(wide), 0x7C01, ops.where(wide < 0.0, -bits, bits))
 
 
 def merit(value: Scalar, *, largest: bool) -> Scalar:

@@ -14,10 +14,10 @@ from typing import NamedTuple, TypeAlias
 from pumice.ir import ops
 from pumice.ir.algebra import ceil_div
 from pumice.ir.graph import Loops, Store
-from pumice.ir.index import INT32_MAX, Index, Var, product
+from pumice.ir.index import INT32_MAX, Index, Var
 from pumice.ir.index_ranges import at_most, clamp, hint, known_le, longest, maximum, minimum
 from pumice.ir.scalar import Operand, Scalar
-from pumice.lowering.core.along_dims import best_position, mapped, ordinal, positions, reduced
+from pumice.lowering.core.along_dims import best_position, mapped, ordinal, positions, reduced, short_ordinal
 from pumice.lowering.core.builder import check, current, require, result, settle
 from pumice.lowering.core.registry import aten, lowers
 from pumice.lowering.core.value import Position, Value, generate, normalize_dim, replaced, stored
@@ -33,6 +33,7 @@ _MOST_PASSES = 4  # The last merges all that is left, so an unbounded axis costs
 _LARGE = 1 << 15  # From so many elements on, the searches take longer than the dispatches.
 _LARGE_FAN_IN = 5
 _SELECTIVE = 32
+_HALF_WORD = 1 << 16
 
 Comparison: TypeAlias = Callable[[Scalar, Scalar, Scalar], Scalar]
 """Whether one key goes before another. The third operand is the answer if they are equal."""
@@ -47,18 +48,28 @@ def _is_less(a: Scalar, b: Scalar, or_equal: Scalar) -> Scalar:
     return ops.where(or_equal, a <= b, a < b)
 
 
+def _is_less_distinct(a: Scalar, b: Scalar, _or_equal: Scalar) -> Scalar:
+    return a < b
+
+
 def sort_keys(keys: Value, dim: int, keep: int = INT32_MAX, is_before: Comparison = _is_less) -> Sorted:
     """Sorts integers, by their size unless told how. No more than the first `keep` are given."""
-    state = Sorted(keys, positions(keys, [dim]))
-    runs, run, fan_in = longest(keys.shape[dim]), 1, _FIRST_FAN_IN
+    runs = longest(keys.shape[dim])
     if runs <= 1 or keys.numel == 0 or keep == 0:
-        return state
-    large = isinstance(keys.shape[dim], int) and hint(keys.numel) >= _LARGE
-    selective = runs >= max(_SELECTIVE * keep, _FIRST_FAN_IN) and is_before is _is_less
-    if large and selective and hint(keys.numel) >= 8 * _LARGE:
+        return Sorted(keys, positions(keys, [dim]))
+    selective = runs >= max(_SELECTIVE * keep, _FIRST_FAN_IN) and is_before in (_is_less, _is_less_distinct)
+    if _is_large(keys, dim) and selective and hint(keys.numel) >= 8 * _LARGE:
         return _from_best_blocks(keys, dim, keep)
-    if large and runs > fan_in and product(keys.shape[dim + 1 :]) != 1:
-        return _along_rows(keys, dim, keep, is_before)
+    return (_along_rows if _is_large(keys, dim) and runs > _FIRST_FAN_IN else _in_passes)(keys, dim, keep, is_before)
+
+
+def _is_large(keys: Value, dim: int) -> bool:
+    return isinstance(keys.shape[dim], int) and hint(keys.numel) >= _LARGE
+
+
+def _in_passes(keys: Value, dim: int, keep: int, is_before: Comparison) -> Sorted:
+    state, large = Sorted(keys, positions(keys, [dim])), _is_large(keys, dim)
+    runs, run, fan_in = longest(keys.shape[dim]), 1, _FIRST_FAN_IN
     for _ in range(runs.bit_length() if large else _MOST_PASSES - 1):
         if runs <= fan_in or (run == 1 and pairs_are_cheap(keys, dim)):
             break
@@ -69,11 +80,14 @@ def sort_keys(keys: Value, dim: int, keep: int = INT32_MAX, is_before: Compariso
 
 
 def _along_rows(keys: Value, dim: int, keep: int, is_before: Comparison) -> Sorted:
-    """Neighbouring threads then search the same run. The copy is flat, so that no other layout is chosen for it."""
+    """Each key is then worked out once, and neighbouring threads search the same run.
+
+    The copy is flat, so that no other layout is chosen for it.
+    """
     order = [*(other for other in range(keys.rank) if other != dim), dim]
     moved = keys.permute(order)
     rows = settle(moved.reshape((moved.numel,)), pinned=True).reshape(moved.shape)
-    found = sort_keys(rows, keys.rank - 1, keep, is_before)
+    found = _in_passes(rows, keys.rank - 1, keep, is_before)
     return Sorted(*(part.permute([order.index(axis) for axis in range(keys.rank)]) for part in found))
 
 
@@ -142,7 +156,16 @@ def _merged(state: Sorted, dim: int, run: int, fan_in: int | None, keep: int, is
 
 def order(x: Value, dim: int, *, descending: bool = False, keep: int = INT32_MAX) -> Value:
     """The positions along an axis that put it in order."""
-    return sort_keys(mapped(lambda v: ordinal(v, descending=descending), x), dim, keep).order
+    if x.dtype.itemsize > 2 or not known_le(x.shape[dim], _HALF_WORD) or not _is_large(x, dim):
+        return sort_keys(mapped(lambda v: ordinal(v, descending=descending), x), dim, keep).order
+
+    def word(at: Position) -> Scalar:
+        """The key above its position. That halves what moves, and leaves no ties."""
+        key = short_ordinal(x[at])
+        return (~key if descending else key) * _HALF_WORD + at[dim]
+
+    words = sort_keys(Value(x.shape, DType.I32, word), dim, keep, _is_less_distinct).keys
+    return mapped(lambda v: v & (_HALF_WORD - 1), words)
 
 
 def _picked(line: Value, dim: int, where: Value) -> tuple[Value, Value]:
