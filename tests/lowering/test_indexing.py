@@ -227,3 +227,15 @@ def test_positions_made_from_sizes_are_checked_without_a_dispatch():
     assert program.report().dispatches == 1
     with pytest.raises(pumice.InputError, match="out of range"):
         program(table, torch.randn(7, 4))
+
+
+def test_a_few_long_groups_among_many_short_ones():
+    """Some fill their blocks of 512 exactly, and others stop one short."""
+
+    def edges(*hubs):
+        long = [torch.full((count,), node) for node, count in hubs]
+        slots = torch.cat([*long, torch.randint(10, 2000, (12_000 - sum(count for _, count in hubs),))])
+        return torch.zeros(2000, 2), slots[torch.randperm(12_000)], torch.randint(-9, 9, (12_000, 2)).float()
+
+    others = [edges(), edges((0, 511), (1, 1025)), edges((1999, 12_000)), edges((3, 700), (1999, 3000))]
+    check(lambda x, slots, values: x.index_add(0, slots, values), *edges((0, 1024), (1, 512)), more_inputs=others)

@@ -42,7 +42,11 @@ def over_ranges(kind: ReduceKind, x: Value, dim: int, edges: Value) -> Value:
     """
     levels, sizes = [x.widened()], _block_bits(x.shape[dim], edges.shape[dim] - 1)
     for bits in sizes:
-        levels.append(settle(_block_totals(kind, levels[-1], dim, 1 << bits), pinned=True))
+        rare = len(levels) == 1 and bits == _BLOCK_BITS and edges.numel == edges.shape[dim]
+        totals = (
+            _wanted_totals(kind, levels[0], dim, edges) if rare else _block_totals(kind, levels[-1], dim, 1 << bits)
+        )
+        levels.append(settle(totals, pinned=True))
     nothing = ops.identity(kind, levels[0].dtype)
 
     def walk(level: Value, at: Position, start: Scalar, end: Scalar, limit: Index) -> Scalar:
@@ -89,6 +93,28 @@ def _block_totals(kind: ReduceKind, x: Value, dim: int, block: int) -> Value:
         return combine(kind, (block,), lambda k: x[replaced(at, dim, at[dim] * block + k[0])], x.dtype)
 
     return Value(replaced(x.shape, dim, ceil_div(x.shape[dim], block)), x.dtype, element)
+
+
+def _wanted_totals(kind: ReduceKind, x: Value, dim: int, edges: Value) -> Value:
+    """Of the large blocks that lie inside one range. Where ranges are short there are few, and the rest is not read."""
+    block, count = 1 << _BLOCK_BITS, edges.numel
+    edges = edges.reshape((count,)).to(DType.I32)
+
+    def is_inside(at: Position) -> Scalar:
+        after = bisect(count, lambda i: edges[i,] <= at[0] * block)
+        return (after < count) & (edges[ops.to_index(after, count),] - block >= at[0] * block)
+
+    blocks = ceil_div(x.shape[dim], block)
+    wanted = settle(Value((blocks,), DType.BOOL, is_inside), pinned=True)
+
+    def element(at: Position) -> Scalar:
+        def step(k: Index, total: tuple[Scalar, ...]) -> list[Scalar]:
+            return [ops.apply(kind, total[0], x[replaced(at, dim, at[dim] * block + k)])]
+
+        rounds = ops.to_index(ops.where(wanted[at[dim],], block, 0), block + 1)
+        return ops.fold(block, [ops.identity(kind, x.dtype)], step, rounds, average=1)[0]
+
+    return Value(replaced(x.shape, dim, blocks), x.dtype, element)
 
 
 def from_zero(ends: Value, dim: int) -> Value:
