@@ -10,7 +10,7 @@ import statistics
 import sys
 from pathlib import Path
 
-from benchmarks.suite import HEAVY, NETWORKS, Row
+from benchmarks.suite import HEAVY, NETWORKS, VARIED, Row
 
 BROKEN_COSINE = 0.99  # A peer's mode counts unless its outputs are plainly wrong: doubt goes against Pumice.
 
@@ -74,7 +74,7 @@ def markdown(machine, rows):
         "cosine": _verdict,
     }
     parts = ["{vulkan} ({driver}); PyTorch {torch}".format(**machine), _table(columns, ours)]
-    suites = {"networks": NETWORKS, "heavy models": HEAVY}
+    suites = {"networks": NETWORKS, "heavy models": HEAVY, "varied models": VARIED}
     for name, suite in itertools.product(dict.fromkeys(row.name for row in ours), suites):
         ratios = [ratio(row, rows) for row in ours if row.name == name and row.model in suites[suite]]
         if len(ratios) > 1 and all(ratios):

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 from benchmarks.measure import cosine
 
 os.environ.setdefault("TRANSFORMERS_DISABLE_TORCH_CHECK", "1")  # Its checks of values wait for the GPU.
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 class OnCuda(nn.Module):
@@ -20,9 +21,11 @@ class OnCuda(nn.Module):
         super().__init__()
         self.module, self.precision = copy.deepcopy(module).cuda(), precision
         if precision != "fp32":
-            self.module.to(memory_format=torch.channels_last)
+            for weight in self.module.parameters():
+                if weight.ndim in _CHANNELS_LAST:
+                    weight.data = weight.data.to(memory_format=_CHANNELS_LAST[weight.ndim])
             for layer in self.module.modules():  # Under autocast, this casts once what it would cast on every call.
-                if precision == "half" or isinstance(layer, (nn.Linear, nn.Conv1d, nn.Conv2d)):
+                if precision == "half" or isinstance(layer, (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)):
                     layer.half()
 
     def forward(self, *inputs):
