@@ -1,9 +1,10 @@
 """Times Pumice beside PyTorch on CUDA, from ordinary CPU tensors to results on the host, and checks every output.
 
 Each model and runtime gets a process. They all prepare at once, and then each is timed while the others sleep.
-Without CUDA, only Pumice is timed.
+Without CUDA, only Pumice is timed. `networks`, `heavy` and `varied` each stand for a set of models.
 
   python -m benchmarks
+  python -m benchmarks networks heavy varied --variants fp16 --peers graph compile
   python -m benchmarks minilm resnet50:32 --variants fp16+tuned --peers graph
   python -m benchmarks minilm@fp16,fp16+no-matrix2,fp32+texture --peers
 """
@@ -20,7 +21,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks import report
-from benchmarks.suite import FULL, LARGE, STANDARD, Row, Variant
+from benchmarks.suite import FULL, LARGE, STANDARD, SUITES, Row, Variant
 from benchmarks.workers import STEP_SECONDS, Worker
 
 _START = time.monotonic()
@@ -61,7 +62,8 @@ def parse_arguments(models, defaults):
             parsed = [Variant.parse(text) for text in (variants.split(",") if variants else arguments.variants)]
         except ValueError as error:
             parser.error(str(error))
-        arguments.work.setdefault(model, []).extend(parsed)
+        for each in SUITES.get(model, [model]):
+            arguments.work.setdefault(each, []).extend(parsed)
     arguments.startup += ["minilm"] * arguments.full
     return arguments
 

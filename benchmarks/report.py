@@ -10,7 +10,7 @@ import statistics
 import sys
 from pathlib import Path
 
-from benchmarks.suite import HEAVY, NETWORKS, VARIED, Row
+from benchmarks.suite import SUITES, Row
 
 BROKEN_COSINE = 0.99  # A peer's mode counts unless its outputs are plainly wrong: doubt goes against Pumice.
 
@@ -74,12 +74,11 @@ def markdown(machine, rows):
         "cosine": _verdict,
     }
     parts = ["{vulkan} ({driver}); PyTorch {torch}".format(**machine), _table(columns, ours)]
-    suites = {"networks": NETWORKS, "heavy models": HEAVY, "varied models": VARIED}
-    for name, suite in itertools.product(dict.fromkeys(row.name for row in ours), suites):
-        ratios = [ratio(row, rows) for row in ours if row.name == name and row.model in suites[suite]]
+    for name, suite in itertools.product(dict.fromkeys(row.name for row in ours), SUITES):
+        ratios = [ratio(row, rows) for row in ours if row.name == name and row.model in SUITES[suite]]
         if len(ratios) > 1 and all(ratios):
             mean = statistics.geometric_mean(ratios)
-            parts.append(f"{name}: geometric mean {mean:.2f} over {len(ratios)} {suite}, least {min(ratios):.2f}.")
+            parts.append(f"{suite}, {name}: geometric mean {mean:.2f} over {len(ratios)}, least {min(ratios):.2f}.")
     times = {(row.model, row.name): row.ms for row in peers}
     modes = {row.name: lambda model, name=row.name: times.get((model, name)) for row in peers}
     parts.append(

@@ -10,6 +10,7 @@ VARIED = (
     *("wav2vec2", "conformer", "hifigan", "videomae", "r3d", "gcn", "gat"),
 )
 LARGE = (*HEAVY, *VARIED)  # Their references would take a CPU minutes.
+SUITES = {"networks": NETWORKS, "heavy": HEAVY, "varied": VARIED}
 FULL = (
     *(f"{model}@fp16+tuned,fp32+tuned" for model in NETWORKS),
     *(f"{model}@fp16+tuned" for model in ("minilm:32", "resnet50:32", "bert_base", "convnext_tiny")),
