@@ -11,6 +11,7 @@ from torch.export import Dim
 
 import pumice
 from pumice.lowering.ops import sorting
+from pumice.vulkan import open_device
 from tests.support import assert_matches, check, kernels
 from tests.targets import as_a_gpu, bare
 
@@ -109,6 +110,17 @@ def test_layers_of_a_graph_network_sort_their_edges_once():
     assert len(kernels(two)) <= len(kernels(one)) + 3 < 2 * len(kernels(one))
     # A runtime would otherwise cut it into many submissions, as if each node had all the edges.
     assert one.plan.methods[0].stages[0].dispatches[-1].work < 100 * 5000 * 64
+
+
+def test_the_weighted_messages_of_a_graph_are_never_stored(monkeypatch):
+    def attend(x, weights, edges):
+        totals = torch.zeros_like(weights[:600]).index_add(0, edges[1], weights)
+        return x.index_add(0, edges[1], x[edges[0]] * weights[:, None]), totals
+
+    monkeypatch.setattr(sorting, "_LARGE", 500)
+    inputs = torch.randint(9, (600, 32)).float(), torch.randint(9, (9000,)).float(), torch.randint(600, (2, 9000))
+    program = check(attend, *inputs, targets=[dataclasses.replace(open_device().target, cores=1)])
+    assert sum(program.plan.segments[0].arenas) < 9000 * 32 * 4 / 2
 
 
 @pytest.mark.parametrize(("kernel", "rank"), [(3, 2), (1, 2), (1, 1)])

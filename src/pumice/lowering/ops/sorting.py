@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeAlias
 from pumice.ir import ops
 from pumice.ir.algebra import ceil_div
 from pumice.ir.graph import Loops, Store
-from pumice.ir.index import INT32_MAX, Index, Var
+from pumice.ir.index import INT32_MAX, Index, Var, product
 from pumice.ir.index_ranges import at_most, clamp, hint, known_le, longest, maximum, minimum
 from pumice.ir.scalar import Operand, Scalar
 from pumice.lowering.core.along_dims import best_position, mapped, ordinal, positions, reduced, short_ordinal
@@ -82,12 +82,13 @@ def _in_passes(keys: Value, dim: int, keep: int, is_before: Comparison) -> Sorte
 def _along_rows(keys: Value, dim: int, keep: int, is_before: Comparison) -> Sorted:
     """Each key is then worked out once, and neighbouring threads search the same run.
 
-    The copy is flat, so that no other layout is chosen for it.
+    The copy is flat, so that no other layout is chosen for it, and so that keys of any shape are sorted only once.
     """
     order = [*(other for other in range(keys.rank) if other != dim), dim]
     moved = keys.permute(order)
-    rows = settle(moved.reshape((moved.numel,)), pinned=True).reshape(moved.shape)
-    found = _in_passes(rows, keys.rank - 1, keep, is_before)
+    *others, length = moved.shape
+    rows = settle(moved.reshape((moved.numel,)), pinned=True).reshape((product(others), length))
+    found = (part.reshape((*others, part.shape[1])) for part in _in_passes(rows, 1, keep, is_before))
     return Sorted(*(part.permute([order.index(axis) for axis in range(keys.rank)]) for part in found))
 
 

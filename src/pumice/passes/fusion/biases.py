@@ -2,6 +2,7 @@
 
 A bias is often as large as the scores, and made by broadcasting: a term for each row and one for each column of an
 image, a slope times a distance, or a table and a mask. Its sources then stay in the cache, where it never could.
+The same holds for such a tensor that loops read, as they do the messages along a graph's edges.
 """
 
 from dataclasses import dataclass

@@ -22,6 +22,7 @@ from pumice.plan.target import Target
 _LONG_REDUCTION = 16  # From here on threads share a reduction, so it cannot be done just anywhere.
 _LONGEST_ROW = 16384  # Elements that one workgroup writes, when there are too few rows to fill the device.
 _MOST_USES = 6
+_MOST_REPEATS = 3  # Of a tensor that outgrows the cache, as a graph's messages do.
 _FEW_TIMES = 16
 _TRIVIAL = 4  # Steps: a scale, a conversion or a mask.
 
@@ -94,7 +95,7 @@ def inline_producers(graph: Graph, target: Target) -> Graph:
         node = definition.node
         own = list(uses[node.stores[0].tensor])
         bias = biases.get(node.stores[0].tensor)
-        if not (_worth_inlining(definition, own, target) or (bias and _belongs_in_scores(bias, definition, own))):
+        if not (_worth_inlining(definition, own, target) or (bias and _is_better_unstored(bias, definition, own))):
             return False
         bodies = {use: node.at(use.load.index) for use in own}
         outlines = {use.kernel: use.kernel.outline for use in own}
@@ -216,10 +217,13 @@ def _worth_inlining(definition: _Definition, uses: list[_Use], target: Target) -
     return (passes and not looping) or _at_example(repeated * definition.work, uses[0].kernel.node) <= spare
 
 
-def _belongs_in_scores(bias: Bias, definition: _Definition, uses: list[_Use]) -> bool:
+def _is_better_unstored(bias: Bias, definition: _Definition, uses: list[_Use]) -> bool:
     if any(use.operand for use in uses):
         return False
     elements = at_typical_sizes(definition.node.size)
+    if all(isinstance(use.kernel.node, Loops) for use in uses):
+        repeats_little = sum(use.evaluations for use in uses) <= _MOST_REPEATS * elements
+        return bias.broadcast and bias.large and repeats_little and not definition.epilogue
     return bias.belongs_in([use.scores for use in uses], elements, has_dispatch=not definition.epilogue)
 
 
@@ -249,5 +253,5 @@ def _length(loop: Reduce | Fold) -> int:
 def _count(variables: Iterable[object]) -> int:
     count = 1
     for var in variables:
-        count *= at_typical_sizes(var.extent) if isinstance(var, Var) else 1
+        count *= at_typical_sizes(var.rounds) if isinstance(var, Var) else 1
     return count
