@@ -33,8 +33,13 @@ def check_table(table, *inputs, rtol=None, atol=None, in_float64=False, **option
     if in_float64:
         exact = module(*(x.to(torch.complex128 if x.is_complex() else torch.float64) for x in inputs))
         want = {name: exact[name].to(want[name].dtype) for name in table}
+    assert_each_matches(got, want, rtol, atol, inputs)
+
+
+def assert_each_matches(got, want, rtol, atol, inputs=()):
+    """With `inputs`, an elementwise function's failure names those at which it went wrong."""
     failures = []
-    for name in table:
+    for name in want:
         try:
             assert_matches(got[name], want[name], rtol, atol)
         except AssertionError as error:
@@ -45,7 +50,7 @@ def check_table(table, *inputs, rtol=None, atol=None, in_float64=False, **option
 def _first_differences(got, want, inputs, rtol, atol):
     if not isinstance(want, torch.Tensor) or (got.dtype, got.shape) != (want.dtype, want.shape):
         return None
-    if want.shape != torch.broadcast_shapes(*(x.shape for x in inputs)):
+    if not inputs or want.shape != torch.broadcast_shapes(*(x.shape for x in inputs)):
         return None
     wrong = ~torch.isclose(got, want, rtol or 0, atol or 0, equal_nan=True)
     columns = (x.expand(want.shape)[wrong][:4].tolist() for x in (got, want, *inputs))

@@ -10,6 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import pumice
 from pumice.frontend.aten.attention_op import attention
 from pumice.frontend.aten.derivatives import differentiable
+from tests.lowering.tables import assert_each_matches
 from tests.support import assert_matches
 
 sdpa = F.scaled_dot_product_attention
@@ -33,13 +34,7 @@ def check_gradients(table, dtype=torch.float32, rtol=1e-4, atol=1e-4, **options)
         traced = make_fx(partial(with_gradients, table), tracing_mode="fake", _allow_non_fake_inputs=True)(inputs)
     program = pumice.compile(traced, (inputs,), fallback="error", **options)
     got, want = program(inputs), with_gradients(table, inputs)
-    failures = []
-    for name in table:
-        try:
-            assert_matches(got[name], want[name], rtol, atol)
-        except AssertionError as error:
-            failures.append(f"{name}: {error}")
-    assert not failures, "\n".join(failures)
+    assert_each_matches(got, want, rtol, atol)
     assert_matches(program(inputs), got, 0, 0)
     return program
 

@@ -17,10 +17,9 @@ from pumice.frontend.capture import Captured
 from pumice.ir.graph import Condition
 from pumice.ir.index import Index, is_size, product
 from pumice.ir.index_ranges import clamp, known_le, maximum
-from pumice.lowering.core.sizes import Sizes
+from pumice.lowering.core.sizes import QUOTIENTS, REMAINDERS, Sizes
 
 _LARGEST_DENOMINATOR = 1 << 16
-_DIVISIONS = ("FloorDiv", "CleanDiv", "Mod", "PythonMod")
 
 
 def assumptions(method: Captured, sizes: Sizes) -> Iterator[Condition]:
@@ -62,7 +61,7 @@ def input_strides(method: Captured) -> dict[int, tuple[Index, ...]]:
 
 def _is_defined(relation: Any, sizes: Sizes) -> Index:
     """0 where it would divide by zero. Indices are simplified as if they never did."""
-    quotients = (x for x in sympy.preorder_traversal(relation) if type(x).__name__ in _DIVISIONS)
+    quotients = (x for x in sympy.preorder_traversal(relation) if type(x).__name__ in QUOTIENTS + REMAINDERS)
     divisors = (sizes.relation(x.args[1]) for x in quotients)
     return product(clamp(maximum(x, -x), 0, 1) for x in dict.fromkeys(divisors) if x is not None)
 

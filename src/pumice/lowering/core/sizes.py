@@ -19,6 +19,7 @@ from pumice.ir.scalar import Scalar
 from pumice.lowering.core.value import Declined
 from pumice.plan.dtypes import DType
 
+QUOTIENTS, REMAINDERS = ("FloorDiv", "CleanDiv"), ("Mod", "PythonMod")
 _ROUNDINGS = ("TruncToInt", "FloorToInt", "floor", "CeilToInt", "ceiling")
 _SAMPLED_SIZES = 4096
 _INT64_MAX = 2**63 - 1
@@ -177,9 +178,9 @@ class Sizes:
                 return functools.reduce(minimum, operands)
             case "Pow" | "PowByNatural", [base, int(power)] if power >= 0:
                 return product([base] * power)
-            case "FloorDiv" | "CleanDiv", [a, b] if known_le(0, b) or known_le(b, 0):
+            case _, [a, b] if name in QUOTIENTS and (known_le(0, b) or known_le(b, 0)):
                 return a // b if known_le(0, b) else -a // -b
-            case "Mod" | "PythonMod", [a, b] if known_le(0, b):
+            case _, [a, b] if name in REMAINDERS and known_le(0, b):
                 return a % b
             case "Abs", [a]:
                 return maximum(a, -a)
