@@ -8,6 +8,7 @@ enum { MATRIX_FEATURES_TYPE = 1000506000, MATRIX_PROPERTIES_TYPE = 1000506001, M
 enum { BFLOAT16_FEATURES_TYPE = 1000141000, BFLOAT16_COMPONENT = 1000141000 };
 enum { NEVER_CORE = 1000, MAX_ADAPTERS = 32, MAX_QUEUE_FAMILIES = 32, MAX_MATRIX_SHAPES = 256 };
 enum { VENDOR_AMD = 0x1002, VENDOR_APPLE = 0x106B, VENDOR_QUALCOMM = 0x5143, VENDOR_INTEL = 0x8086 };
+enum { VENDOR_NVIDIA = 0x10DE };
 
 typedef struct {
     VkStructureType sType;
@@ -199,11 +200,15 @@ static bool size_pieces(gpu *g, pumice_error *error)
     return true;
 }
 
-static bool find_compute_queue(const gpu *g, VkPhysicalDevice adapter, uint32_t *family)
+// The first that computes. But on NVIDIA's queue for graphics, a core has half as much shared memory.
+static bool find_compute_queue(const gpu *g, VkPhysicalDevice adapter, uint32_t vendor, uint32_t *family)
 {
     VkQueueFamilyProperties families[MAX_QUEUE_FAMILIES];
     uint32_t count = COUNT(families);
     g->GetPhysicalDeviceQueueFamilyProperties(adapter, &count, families);
+    for (*family = 0; *family < count && vendor == VENDOR_NVIDIA; ++*family)
+        if ((families[*family].queueFlags & (VK_QUEUE_COMPUTE_BIT | VK_QUEUE_GRAPHICS_BIT)) == VK_QUEUE_COMPUTE_BIT)
+            return true;
     for (*family = 0; *family < count; ++*family)
         if (families[*family].queueFlags & VK_QUEUE_COMPUTE_BIT)
             return true;
@@ -246,7 +251,8 @@ bool pm_choose_adapter(gpu *g, const char *selector, pool *memory, pumice_error 
     for (unsigned i = 0, index = 0; i < count; i++) {
         VkPhysicalDeviceProperties properties;
         g->GetPhysicalDeviceProperties(adapters[i], &properties);
-        if (properties.apiVersion < VK_API_VERSION_1_1 || !find_compute_queue(g, adapters[i], &family))
+        if (properties.apiVersion < VK_API_VERSION_1_1 ||
+            !find_compute_queue(g, adapters[i], properties.vendorID, &family))
             continue;
         pm_append(choices, sizeof choices, "%s%u: %s", index ? "; " : "", index, properties.deviceName);
         if (matches(selector, index++, properties.deviceName) &&

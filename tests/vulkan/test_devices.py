@@ -136,3 +136,11 @@ def test_the_bindings_are_what_the_script_generates():
     pytest.importorskip("vulkan_object")
     script = Path(__file__).parents[2] / "scripts" / "generate_vulkan.py"
     assert subprocess.run([sys.executable, script, "--check"], check=False).returncode == 0
+
+
+def test_only_nvidia_gets_the_queue_without_graphics():
+    general, transfer, compute = 0b111, 0b100, 0b110
+    assert quirks.best_queue_family(quirks.NVIDIA, [general, transfer, compute]) == 2
+    assert quirks.best_queue_family(quirks.NVIDIA, [transfer, general]) == 1
+    assert quirks.best_queue_family(quirks.AMD, [general, transfer, compute]) == 0
+    assert quirks.best_queue_family(quirks.NVIDIA, [transfer]) is None

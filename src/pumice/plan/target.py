@@ -61,7 +61,7 @@ class Core:
     """One compute unit, as the cost models see it. The defaults are an H100's, on which the models were fitted."""
 
     registers: int = 65536  # Words of 32 bits, for all its threads.
-    shared_bytes: int = 228 << 10  # For all its workgroups.
+    shared_bytes: int = 100 << 10  # For all its workgroups. Vulkan gets no more of an H100's 228 KB.
     threads: int = 512  # About what it takes to hide the latency of memory.
     products: int = 128  # Multiply-adds of floats in a cycle.
     matrix_products: int = 2048  # And of halves, on the matrix units.

@@ -7,6 +7,7 @@ from typing import Any
 from pumice.plan.dtypes import DType
 from pumice.plan.target import Feature, MatrixShape, Target
 from pumice.vulkan import bindings as vk
+from pumice.vulkan import quirks
 from pumice.vulkan.description import Description
 from pumice.vulkan.features import ALWAYS, CORE, FLAGS, FLOAT_CONTROLS, Provider, disabled_features
 from pumice.vulkan.ffi import Struct, chain
@@ -66,10 +67,7 @@ class Adapter(Description):
 
     @property
     def queue_family(self) -> int | None:
-        # Drivers list their general queue first, and it is the one that they tune.
-        return next(
-            (i for i, family in enumerate(self.queue_families) if family.queueFlags & vk.QUEUE_COMPUTE_BIT), None
-        )
+        return quirks.best_queue_family(self.properties.vendorID, [family.queueFlags for family in self.queue_families])
 
     @property
     def memory(self) -> int:

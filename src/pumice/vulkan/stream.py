@@ -16,6 +16,7 @@ from pumice.vulkan.memory import Range
 
 _KEPT_COPIES = 16
 _POLL_SECONDS = 0.005  # Waking from a blocking wait takes some 25 µs, which is nothing beside this much work.
+_SIGNAL_SECONDS = 0.05  # Where fences interrupt it is more: 370 µs on an H100 in a virtual machine.
 
 
 class _Signal:
@@ -30,8 +31,8 @@ class _Signal:
         self.submission = chain(vk.SubmitInfo(commandBufferCount=2, pCommandBuffers=self.batches))
 
 
-def _poll(status: Callable[[object, object], int], device: object, watched: object, pending: int) -> int:
-    now, deadline = time.perf_counter, time.perf_counter() + _POLL_SECONDS
+def _poll(status: Callable[[object, object], int], device: object, watched: object, pending: int, most: float) -> int:
+    now, deadline = time.perf_counter, time.perf_counter() + most
     while (result := status(device, watched)) == pending and now() < deadline:
         pass
     return result
@@ -130,7 +131,7 @@ class Stream(Resource):
             return result
         api.vkResetEvent(handle, spare.event)
         self._signals = spare, signal
-        result = _poll(api.vkGetEventStatus, handle, signal.event, vk.EVENT_RESET)
+        result = _poll(api.vkGetEventStatus, handle, signal.event, vk.EVENT_RESET, _SIGNAL_SECONDS)
         return vk.SUCCESS if result == vk.EVENT_SET else vk.NOT_READY if result == vk.EVENT_RESET else result
 
     def _wait_for_fence(self, batch: CommandBuffer | None) -> int:
@@ -141,7 +142,8 @@ class Stream(Resource):
             return result
         api.vkResetFences(handle, 1, ctypes.byref(spare))
         self._fence, self._spare = spare, fence
-        result = _poll(api.vkGetFenceStatus, handle, fence, vk.NOT_READY) if batch and self._polls else vk.NOT_READY
+        polls = batch and self._polls
+        result = _poll(api.vkGetFenceStatus, handle, fence, vk.NOT_READY, _POLL_SECONDS) if polls else vk.NOT_READY
         while result in (vk.NOT_READY, vk.TIMEOUT):
             result = api.vkWaitForFences(handle, 1, ctypes.byref(fence), True, 10**9)
         return result
