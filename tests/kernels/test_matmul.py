@@ -55,6 +55,9 @@ MATRIX = [
     ("convolution", (4, 3, 2, 2, 3, 1, 2, 2)),
     ("a weight's gradient", (2, 6, 4, 1, 2, 2, 2, 2)),
     ("two layers", (8, 8, 2, 2, 2, 1, 1, 1)),
+    ("layer", (4, 3, 4, 2, 1, 1, 1, 1, True)),
+    ("convolution", (2, 4, 4, 1, 2, 2, 2, 1, True)),
+    ("a weight's gradient", (4, 4, 2, 2, 2, 1, 2, 1, True)),
 ]
 
 

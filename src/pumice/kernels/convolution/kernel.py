@@ -28,7 +28,7 @@ from pumice.plan.target import MatrixShape, Target
 
 _VECTOR = 8
 _DISPATCH_NANOSECONDS = 1500
-_MARGIN = 0.92  # Convolutions that run as products were timed at an eighth more than their estimates.
+_MARGIN = 1.22  # Patches were timed at so many times their estimates.
 _CANDIDATES = 3
 _UNROLLED_TAPS = 3
 

@@ -1,7 +1,7 @@
 """The ways to cut a convolution into patches, and a model of their time.
 
 Its rates are those that were fitted to products on an H100, since a step here is made of the same parts. They were
-checked against 90 timings of 15 convolutions there.
+checked against 190 timings of 13 convolutions there.
 """
 
 import functools
@@ -11,15 +11,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from pumice.kernels.matmul.costs import MATRIX_RATES
 from pumice.kernels.matmul.tiling import UNIT
-from pumice.plan.target import Core, MatrixShape, Target
+from pumice.plan.target import MatrixShape, Target
 
-# Nanoseconds of one core.
-_START, _BARRIER, _LATENCY, _PASS = 1410, 106, 252, 170
-_LOADED_BYTE, _LOADED_LINE, _SHARED_BYTE, _RESULT = 1 / 66, 0.45, 1 / 229, 0.12
-_PRODUCT, _WORKER_PRODUCT = 1 / 3000, 1 / 296
-_SHARPNESS = 2.5  # The norm that combines times which overlap in part.
-_OVERLAPPING = 0.92  # Measured: what workgroups gain by sharing a core, if each pixel serves many columns.
 _BOOKKEEPING = 36  # Registers.
 
 
@@ -106,26 +101,31 @@ class Footprint:
         groups = math.ceil(problem.images * math.prod(math.ceil(a / b) for a, b in tiles) / self.target.cores)
         room = core.registers // (self.registers * self.invocations), core.shared_bytes // (self.shared_units * UNIT)
         resident = max(min(*room, groups), 1)
-        moving, multiplying = Core.bandwidth / core.bandwidth, Core.matrix_products / core.matrix_products
+        rates = MATRIX_RATES.on(core, matrix=True)
 
         # For each column of taps.
         lines = self.halo / taps_x + taps_y * self.outputs
         loaded, products = 2 * p.depth * lines, pixels * self.outputs * p.depth * taps_y
         rows = min(p.rows + (taps_y - 1) * problem.dilations[0], p.rows * taps_y)
         read = 2 * p.depth * p.down * p.across * (rows * shape.m + taps_y * p.columns * shape.n)
-        limits = (
-            resident * (loaded * _LOADED_BYTE + lines * _LOADED_LINE) * moving,
-            resident * products * _PRODUCT * multiplying,
-            resident * (read + 2 * loaded) * _SHARED_BYTE * moving,
-            products / (self.invocations / 32) * _WORKER_PRODUCT * multiplying + 2 * _BARRIER,
-            _LATENCY,
-        )
-        step: float = sum(x**_SHARPNESS for x in limits) ** (1 / _SHARPNESS)
+        alone = products / (self.invocations / 32) * rates.worker_product
+        alone += 2 * rates.barrier + loaded * rates.stored_byte
         steps = problem.other_taps * math.ceil(problem.inputs / p.depth) * taps_x
-        results = resident * pixels * self.outputs * _RESULT + p.rows * _PASS
-        waves = groups / resident
-        overlapping = _OVERLAPPING if min(resident, p.across, p.columns) > 1 else 1
-        return (waves + 0.5 * min(waves - 1, 0.3)) * (_START + steps * step + results) * overlapping
+
+        def wave(count: float) -> float:
+            limits = (
+                count * (loaded * rates.loaded_byte + lines * rates.loaded_row),
+                count * products * rates.product,
+                count * (read + 2 * loaded) * rates.shared_byte,
+                alone,
+                rates.latency,
+            )
+            step: float = sum(x**rates.sharpness for x in limits) ** (1 / rates.sharpness)
+            results = count * pixels * self.outputs * (rates.result + rates.partial) + p.rows * rates.result_pass
+            return rates.start + steps * step + results
+
+        full, rest = divmod(groups, resident)
+        return full * wave(resident) + (wave(rest) if rest else 0)
 
 
 @functools.lru_cache(256)

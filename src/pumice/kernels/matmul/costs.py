@@ -2,7 +2,7 @@
 
 A core takes its workgroups in waves of as many as its registers and shared memory hold. A step of a wave takes about as
 long as the slowest of: the core's loads, its arithmetic, its traffic in shared memory, one worker's own instructions,
-and the wait for memory. The rates were fitted together to 3,500 timings on an H100, so none is a measurement by itself.
+and the wait for memory. The rates were fitted together to timings on an H100, so none is a measurement by itself.
 Only their ratios matter here. For another device they are scaled by how its `Core` compares with an H100's.
 """
 
@@ -23,13 +23,16 @@ from pumice.plan.target import SOFTWARE_LOOP_LIMIT, Core, Target
 _Column: TypeAlias = NDArray[np.float64]
 
 _CANDIDATES = 6
-_THREADS = 8  # Their row in the table of a `space`.
+_THREADS = 9  # Their row in the table of a `space`.
 _ALIKE = 2  # Candidates of one tile's shape.
-_USABLE_SHARED_BYTES = 200_000  # Of an H100's core.
 _LEAST_ROOM = 16  # Registers for sums and operands. Some tiling must remain, whatever the budget.
 _BOOKKEEPING = 24  # Registers for positions, addresses and counters.
-_UNPACKING = 8, 50  # Cycles for a packed weight, and for a span's scale. They were fitted to 100 timings of Q4_K.
+_UNPACKING = 5, 30  # Cycles for a packed weight, and for a span's scale. They were fitted to 280 timings of Q4_K.
 _UNPACKING_REGISTERS = 8, 24  # As a rule, and at most.
+_OVERCOUNTED = 50  # Registers, for packed weights on NVIDIA. A tile of Q4_K that is counted at 304 takes 244.
+_WINDOW_REGISTERS = 3  # For each vector of a convolution's pixels: where it lies, and which of its taps are padding.
+_OVERLAPPED = 0.65  # The share of a step's stores that the matrix units still wait for, in a tiling that overlaps.
+_LINE_BYTES = 128
 _CYCLE = 0.57  # Nanoseconds.
 _GATHER_CODE = 40  # Nanoseconds to fetch the instructions of one gathered element, when a kernel first runs.
 
@@ -46,6 +49,7 @@ class _Rates:
     product: float
     worker_product: float  # When 32 threads have the core to themselves.
     shared_byte: float
+    stored_byte: float  # While a workgroup fills shared memory, and multiplies nothing.
     barrier: float
     latency: float
     overlap: float  # The latency is divided by the stages to this power.
@@ -53,40 +57,47 @@ class _Rates:
     result: float
     partial: float  # Adding one slice's part of a result.
     result_pass: float
+    least_registers: float
+    sum_registers: float
     staged_registers: tuple[float, float]  # For each word of a step: at least, and more for each stage.
     operand_registers: float  # For each row and column of a worker.
-    spill: float  # How fast a kernel slows as it runs out of registers.
+    spill: tuple[float, float]  # From what share of the registers a kernel slows, and how fast.
+    shallow: float  # What is lost where a step takes less than a line of the cache from each row.
 
     def on(self, core: Core, *, matrix: bool) -> "_Rates":
         moving, computing = Core.bandwidth / core.bandwidth, Core.products / core.products
         multiplying = Core.matrix_products / core.matrix_products if matrix else computing
         factors = (
-            dict.fromkeys(("loaded_byte", "loaded_row", "shared_byte"), moving)
+            dict.fromkeys(("loaded_byte", "loaded_row", "shared_byte", "stored_byte"), moving)
             | dict.fromkeys(("vector", "gather", "result", "partial"), computing)
             | dict.fromkeys(("product", "worker_product"), multiplying)
         )
         return replace(self, **{name: getattr(self, name) * factor for name, factor in factors.items()})
 
 
-_MATRIX = _Rates(
-    start=1410,
-    loaded_byte=1 / 66,
-    loaded_row=0.45,
-    vector=0.023,
+MATRIX_RATES = _Rates(
+    start=410,
+    loaded_byte=1 / 92,
+    loaded_row=0.05,
+    vector=0.004,
     gather=0.05,
-    product=1 / 3000,
-    worker_product=1 / 296,
-    shared_byte=1 / 229,
-    barrier=106,
-    latency=252,
+    product=1 / 2270,
+    worker_product=1 / 567,
+    shared_byte=1 / 247,
+    stored_byte=1 / 84,
+    barrier=85,
+    latency=256,
     overlap=0.57,
-    sharpness=3.6,
-    result=0.081,
-    partial=0.039,
-    result_pass=170,
-    staged_registers=(0.1, 0.8),
-    operand_registers=0.46,
-    spill=2.45,
+    sharpness=3,
+    result=0.11,
+    partial=0.03,
+    result_pass=145,
+    least_registers=13,
+    sum_registers=0.64,
+    staged_registers=(0.38, 0.96),
+    operand_registers=0.72,
+    spill=(1.13, 2.9),
+    shallow=0.16,
 )
 _SCALAR = _Rates(
     start=127,
@@ -97,6 +108,7 @@ _SCALAR = _Rates(
     product=1 / 256,
     worker_product=1 / 305,
     shared_byte=1 / 472,
+    stored_byte=0,
     barrier=55,
     latency=276,
     overlap=0.81,
@@ -104,9 +116,12 @@ _SCALAR = _Rates(
     result=0.087,
     partial=0.075,
     result_pass=135,
+    least_registers=4,
+    sum_registers=1,
     staged_registers=(3.8, 0.58),
     operand_registers=10.9,
-    spill=0.23,
+    spill=(0.8, 0.23),
+    shallow=0,
 )
 
 
@@ -122,7 +137,7 @@ def ranked(problem: Problem, target: Target) -> tuple[Tiling, ...]:
     if target.family != "nvidia":  # The times fitted there already say what a spill costs.
         times = _within_budget(times, problem, target)
     elif any(problem.packed):  # Except in the loop, for formats that take more words than those that were timed.
-        times = _within_budget(times, replace(problem, addends=0), target)
+        times = _within_budget(times, replace(problem, addends=0), target, _OVERCOUNTED)
     for number in np.argsort(times, kind="stable")[: np.isfinite(times).sum()]:
         tiling = tilings[number]
         shapes[tiling.rows, tiling.columns] += 1
@@ -133,22 +148,23 @@ def ranked(problem: Problem, target: Target) -> tuple[Tiling, ...]:
     return tuple(chosen)
 
 
-def _within_budget(times: NDArray[np.float64], problem: Problem, target: Target) -> NDArray[np.float64]:
+def _within_budget(times: _Column, problem: Problem, target: Target, slack: int = 0) -> _Column:
     """Rules out the tilings that would spill. If all would, those that come closest stay."""
     threads = space(target, problem.half)[1][_THREADS]
-    excess = live_registers(problem, target) - np.minimum(target.registers, target.core.registers / threads)
+    excess = live_registers(problem, target) - slack - np.minimum(target.registers, target.core.registers / threads)
     return np.where(excess <= max(excess[np.isfinite(times)].min(), 0), times, np.inf)
 
 
 def live_registers(problem: Problem, target: Target) -> NDArray[np.float64]:
     """For each tiling of the target's `space`, the most words that a thread holds at once."""
     tilings, table = space(target, problem.half)
-    rows, columns, depth, down, across, slices, stages, _, threads, _, passes = table
+    rows, columns, depth, down, across, slices, stages, _, overlaps, threads, _, passes = table
     sums = rows * columns * slices / threads
     if tilings[0].form == "matrix":
         shape = target.fragment(DType.F16)
         assert shape and target.subgroup_size
-        operands = (shape.m + columns / across) * shape.k / 2 / target.subgroup_size
+        lines = np.where(overlaps, 2 * (rows / down + columns / across), shape.m + columns / across)
+        operands = lines * shape.k / 2 / target.subgroup_size
         sums, operands = (x * target.core.fragment_percent / 100 for x in (sums, operands))
     else:
         operands = 4 * rows / down + (4 if target.lean else 16)
@@ -174,10 +190,10 @@ def _for_software(problem: Problem, target: Target) -> Tiling:
 def nanoseconds(problem: Problem, target: Target) -> NDArray[np.float64]:
     """The estimate for each tiling of the target's `space`."""
     tilings, table = space(target, problem.half)
-    rows, columns, depth, down, across, slices, stages, buffers, threads, shared, passes = table
+    rows, columns, depth, down, across, slices, stages, buffers, overlaps, threads, shared, passes = table
     matrix = tilings[0].form == "matrix"
     core = target.core
-    rates, itemsize = (_MATRIX if matrix else _SCALAR).on(core, matrix=matrix), 2 if problem.half else 4
+    rates, itemsize = (MATRIX_RATES if matrix else _SCALAR).on(core, matrix=matrix), 2 if problem.half else 4
     groups = np.ceil(problem.batch * np.ceil(problem.rows / rows) * np.ceil(problem.columns / columns) / target.cores)
     steps = np.ceil(problem.depth / depth)
     loaded, products = (rows + columns) * depth * itemsize, rows * columns * depth
@@ -188,34 +204,45 @@ def nanoseconds(problem: Problem, target: Target) -> NDArray[np.float64]:
     fetched = loaded - sum(sides) * depth * (itemsize - 0.7)
 
     staged = (rates.staged_registers[0] + rates.staged_registers[1] * stages) * (loaded / 4 + gathers)
-    registers = 4 + _UNPACKING_REGISTERS[0] * any(problem.packed) + (rows * columns * slices + staged) / threads
-    registers += rates.operand_registers * (rows / down + columns / across)
-    crowding = np.maximum(registers / np.minimum(target.registers, core.registers / threads) - 0.8, 0)
+    staged += _WINDOW_REGISTERS * problem.windowed * matrix * rows * depth * itemsize / UNIT
+    registers = rates.least_registers + (rates.sum_registers * rows * columns * slices + staged) / threads
+    registers += rates.operand_registers * (1 + 0.11 * overlaps) * (rows / down + columns / across)
+    registers += _UNPACKING_REGISTERS[0] * (any(problem.packed) and not matrix)
+    most = np.minimum(target.registers, core.registers / threads)
+    crowding = registers / most
     if target.lean:  # Its loops leave a compiler no way to take more than it must.
         registers, crowding = live_registers(problem, target), np.zeros_like(crowding)
-    room = core.registers / (np.minimum(registers, target.registers) * threads)
-    shared_room = _USABLE_SHARED_BYTES * (core.shared_bytes / Core.shared_bytes) / shared
-    resident = np.clip(np.minimum(room, shared_room), 1, groups)
+    room = core.registers / (np.minimum(registers, most) * threads)
+    resident = np.clip(np.minimum(np.floor(room) if matrix else room, core.shared_bytes // shared), 1, groups)
 
     read = (rows * across + columns * down) * depth * (2 if matrix else 4)
     waits = rates.barrier * (3 - buffers) + rates.latency * (stages == 0)
-    limits = (
-        resident * (fetched * rates.loaded_byte + (rows + columns) * rates.loaded_row + gathers * rates.gather),
-        resident * (products * rates.product + loaded / UNIT * rates.vector + gathers * rates.gather),
-        resident * (read + 2 * loaded) * rates.shared_byte,
-        products / (threads / 32) * rates.worker_product + waits,
-        rates.latency / np.maximum(stages, 1) ** rates.overlap,
-    )
-    # With two buffers or few threads, drivers more often misjudge the registers and spill.
-    risk = (1 + rates.spill * crowding) * (1 + 0.09 * (buffers - 1) + 0.04 * (threads < 128))
-    unpacking *= np.maximum(resident * threads / core.products, 1)  # Between two barriers, where little else goes on.
-    step = (np.linalg.norm(limits, rates.sharpness, axis=0) + unpacking) * risk
-    results = resident * rows * columns * (rates.result + rates.partial * slices) + passes * rates.result_pass
-    waves = groups / resident
-    waves += 0.5 * np.minimum(waves - 1, 0.3)  # A wave that is nearly empty still takes time.
-    total = waves * (rates.start + steps * step + results) + (stages + 1) * gathers / threads * _GATHER_CODE
-    total *= 1 + 10 * ((gathers > 0) & (crowding > 0))
-    return np.where(np.maximum(stages, buffers) <= steps, total, np.inf)
+    waits += loaded * rates.stored_byte * np.where(overlaps, _OVERLAPPED, 1)
+    # Drivers do worse with two buffers, with few threads, and with two stages beside two sets of fragments.
+    risk = 1 + 0.08 * (buffers - 1) + 0.04 * (threads < 128) + 0.13 * overlaps * (stages - 1)
+    risk += rates.shallow * (depth * itemsize < _LINE_BYTES)
+    risk *= 1 + rates.spill[1] * np.maximum(crowding - rates.spill[0], 0)
+
+    def wave(count: _Column) -> _Column:
+        limits = (
+            count * (fetched * rates.loaded_byte + (rows + columns) * rates.loaded_row + gathers * rates.gather),
+            count * (products * rates.product + loaded / UNIT * rates.vector + gathers * rates.gather),
+            count * (read + 2 * loaded) * rates.shared_byte,
+            products / (threads / 32) * rates.worker_product + waits,
+            rates.latency / np.maximum(stages, 1) ** rates.overlap,
+        )
+        unpacked = unpacking * np.maximum(count * threads / core.products, 1)  # Between barriers, where all else waits.
+        step = (np.linalg.norm(limits, rates.sharpness, axis=0) + unpacked) * risk
+        results = count * rows * columns * (rates.result + rates.partial * slices) + passes * rates.result_pass
+        time: _Column = rates.start + steps * step + results
+        return time
+
+    full, rest = np.divmod(groups, resident)
+    total = full * wave(resident) + np.minimum(rest, 1) * wave(np.maximum(rest, 1))
+    total += (stages + 1) * gathers / threads * _GATHER_CODE
+    total *= 1 + 10 * ((gathers > 0) & (crowding > 0.8))
+    possible = (np.maximum(stages, buffers) <= steps) & ((overlaps == 0) | (problem.fixed_depth & (steps > 1)))
+    return np.where(possible, total, np.inf)
 
 
 def _unpacking(rows: _Column, vectors: _Column, threads: _Column, width: int, target: Target) -> _Column:
@@ -255,8 +282,11 @@ def _tilings(target: Target, half: bool, matrix: bool) -> Iterator[Tiling]:
             vectors = (down * rows + across * columns) * depth / (8 if half else 4) / threads
             sums = rows * columns // width
             too_long = form == "scalar" and not target.lean and sums * depth // slices > 1024
-            if depth % (slices * grain) or not 1 <= vectors <= 12 or too_long:
+            if depth % (slices * grain) or not 1 <= vectors <= (16 if shape else 12) or too_long:
                 continue
             for stages, buffers in itertools.product(in_flight, (1, 2)):
                 if sums + 4 * stages * vectors <= room:
-                    yield Tiling(form, down * rows, across * columns, depth, down, across, slices, stages, buffers)
+                    tiling = Tiling(form, down * rows, across * columns, depth, down, across, slices, stages, buffers)
+                    yield tiling
+                    if shape and not target.lean and buffers == 1 and stages < 3 and depth % (2 * slices * grain) == 0:
+                        yield replace(tiling, overlaps=True)

@@ -64,7 +64,9 @@ def _sizeless(node: MatMul, target: Target) -> Problem:
     a, b = (_words_of_loads(node, side, target) or (1,) for side in get_args(Side))
     addends = len(loads(*(x for store in node.stores for x in store.expressions)))
     packed = _takes_spans(node, node.a), _takes_spans(node, node.b)
-    return Problem(1, 1, 1, 1, _tiled_as(node, target)[2], (len(a), len(b)), (sum(a), sum(b)), addends, packed)
+    windowed = node.window is not None and node.window.depth[-1] != node.k.extent
+    half, fixed_depth = _tiled_as(node, target)[2], isinstance(node.k.extent, int)
+    return Problem(1, 1, 1, 1, half, (len(a), len(b)), (sum(a), sum(b)), addends, packed, windowed, fixed_depth)
 
 
 def _is_transposed(node: MatMul, operand: Scalar, row: Var, target: Target) -> bool:
@@ -173,6 +175,9 @@ def generate_matmul(node: MatMul, target: Target, tiling: Tiling) -> Launch:
     kernel.define(f"#define MATRIX_UNITS {int(shape is not None)}")
     if shape:
         kernel.constants(FRAGMENT_M=shape.m, FRAGMENT_N=shape.n, FRAGMENT_K=shape.k)
+    overlaps = shape and tiling.overlaps and isinstance(steps, int) and steps > 1
+    assert not (shape and overlaps) or (tiling.buffers == 1 and tiling.depth % (2 * tiling.slices * shape.k) == 0)
+    kernel.define(f"#define OVERLAPS {bool(overlaps):d}")
     kernel.define(f"#define STEP_LOOP {'unroll' if _unrolls(node, target, footprint, steps) else 'loop'}")
     kernel.define(f"#define DEPTH_LOOP {'loop' if target.lean else 'unroll'}")
     kernel.loops(steps * (1 + tiling.depth // 4 if target.lean else 1))

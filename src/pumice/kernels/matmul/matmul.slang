@@ -4,6 +4,9 @@
 // them. STAGES steps are in flight in registers, since a small product mostly waits for memory. Where a tile is too
 // small to share out, SLICES sets of workers each take a part of every step, and are added up in a fixed order.
 //
+// A kernel that OVERLAPS loads each fragment from shared memory while the one before is multiplied, also from one step
+// to the next. The matrix units then have work while a step's first fragments arrive.
+//
 // Where registers are few the kernel is LEAN: it loops over a step's depth and over its results, so that no compiler can
 // start all their loads at once. It may also do without fetching AHEAD, and leave the waiting to other workgroups.
 //
@@ -52,6 +55,8 @@ struct Share<let ROWS : int, let SPAN : int, let ALONG_ROWS : bool, let DEPTH_PI
         uint item = round * INVOCATIONS + thread;
         row = int(ALONG_ROWS ? item % ROWS : round * (INVOCATIONS / SPANS) + thread / SPANS);
         span = int(ALONG_ROWS ? item / ROWS : thread % SPANS);
+        // Of two rows that are stored together, the second must begin in the bank where the first ends.
+        if (MATRIX_UNITS == 1 && VECTORS == 4 && SPAN == 1 && !ALONG_ROWS) row = row & ~7 | (row & 1) << 2 | row >> 1 & 3;
         if (DEPTH_PITCH != 0) {
             uint runs = max(ROWS / 8, 1);
             row = int((INVOCATIONS % runs == 0 ? thread : item) % runs);
@@ -128,6 +133,21 @@ struct Stage
         }
     }
 };
+
+#if OVERLAPS
+// Ends the step before this one, whose last fragments are in registers and are multiplied only now.
+// The last loads are repeated and not left out: around a branch, NVIDIA's driver copies every register that is in flight.
+[ForceInline] void go_on_to(int step, inout Stage stage, Worker worker, Tile tile, int thread)
+{
+    worker.all_but_last();
+    GroupMemoryBarrierWithGroupSync();
+    stage.share(tile, step, thread, 0);
+    GroupMemoryBarrierWithGroupSync();
+    stage.fetch(tile, min(step + STAGES, STEPS - 1), thread);
+    worker.load(0);
+    worker.multiply_part(PARTS - 1);
+}
+#endif
 
 // The results leave in PASSES, each of as many rows as shared memory holds, so that they are stored as vectors.
 static const int PASS_ROWS = TILE_M / PASSES;
@@ -220,6 +240,19 @@ void main(uint3 id: SV_GroupID, uint3 local: SV_GroupThreadID)
     if (EARLY) next.start(tile, thread);
 
     var worker = Worker(thread);
+#if OVERLAPS
+    stages[0].share(tile, 0, thread, 0);
+    if (STAGES < STEPS) stages[0].fetch(tile, STAGES, thread);
+    GroupMemoryBarrierWithGroupSync();
+    worker.load(0);
+    static const int LOOPED = (STEPS - 1) / STAGES * STAGES;
+    [STEP_LOOP] for (int first = 0; first < LOOPED; first += STAGES)
+        [ForceUnroll] for (int s = 1; s <= STAGES; s++) go_on_to(first + s, stages[s % STAGES], worker, tile, thread);
+    [ForceUnroll] for (int step = LOOPED + 1; step < STEPS; step++) go_on_to(step, stages[step % STAGES], worker, tile, thread);
+    worker.all_but_last();
+    worker.multiply_part(PARTS - 1);
+    GroupMemoryBarrierWithGroupSync();
+#else
     [STEP_LOOP] for (int first = 0; first < STEPS; first += STAGES) {
         [ForceUnroll] for (int s = 0; s < STAGES; s++) {
             int step = first + s;
@@ -234,6 +267,7 @@ void main(uint3 id: SV_GroupID, uint3 local: SV_GroupThreadID)
             }
         }
     }
+#endif
 
     if (!LEAN && !EARLY) next.start(tile, thread);
     [loop] for (int pass = 0; pass < PASSES; pass++) {

@@ -34,6 +34,13 @@ uint subgroup_index()
 // Mesa's compiler for Intel crashes on a matrix that shares a structure with other members.
 static Sum sums[ROWS * COLUMNS];
 
+#if OVERLAPS
+// The operands of two of a step's PARTS, which are even in number.
+static const int PARTS = TILE_K / SLICES / FRAGMENT_K;
+static FragmentA loaded_a[2 * ROWS];
+static FragmentB loaded_b[2 * COLUMNS];
+#endif
+
 struct Worker
 {
     int down, across, slice;
@@ -47,28 +54,60 @@ struct Worker
         [ForceUnroll] for (int i = 0; i < ROWS * COLUMNS; i++) sums[i] = Sum(Number(0));
     }
 
-    [ForceInline] void multiply(int buffer, int batch, int left, int step)
+    [ForceInline] FragmentA left(int buffer, int i, int unit)
     {
-        int first = slice * (FRAGMENT_K / 8);
-        int a_start = buffer + fragment_slot(A_PITCH, down * FRAGMENT_M, first);
-        int b_start = buffer + b_slot(0) + fragment_slot(B_PITCH, across * FRAGMENT_N, first);
+        int at = buffer + fragment_slot(A_PITCH, down * FRAGMENT_M, slice * (FRAGMENT_K / 8));
+        at += fragment_slot(A_PITCH, i * DOWN * FRAGMENT_M, unit);
+        if (A_PITCH != 0) return FragmentA.Load<CoopMatMatrixLayout.ColumnMajor>(shared, at, A_PITCH);
+        return FragmentA.Load<CoopMatMatrixLayout.RowMajor>(shared, at, STRIDE);
+    }
+
+    [ForceInline] FragmentB right(int buffer, int j, int unit)
+    {
+        int at = buffer + b_slot(0) + fragment_slot(B_PITCH, across * FRAGMENT_N, slice * (FRAGMENT_K / 8));
+        at += fragment_slot(B_PITCH, j * ACROSS * FRAGMENT_N, unit);
+        if (B_PITCH != 0) return FragmentB.Load<CoopMatMatrixLayout.RowMajor>(shared, at, B_PITCH);
+        return FragmentB.Load<CoopMatMatrixLayout.ColumnMajor>(shared, at, STRIDE);
+    }
+
+    [ForceInline] void multiply(int buffer, int batch, int first_column, int step)
+    {
         [DEPTH_LOOP] for (int unit = 0; unit < VECTORS; unit += SLICES * FRAGMENT_K / 8) {
             FragmentB b[COLUMNS];
-            [ForceUnroll] for (int j = 0; j < COLUMNS; j++) {
-                int at = b_start + fragment_slot(B_PITCH, j * ACROSS * FRAGMENT_N, unit);
-                if (B_PITCH != 0) b[j] = FragmentB.Load<CoopMatMatrixLayout.RowMajor>(shared, at, B_PITCH);
-                else b[j] = FragmentB.Load<CoopMatMatrixLayout.ColumnMajor>(shared, at, STRIDE);
-            }
+            [ForceUnroll] for (int j = 0; j < COLUMNS; j++) b[j] = right(buffer, j, unit);
             [ForceUnroll] for (int i = 0; i < ROWS; i++) {
-                int at = a_start + fragment_slot(A_PITCH, i * DOWN * FRAGMENT_M, unit);
-                FragmentA a;
-                if (A_PITCH != 0) a = FragmentA.Load<CoopMatMatrixLayout.ColumnMajor>(shared, at, A_PITCH);
-                else a = FragmentA.Load<CoopMatMatrixLayout.RowMajor>(shared, at, STRIDE);
+                let a = left(buffer, i, unit);
                 [ForceUnroll] for (int j = 0; j < COLUMNS; j++)
                     sums[i * COLUMNS + j] = coopMatMulAdd<Number, false>(a, b[j], sums[i * COLUMNS + j]);
             }
         }
     }
+
+#if OVERLAPS
+    [ForceInline] void load(int part)
+    {
+        int unit = part * SLICES * FRAGMENT_K / 8;
+        [ForceUnroll] for (int j = 0; j < COLUMNS; j++) loaded_b[part % 2 * COLUMNS + j] = right(0, j, unit);
+        [ForceUnroll] for (int i = 0; i < ROWS; i++) loaded_a[part % 2 * ROWS + i] = left(0, i, unit);
+    }
+
+    [ForceInline] void multiply_part(int part)
+    {
+        [ForceUnroll] for (int i = 0; i < ROWS; i++)
+            [ForceUnroll] for (int j = 0; j < COLUMNS; j++)
+                sums[i * COLUMNS + j] = coopMatMulAdd<Number, false>(
+                    loaded_a[part % 2 * ROWS + i], loaded_b[part % 2 * COLUMNS + j], sums[i * COLUMNS + j]);
+    }
+
+    // Given the first part's fragments, it leaves the last part's.
+    [ForceInline] void all_but_last()
+    {
+        [ForceUnroll] for (int part = 1; part < PARTS; part++) {
+            load(part);
+            multiply_part(part - 1);
+        }
+    }
+#endif
 
     [ForceInline] void share_results(int pass)
     {

@@ -31,6 +31,7 @@ class Tiling:
     slices: int = 1  # Sets of down x across workers, each of which takes a part of the depth.
     stages: int = 1  # Steps whose loads are in flight while another is multiplied. Only a lean kernel may have none.
     buffers: int = 1  # Steps that shared memory holds. With two, a step has one barrier.
+    overlaps: bool = False  # Fragments are loaded a part ahead. It takes one buffer, and a fixed count of steps.
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ class Problem:
     words: tuple[int, int] = (4, 4)  # The registers that those loads fill.
     addends: int = 0  # Loads that the epilogue makes for each result.
     packed: tuple[bool, bool] = (False, False)  # Whether each operand is unpacked on its way to shared memory.
+    windowed: bool = False  # The left operand is a convolution's pixels, with several taps.
+    fixed_depth: bool = True
 
 
 def as_floats(target: Target, *, grouped: bool) -> tuple[Target, int, bool]:
