@@ -191,6 +191,23 @@ def test_tilings(tiling, monkeypatch):
 
 
 @pytest.mark.matrix
+def test_peaks_that_lag_behind_the_scores_and_masks_that_leave_keys_alone(monkeypatch):
+    """The software driver lets peaks lag only in a lone subgroup."""
+    target = open_device().target
+    if not matrix_shape(target):
+        pytest.skip("the device has no matrices")
+    tiling = MatrixTiling(1, 2, 1, 2, target.has(Feature.MATRIX2))
+    monkeypatch.setattr(attention, "ranked", lambda *_: [tiling])
+    q, k, v = (x.half().float() for x in operands(40, 250))
+    i, j = torch.arange(40)[:, None], torch.arange(250)
+    hidden = [j < 0, j > i + 150, (j < i + 20) | (j > i + 190), (i == 33) & (j == 100), (i == 7) & (j < 249)]
+    masks = [torch.zeros(40, 250).masked_fill(x, fill) for x in hidden for fill in (-math.inf, 3.0)]
+    slopes = [(j * slope).expand(40, -1).contiguous() for slope in (0.05, 0.4, -0.4)]
+    others = [(q, k, v, mask) for mask in masks + slopes] + [(8 * q, k, v, masks[0])]
+    fused(written_out, q, k, v, masks[0], more_inputs=others, precision="fp16")
+
+
+@pytest.mark.matrix
 @pytest.mark.parametrize(
     ("depth", "width"), [(300, 170), *(pytest.param(*x, marks=pytest.mark.slow) for x in ((512, 512), (190, 384)))]
 )

@@ -29,7 +29,7 @@ SCORE = Placeholder("score", DType.F32)
 """In `Attention.score`: the plain dot product of a query and a key."""
 
 PEAK, WEIGHTS = Placeholder("peak", DType.F32), Placeholder("weights", DType.F32)
-"""In an attention's stores: a finite bound on the row's scores, and the sum of exp(score - PEAK) along it."""
+"""In an attention's stores: a finite number near the row's highest score, and the sum of exp(score - PEAK) along it."""
 
 NO_KEYS, ALL_KEYS = ops.const(0, DType.I32), ops.const(INT32_MAX, DType.I32)
 UNSCALED = ops.const(1, DType.F32)
@@ -296,9 +296,11 @@ class Attention(Node):
     precision: DType = DType.F32
     visible: Scalar = ALL_KEYS  # Of batch and i: the keys from this one on have no weight, and may be skipped.
     hidden: Scalar = NO_KEYS  # And so may those before this one.
+    clear: Scalar = NO_KEYS  # From `hidden` up to this key, the mask changes nothing,
+    plain: Scalar = SCORE  # and the score is just this, of SCORE alone.
 
     OPERANDS = ("query", "key", "value")
-    EXPRESSIONS = ("score", "visible", "hidden")
+    EXPRESSIONS = ("score", "visible", "hidden", "clear", "plain")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

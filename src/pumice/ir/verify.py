@@ -90,8 +90,8 @@ def _in_scope(node: Node) -> tuple[dict[str, tuple[object, ...]], tuple[Placehol
             return {"a": (batch, m, k), "b": (batch, k, n), "scale": (batch, k, n)}, results
         case Attention(axes=(batch, i, e), j=j, d=d):
             operands = {"query": (batch, i, d), "key": (batch, j, d), "value": (batch, j, e)}
-            bounds = dict.fromkeys(("visible", "hidden"), (batch, i))
-            return {**operands, "score": (batch, i, j, SCORE), **bounds}, (RESULT, PEAK, WEIGHTS)
+            bounds = dict.fromkeys(("visible", "hidden", "clear"), (batch, i))
+            return {**operands, "score": (batch, i, j, SCORE), "plain": (SCORE,), **bounds}, (RESULT, PEAK, WEIGHTS)
         case ChainedProduct(axes=(batch, i, e), j=j, d=d, c=c):
             operands = {"query": (batch, i, d), "key": (batch, j, d), "value": (batch, j, e)}
             second = {"second_query": (batch, i, c), "second_key": (batch, j, c)}
@@ -128,7 +128,8 @@ def _dtypes(node: Node) -> Iterator[str]:
 def _typed(node: Node) -> Iterator[tuple[str, Scalar, DType]]:
     integers = isinstance(node, MatMul) and node.precision is DType.I8
     yield from (("an operand", x, DType.I8 if integers else DType.F32) for x in node.operands if node.OPERANDS)
-    known = {"scale": DType.F32, "score": DType.F32, "visible": DType.I32, "failed": DType.BOOL}
+    known = dict.fromkeys(("scale", "score", "plain"), DType.F32) | dict.fromkeys(("visible", "clear"), DType.I32)
+    known["failed"] = DType.BOOL
     known["hidden"] = DType.I32 if isinstance(node, Attention) else DType.F32
     yield from ((f"its {field}", getattr(node, field), known[field]) for field in node.EXPRESSIONS if field in known)
     for store in node.stores:

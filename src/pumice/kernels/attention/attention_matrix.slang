@@ -1,9 +1,10 @@
 // Attention on the matrix units, with half operands and float sums.
 //
 // A subgroup takes BANDS bands of M queries through its split of each step, KEY_TILES tiles of N keys. Scores, peaks
-// and sums all stay in accumulator tiles, in which a row's peak fills the row. Three things need to know how a tile
-// is spread over threads: an element's position, a reduction along rows, and turning scores into an operand.
-// NV matrix 2 does them in registers, and without it they go through shared memory.
+// and sums all stay in accumulator tiles, in which a row's peak fills the row.
+//
+// A peak need only be near its row's highest score. It stays as it is until some score is more than SLACK above it, so
+// that most steps neither reduce along rows nor scale the results.
 //
 // Where registers are few, SLICES subgroups work out the same scores, and each takes some of the result's columns. A
 // LEAN kernel also leaves its queries in shared memory, and fetches nothing ahead.
@@ -27,6 +28,7 @@ typealias Right = CoopMat<Element, MemoryScope.Subgroup, N, N, CoopMatMatrixUse.
 static const let BY_ROWS = CoopMatMatrixLayout.RowMajor;
 static const let BY_COLUMNS = CoopMatMatrixLayout.ColumnMajor;
 
+static const float SLACK = 5.5;  // Weights then stay under 256.
 static const int SUBGROUPS = INVOCATIONS / SUBGROUP;
 static const int HALVES = N / 8;  // Vectors in a row of an operand tile.
 static const int FLOATS = N / 4;  // And of an accumulator tile.
@@ -41,170 +43,9 @@ static const int PRODUCTS = DEEP ? BANDS * KEY_TILES * M * SCRATCH_STRIDE : 0;  
 static const int QUERIES_AT = LEAN ? PRODUCTS_AT + SUBGROUPS * PRODUCTS : 0;
 static const int OWN_DEPTH = DEEP ? DEPTH_TILES / SLICES : DEPTH_TILES;  // Tiles of a band's queries, in one subgroup.
 static const int OWN_TILES = WIDTH_TILES / SLICES;  // And of its results.
+#define BIASES_AHEAD (!LEAN && !CLEARS)  // A mask that most steps do without is not worth the registers.
 
-float larger(float a, float b) { return max(a, b); }
-float added(float a, float b) { return a + b; }
-int key_tile(int first_key) { return int(uint(first_key) / N); }
-
-#if IN_REGISTERS
-
-// Slang's MapElement gives invalid SPIR-V for a closure over two matrices, so what is needed goes as operands.
-typealias Elementwise = functype(uint, uint, float, float, int, int, int) -> float;
-
-[ForceInline]
-Tile each(Elementwise function, Tile a, Tile b, int x, int y, int z)
-{
-    return spirv_asm
-    {
-        OpCapability CooperativeMatrixPerElementOperationsNV;
-        OpExtension "SPV_NV_cooperative_matrix2";
-        result:$$Tile = OpCooperativeMatrixPerElementOpNV $a $function $b $x $y $z
-    };
-}
-
-float splice_at(uint r, uint c, float a, float b, int columns, int y, int z) { return select(int(c) < columns, a, b); }
-
-float bias_at(uint r, uint c, float a, float b, int batch, int i, int j)
-{
-    return load_bias(batch, i + int(r), key_tile(j), int(c));
-}
-
-float score_at(uint r, uint c, float product, float bias, int batch, int i, int j)
-{
-    return score(batch, i + int(r), key_tile(j), int(c), product, bias);
-}
-
-struct Layout
-{
-    __init(int thread) {}
-    void recall() {}
-
-    [ForceInline] Tile biases(int batch, int i, int j) { return each(bias_at, Tile(0.0), Tile(0.0), batch, i, j); }
-    [ForceInline] Tile scores(int batch, int i, int j, Tile x, Tile biases) { return each(score_at, x, biases, batch, i, j); }
-    [ForceInline] Tile splice(Tile left, int columns, Tile right) { return each(splice_at, left, right, columns, 0, 0); }
-    [ForceInline] Tile row_peaks(Tile x) { return x.ReduceRow<N>(larger); }
-    [ForceInline] Tile row_sums(Tile x) { return x.ReduceRow<N>(added); }
-    [ForceInline] Left operand(Tile x) { return Left(x); }
-};
-
-#else
-
-static const int SPARE_AT = SUBGROUPS * M * SCRATCH_STRIDE;  // A LEAN kernel keeps the positions there.
-groupshared uint4 scratch[SPARE_AT + (LEAN ? M * SCRATCH_STRIDE : 0)];
-
-// Four weights as bfloat16. One that is NaN is also in its row's sum, so nothing is lost if it comes out as zero.
-uint2 rounded_pairs(uint4 floats)
-{
-    let bits = floats + 0x7fff + (floats >> 16 & 1);
-    return bits.xz >> 16 | bits.yw & 0xffff0000;
-}
-
-// Each element holds its own row * N + column. As a member of Layout, it would crash Mesa's compiler for Intel.
-static Tile positions;
-
-struct Layout
-{
-    int base;  // Of this subgroup's scratch.
-    int lane;
-
-    __init(int thread)
-    {
-        base = int(uint(thread) / SUBGROUP) * M * SCRATCH_STRIDE;
-        lane = int(uint(thread) % SUBGROUP);
-        let at = LEAN ? SPARE_AT : base;
-        for (uint item = LEAN ? thread : lane; item < M * FLOATS; item += LEAN ? INVOCATIONS : SUBGROUP)
-            scratch[at + item / FLOATS * SCRATCH_STRIDE + item % FLOATS] = asuint(float4(4 * item + uint4(0, 1, 2, 3)));
-        GroupMemoryBarrierWithWaveSync();
-        if (!LEAN)
-            positions = Tile.Load<BY_ROWS>(scratch, base, SCRATCH_STRIDE);
-    }
-
-    // Read afresh in each step, neither they nor what follows from them stay in registers.
-    [ForceInline]
-    void recall()
-    {
-        if (LEAN)
-            positions = Tile.Load<BY_ROWS>(scratch, SPARE_AT, SCRATCH_STRIDE);
-    }
-
-    [ForceInline] int row(int n) { return int(uint(positions[n]) / N); }
-    [ForceInline] int column(int n) { return int(uint(positions[n]) % N); }
-
-    [ForceInline]
-    Tile biases(int batch, int i, int j)
-    {
-        var result = Tile(0.0);
-        for (int n = 0; n < Tile.GetLength(); n++)
-            result[n] = load_bias(batch, i + row(n), key_tile(j), column(n));
-        return result;
-    }
-
-    [ForceInline]
-    Tile scores(int batch, int i, int j, Tile products, Tile biases)
-    {
-        for (int n = 0; n < Tile.GetLength(); n++)
-            products[n] = score(batch, i + row(n), key_tile(j), column(n), products[n], biases[n]);
-        return products;
-    }
-
-    [ForceInline]
-    Tile splice(Tile left, int columns, Tile right)
-    {
-        for (int n = 0; n < Tile.GetLength(); n++)
-            left[n] = select(column(n) < columns, left[n], right[n]);
-        return left;
-    }
-
-    [ForceInline]
-    Tile along_rows<let PEAKS : bool>(Tile x)
-    {
-        GroupMemoryBarrierWithWaveSync();
-        x.Store<BY_ROWS>(scratch, base, SCRATCH_STRIDE);
-        GroupMemoryBarrierWithWaveSync();
-        for (int r = lane; r < M; r += SUBGROUP)
-        {
-            let first = base + r * SCRATCH_STRIDE;
-            var all = asfloat(scratch[first]);
-            [unroll]
-            for (int v = 1; v < FLOATS; v++)
-                all = PEAKS ? max(all, asfloat(scratch[first + v])) : all + asfloat(scratch[first + v]);
-            let one = PEAKS ? max(max(all.x, all.y), max(all.z, all.w)) : all.x + all.y + (all.z + all.w);
-            [unroll]
-            for (int v = 0; v < FLOATS; v++)
-                scratch[first + v] = asuint(one);
-        }
-        GroupMemoryBarrierWithWaveSync();
-        return Tile.Load<BY_ROWS>(scratch, base, SCRATCH_STRIDE);
-    }
-
-    [ForceInline] Tile row_peaks(Tile x) { return along_rows<true>(x); }
-    [ForceInline] Tile row_sums(Tile x) { return along_rows<false>(x); }
-
-    [ForceInline]
-    Left operand(Tile x)
-    {
-        GroupMemoryBarrierWithWaveSync();
-#ifdef BFLOAT16
-        // Few devices have accumulators of this type, so each row is rounded where it lies.
-        x.Store<BY_ROWS>(scratch, base, SCRATCH_STRIDE);
-        GroupMemoryBarrierWithWaveSync();
-        for (int r = lane; r < M; r += SUBGROUP)
-        {
-            let first = base + r * SCRATCH_STRIDE;
-            [unroll]
-            for (int v = 0; v < HALVES; v++)
-                scratch[first + v] = uint4(rounded_pairs(scratch[first + 2 * v]), rounded_pairs(scratch[first + 2 * v + 1]));
-        }
-#else
-        CoopMat<half, MemoryScope.Subgroup, M, N, CoopMatMatrixUse.MatrixAccumulator>(x)
-            .Store<BY_ROWS>(scratch, base, SCRATCH_STRIDE);
-#endif
-        GroupMemoryBarrierWithWaveSync();
-        return Left.Load<BY_ROWS>(scratch, base, SCRATCH_STRIDE);
-    }
-};
-
-#endif
+#include "attention_layout.slang"
 
 [ForceInline]
 Tile weigh(Tile scores, Tile peaks)
@@ -220,6 +61,25 @@ Tile larger_of(Tile a, Tile b)
     for (int n = 0; n < Tile.GetLength(); n++)
         a[n] = max(a[n], b[n]);
     return a;
+}
+
+[ForceInline]
+Tile plain_scores(Tile products)
+{
+    for (int n = 0; n < Tile.GetLength(); n++)
+        products[n] = plain_score(products[n]);
+    return products;
+}
+
+[ForceInline]
+bool outgrows(Tile scores[BANDS], Tile peaks[BANDS])
+{
+    var found = false;
+    [unroll]
+    for (int b = 0; b < BANDS; b++)
+        for (int n = 0; n < Tile.GetLength(); n++)
+            found = or(found, math::exact_sub(scores[b][n], peaks[b][n]) > SLACK / SCALE);
+    return found;
 }
 
 [ForceInline]
@@ -274,7 +134,7 @@ void main(uint3 id: SV_GroupID, uint3 local: SV_GroupThreadID)
     let layout = Layout(thread);
     Tile biases[BANDS][KEY_TILES];
     [unroll]
-    for (int b = 0; b < (LEAN ? 0 : BANDS); b++)
+    for (int b = 0; b < (BIASES_AHEAD ? BANDS : 0); b++)
         [unroll]
         for (int t = 0; t < KEY_TILES; t++)
             biases[b][t] = layout.biases(batch, place.first_row + row + b * M, offset + t * N);
@@ -344,47 +204,75 @@ void main(uint3 id: SV_GroupID, uint3 local: SV_GroupThreadID)
                 next_values.fetch(batch, next, thread);
         }
 
-        layout.recall();
-        Left weights[BANDS][KEY_TILES];
+        if (reach.is_clear(start))
+        {
+            [unroll]
+            for (int n = 0; n < BANDS * KEY_TILES; n++)
+                scores[n / KEY_TILES][n % KEY_TILES] = plain_scores(scores[n / KEY_TILES][n % KEY_TILES]);
+        }
+        else
+        {
+            layout.recall();
+            [unroll]
+            for (int b = 0; b < BANDS; b++)
+            {
+                let i = place.first_row + row + b * M;
+                let j = start + offset;
+                [unroll]
+                for (int t = 0; t < KEY_TILES; t++)
+                {
+                    let bias = BIASES_AHEAD ? biases[b][t] : layout.biases(batch, i, j + t * N);
+                    scores[b][t] = layout.scores(batch, i, j + t * N, scores[b][t], bias);
+                }
+                if (BIASES_AHEAD && BIASED && more)
+                    [unroll]
+                    for (int t = 0; t < KEY_TILES; t++)
+                        biases[b][t] = layout.biases(batch, i, next + offset + t * N);
+                if (RAGGED && start + STEP > KEYS)
+                    [unroll]
+                    for (int t = 0; t < KEY_TILES; t++)
+                        scores[b][t] = layout.splice(scores[b][t], KEYS - j - t * N, Tile(-math::infinity()));
+            }
+        }
+
+        Tile highest[BANDS];
         [unroll]
         for (int b = 0; b < BANDS; b++)
         {
-            let i = place.first_row + row + b * M;
-            let j = start + offset;
+            highest[b] = scores[b][0];
             [unroll]
-            for (int t = 0; t < KEY_TILES; t++)
+            for (int t = 1; t < KEY_TILES; t++)
+                highest[b] = larger_of(highest[b], scores[b][t]);
+        }
+#if VOTES
+        // It never goes round twice. Around a plain branch, NVIDIA's driver would copy all the results.
+        while (WaveActiveAnyTrue(outgrows(highest, peaks)))
+#endif
+        {
+            [unroll]
+            for (int b = 0; b < BANDS; b++)
             {
-                let bias = LEAN ? layout.biases(batch, i, j + t * N) : biases[b][t];
-                scores[b][t] = layout.scores(batch, i, j + t * N, scores[b][t], bias);
-            }
-            if (BIASED && more)
+                // The outer maximum ends the loop, whatever a device makes of a NaN in the row.
+                let higher = larger_of(layout.row_peaks(larger_of(highest[b], peaks[b])), highest[b]);
+                let shrink = weigh(peaks[b], higher);
+                peaks[b] = higher;
+                sums[b] = sums[b] * shrink;
                 [unroll]
-                for (int t = 0; t < KEY_TILES; t++)
-                    biases[b][t] = layout.biases(batch, i, next + offset + t * N);
-            if (RAGGED && start + STEP > KEYS)
-                [unroll]
-                for (int t = 0; t < KEY_TILES; t++)
-                    scores[b][t] = layout.splice(scores[b][t], KEYS - j - t * N, Tile(-math::infinity()));
-
-            var higher = peaks[b];
-            [unroll]
-            for (int t = 0; t < KEY_TILES; t++)
-                higher = larger_of(higher, scores[b][t]);
-            higher = layout.row_peaks(higher);
-            let shrink = weigh(peaks[b], higher);
-            peaks[b] = higher;
-            sums[b] = sums[b] * shrink;
-            [unroll]
-            for (int e = 0; e < OWN_TILES; e++)
-                results[b][e] = results[b][e] * shrink;
-            [unroll]
-            for (int t = 0; t < KEY_TILES; t++)
-            {
-                let weight = weigh(scores[b][t], higher);
-                sums[b] = sums[b] + weight;
-                weights[b][t] = layout.operand(weight);
+                for (int e = 0; e < OWN_TILES; e++)
+                    results[b][e] = results[b][e] * shrink;
             }
         }
+
+        Left weights[BANDS][KEY_TILES];
+        [unroll]
+        for (int t = 0; t < KEY_TILES; t++)
+            [unroll]
+            for (int b = 0; b < BANDS; b++)
+            {
+                let weight = weigh(scores[b][t], peaks[b]);
+                weights[b][t] = layout.operand(weight);
+                sums[b] = sums[b] + weight;
+            }
 
         if (DEEP)
             GroupMemoryBarrierWithGroupSync();

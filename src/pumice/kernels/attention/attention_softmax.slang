@@ -9,10 +9,10 @@ static const float LOWEST = -3.402823466e38;
 // Keys and values while the loop runs, then the parts of the result.
 groupshared uint4 tile[TILE_VECTORS];
 
-// The difference comes first: a mask of the lowest float would overflow if it were scaled.
+// Scores and peaks are yet to be multiplied by SCALE. The difference comes first: a mask of the lowest float would overflow if it were scaled.
 // It takes the driver's own exp2, since a longer one can keep loops from being unrolled. Where that turns a NaN into
 // infinity, the division by the sum turns it back.
-float weigh(float score, float peak) { return exp2(math::exact_sub(score, peak) * math::LOG2_E); }
+float weigh(float score, float peak) { return exp2(math::exact_sub(score, peak) * (SCALE * math::LOG2_E)); }
 
 // A vector of an operand is fetched, and only later waited for and worked out.
 interface IOperand
@@ -76,45 +76,48 @@ struct Place
     int first_row;
 };
 
-// Later rows go first, since under a causal mask they have the most to do.
-Place place_of(int group)
+// Later rows go first, since under a causal mask they have the most to do. The heads of a SECTION take turns.
+Place place_of(uint group)
 {
     let blocks = uint(ROW_BLOCKS);
-    return { int(uint(group) / blocks), int(blocks - 1 - uint(group) % blocks) * ROWS };
+    return { int(group / (SECTION * blocks) * SECTION + group % SECTION), int(blocks - 1 - group / SECTION % blocks) * ROWS };
 }
 
-// The keys that any of a workgroup's rows can see.
+// The keys that any of a workgroup's rows can see, and those that the mask leaves alone in all of them.
 struct Reach
 {
-    int begin, end;
+    int begin, end, clear_begin, clear_end;
 
     // The first step is asked for before this is known, so it is only the second that skips what is hidden.
     int after(int start) { return BOUNDED ? max(start + STEP, int(uint(begin) / STEP * STEP)) : start + STEP; }
+    bool is_clear(int start) { return CLEARS && and(start >= clear_begin, start + STEP <= clear_end); }
 };
 
-groupshared int nearest_key, furthest_key;
+groupshared int agreed[4];
 
 Reach reach_of(Place place, int thread)
 {
     if (!BOUNDED || ROWS == 1)
     {
         let only = visible_keys(place.batch, place.first_row);
-        return { only.x, only.y };
+        return { only.x, only.y, only.z, only.w };
     }
-    if (thread == 0)
-    {
-        nearest_key = KEYS;
-        furthest_key = 0;
-    }
+    if (thread < 4)
+        agreed[thread] = select(or(thread == 0, thread == 3), KEYS, 0);
     GroupMemoryBarrierWithGroupSync();
     for (int row = thread; row < ROWS; row += INVOCATIONS)
     {
         let own = visible_keys(place.batch, place.first_row + row);
-        InterlockedMin(nearest_key, own.x);
-        InterlockedMax(furthest_key, own.y);
+        InterlockedMin(agreed[0], own.x);
+        InterlockedMax(agreed[1], own.y);
+        if (CLEARS)
+        {
+            InterlockedMax(agreed[2], own.z);
+            InterlockedMin(agreed[3], own.w);
+        }
     }
     GroupMemoryBarrierWithGroupSync();
-    return { nearest_key, furthest_key };
+    return { agreed[0], agreed[1], agreed[2], agreed[3] };
 }
 
 // Where a part's row starts in `tile`, which holds PASS_VECTORS vectors of it at a time, then its peak and sum.
@@ -143,6 +146,6 @@ void merge_parts(Place place, int thread, int first_vector)
         }
         let weightless = SAFE || KEYS == 0 ? 0.0 : math::not_a_number();
         let mean = total * select(sum == 0.0, weightless, 1.0 / sum);
-        store_result(place.batch, place.first_row + row, first_vector + vector, mean.x, mean.y, mean.z, mean.w, peak, sum);
+        store_result(place.batch, place.first_row + row, first_vector + vector, mean.x, mean.y, mean.z, mean.w, peak * SCALE, sum);
     }
 }

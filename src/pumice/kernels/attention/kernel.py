@@ -1,19 +1,21 @@
 """Kernels for `Attention` nodes: the functions through which the two skeletons reach their operands."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from pumice.ir import ops
 from pumice.ir.algebra import ceil_div, flatten, known_multiple, round_up
-from pumice.ir.graph import ALL_KEYS, PEAK, RESULT, SCORE, WEIGHTS, Attention
+from pumice.ir.graph import ALL_KEYS, NO_KEYS, PEAK, RESULT, SCORE, WEIGHTS, Attention
 from pumice.ir.index import Var
 from pumice.ir.index_ranges import known_le, maximum
 from pumice.ir.rewrite import substitute
-from pumice.ir.scalar import Placeholder, Scalar, loads, walk
+from pumice.ir.scalar import Apply, Const, Placeholder, Scalar, loads, walk
 from pumice.kernels.attention.tiling import (
     MatrixTiling,
     Problem,
     RegisterTiling,
     Tiling,
+    Workgroup,
     estimate,
     matrix_shape,
     merges,
@@ -27,6 +29,9 @@ from pumice.plan.target import Target
 
 _CANDIDATES = 12
 _FEW_STEPS = 16
+_HIDDEN = ops.const(-math.inf, DType.F32)
+_LEAST_SCALE = 2**-10  # The lowest float must still be far below any score.
+_SECTION_GROUPS = 8  # For each core.
 _DISPATCH_CYCLES = 2500
 
 
@@ -60,6 +65,8 @@ def generate_attention(node: Attention, target: Target, tiling: Tiling) -> Launc
     kernel.constants(
         KEYS=node.j.extent,
         ROW_BLOCKS=blocks,
+        SECTION=_section(node, problem, group, target),
+        CLEARS=node.clear is not NO_KEYS and isinstance(tiling, MatrixTiling),
         ROWS=group.rows,
         STEP=group.step,
         PARTS=group.parts,
@@ -114,12 +121,23 @@ def generate_attention(node: Attention, target: Target, tiling: Tiling) -> Launc
     )
 
 
+def _section(node: Attention, problem: Problem, group: Workgroup, target: Target) -> int:
+    """How many heads take turns: enough that the device ends on short work, and few enough to stay in its cache."""
+    if node.axes[1] not in node.visible.free or problem.queries <= group.rows:
+        return 1
+    enough = _SECTION_GROUPS * target.cores * group.rows // problem.queries
+    return next(x for x in range(max(enough, 1), 0, -1) if known_multiple(node.axes[0].extent, x))
+
+
 def _matrix_constants(kernel: KernelBuilder, problem: Problem, tiling: MatrixTiling) -> tuple[int, int]:
     """Also gives the padded sizes of a key and a value."""
     shape = matrix_shape(kernel.target)
     assert shape and kernel.target.subgroup_size
     depth, width = tiling.depth_tiles(problem, shape), tiling.slices * tiling.own_tiles(problem, shape)
     kernel.define(f"#define IN_REGISTERS {tiling.in_registers:d}")
+    # Mesa's software driver takes a subgroup's barrier for the workgroup's, so all subgroups must meet equally many.
+    in_step = kernel.target.software and tiling.subgroups * tiling.splits * tiling.slices > 1
+    kernel.define(f"#define VOTES {has_shuffles(kernel.target) and not in_step:d}")
     kernel.constants(M=shape.m, N=shape.n, SUBGROUP=kernel.target.subgroup_size, DEPTH_TILES=depth, WIDTH_TILES=width)
     kernel.constants(BANDS=tiling.bands, KEY_TILES=tiling.key_tiles, SLICES=tiling.slices, DEEP=tiling.deep)
     return depth * shape.n, width * shape.n
@@ -138,7 +156,7 @@ def _register_constants(kernel: KernelBuilder, problem: Problem, tiling: Registe
 def _rounds_in_step(tiling: Tiling, target: Target) -> int:
     """With the loops over a tile's elements, if the driver does not unroll them."""
     if isinstance(tiling, MatrixTiling):
-        return tiling.bands * (32 * (tiling.key_tiles + 1) + tiling.deep * tiling.slices * tiling.key_tiles)
+        return tiling.bands * (32 * (tiling.key_tiles + 2) + tiling.deep * tiling.slices * tiling.key_tiles)
     in_chunk = 2 * (tiling.chunk + 1) + (tiling.lanes + 1) * tiling.exchanges(target) if tiling.is_lean(target) else 0
     return max(tiling.staged, 1) * (1 + in_chunk) + 2
 
@@ -150,21 +168,39 @@ def _bias(node: Attention) -> Scalar | None:
     return next((x for x in usable if node.j in x.free and loads(x)), None)
 
 
+def _factored(score: Scalar) -> tuple[float, Scalar]:
+    """A factor up to one and the rest. The exponential needs a multiplication anyway, and takes this one along."""
+    match score:
+        case Apply("mul", (rest, Const(value=factor))) if _LEAST_SCALE <= factor <= 1 and rest is SCORE:
+            return factor, rest
+        case Apply("select", (condition, hidden, kept)) if hidden is _HIDDEN:
+            factor, rest = _factored(kept)
+            return factor, ops.where(condition, hidden, rest)
+        case Apply("select", (condition, kept, hidden)) if hidden is _HIDDEN:
+            factor, rest = _factored(kept)
+            return factor, ops.where(condition, rest, hidden)
+    return 1.0, score
+
+
 def _define_score(kernel: KernelBuilder, node: Attention, row: Var, key: Sequence[Var]) -> None:
     batch, i, _ = node.axes
     place = {i: row, node.j: flatten(key, [digit.extent for digit in key])}
     fetched, bias = Placeholder("bias", DType.F32), _bias(node)
     score = node.score if bias is None else substitute(node.score, {bias: ops.cast(fetched, bias.dtype)})
+    scale, score = _factored(score)
+    kernel.define(f"static const float SCALE = {scale!r};")
     kernel.function(
         "load_bias", (batch, row, *key), [substitute(ops.scalar(0.0 if bias is None else bias, DType.F32), place)]
     )
     kernel.function("score", (batch, row, *key, SCORE, fetched), [substitute(score, place)])
-    first, end = node.hidden, ops.scalar(node.j.extent, DType.I32)
-    if node.visible is not ALL_KEYS:
-        exists = ops.less(row, i.extent)
-        first = ops.where(exists, substitute(node.hidden, place), ALL_KEYS)
-        end = ops.where(exists, ops.minimum(substitute(node.visible, place), end), 0)
-    kernel.function("visible_keys", (batch, row), [first, end])
+    kernel.function("plain_score", (SCORE,), [node.plain if scale == 1 else _factored(node.plain)[1]])
+    keys = ops.scalar(node.j.extent, DType.I32)
+    ends = [node.hidden, keys, node.hidden, node.clear]
+    if node.visible is not ALL_KEYS:  # A row that does not exist sees nothing, and has no mask.
+        ends[1] = ops.minimum(node.visible, keys)
+        pairs = zip(ends, (ALL_KEYS, NO_KEYS, NO_KEYS, keys), strict=True)
+        ends = [ops.where(ops.less(row, i.extent), substitute(own, place), other) for own, other in pairs]
+    kernel.function("visible_keys", (batch, row), ends)
 
 
 def _define_store(kernel: KernelBuilder, node: Attention, row: Var, vector: Var) -> None:

@@ -17,7 +17,8 @@ from pumice.plan.target import Core, Feature, MatrixShape, Target
 _VECTOR_BYTES = 16
 _SPARE_BYTES = 16  # For the words in which a workgroup agrees where its keys begin and end.
 _TYPICAL_FILL = 256
-_USABLE_SHARED_BYTES = 216 << 10  # Of an H100's core.
+_LOCKSTEP = 0.4  # A lone workgroup's subgroups multiply together and then weigh together, which takes this much longer.
+_TAKEN = 1.17  # Of the registers that the matrix form needs, where a compiler has them to spare.
 _MOST_STAGED = 96  # Halves of keys and values that a thread fetches. Past that, their addresses and masks tell.
 _MOST_HELD = 256  # Floats of queries and results in one thread. More would only spill, and take long to compile.
 _LONGEST_SHALLOW = 160  # The longest head whose queries and results leave a subgroup registers for the rest.
@@ -34,6 +35,7 @@ class Problem:
     width: int
     half: bool
     loads: int = 1  # That an element of a key or a value takes: more where it is computed.
+    masked: bool = False  # Or biased.
 
     @staticmethod
     def of(node: Attention) -> "Problem":
@@ -43,7 +45,8 @@ class Problem:
             keys = min(keys, _TYPICAL_FILL)
         depth, width = (max(interval(x.extent)[1], 1) for x in (node.d, e))
         most_loads = max(len(loads(node.key)), len(loads(node.value)), 1)
-        return Problem(heads, queries, keys, depth, width, node.precision is not DType.F32, most_loads)
+        half, masked = node.precision is not DType.F32, node.j in node.score.free
+        return Problem(heads, queries, keys, depth, width, half, most_loads, masked)
 
 
 @dataclass(frozen=True)
@@ -193,36 +196,37 @@ def matrix_tilings(problem: Problem, target: Target) -> Iterator[MatrixTiling]:
 
 @dataclass(frozen=True)
 class _Effort:
-    """One thread's part. The coefficients below are cycles, fitted to timings of 700 kernels on an H100."""
+    """One thread's part. The coefficients below are cycles, fitted to timings on an H100: 560 of the matrix form."""
 
     work: float
     waiting: float  # What the thread would take with a core to itself.
     registers: float
+    lockstep: float = 0
 
 
 def _matrix_effort(tiling: MatrixTiling, problem: Problem, group: Workgroup, target: Target) -> _Effort:
     shape = matrix_shape(target)
     assert shape and target.subgroup_size
-    steps, head = _ceil(problem.keys, group.step), tiling.own_depth(problem) + problem.width / tiling.slices
+    depth = shape.n * _ceil(tiling.own_depth(problem), shape.n)
+    width, steps = shape.n * tiling.own_tiles(problem, shape), _ceil(problem.keys, group.step)
     staged = group.step * (problem.depth + problem.width) / group.invocations
     slowness = Core.matrix_products / target.core.matrix_products * target.core.products / Core.products
-    tile = 50 + 1.1 * head * slowness + (0 if tiling.in_registers else 270)
-    tile += 32 * (tiling.slices + 1) if tiling.deep else 0  # A tile of floats into shared memory, and each slice's out.
-    work = steps * (tiling.bands * (tiling.key_tiles * tile + 150) + tiling.key_tiles * head / 8 + 7.4 * staged)
-    work += merges(problem, group) * (330 + 4 * group.parts) + 130
+    tile = 34 + 0.6 * (depth + width) * slowness + (0 if tiling.in_registers else 160)
+    tile += 20 * (tiling.slices + 1) if tiling.deep else 0  # A tile of floats into shared memory, and each slice's out.
+    step = tiling.bands * (tiling.key_tiles * tile + 37) + 0.29 * tiling.key_tiles * (depth + width) + 4.5 * staged
+    work = steps * step + merges(problem, group) * (190 + 4 * group.parts) + 160
     # The words of a tile of floats in one thread, as a share of the H100's eight.
     size = shape.m * shape.n / target.subgroup_size / 8 * target.core.fragment_percent / 100
     if target.lean:
         held = size * tiling.bands * (12 * tiling.own_tiles(problem, shape) + 8 * tiling.key_tiles + 6)
     else:
-        operands = tiling.own_depth(problem) / 4 + problem.width / 2 / tiling.slices
-        held = size * tiling.bands * (operands + 12 * tiling.key_tiles)
+        held = size * tiling.bands * (depth / 4 + width / 2 + 12 * tiling.key_tiles)
         if _slices_matrices(target):  # Its compiler also keeps each element's position, and each load's address.
             held += 24 * size + staged / 2
     registers = held + staged / 2 + 2 * max(staged - _MOST_STAGED, 0) + 40
-    crowding = 0 if target.lean else max(registers / target.registers_for(group.invocations) - 0.7, 0)
-    work *= (1 + 3.5 * crowding) * (1.1 if tiling.bands > 1 else 1)
-    return _Effort(work, 0.2 * work + (870 if target.lean else 110) * steps + 2600, registers)
+    crowding = (registers + 16 * problem.masked) / target.registers_for(group.invocations)
+    work *= 1 if target.lean else 1 + 3 * max(crowding - 0.85, 0)
+    return _Effort(work, 0.68 * work + (870 if target.lean else 220) * steps + 3000, registers, _LOCKSTEP)
 
 
 def _register_effort(tiling: RegisterTiling, problem: Problem, group: Workgroup, target: Target) -> _Effort:
@@ -267,11 +271,11 @@ def estimate(tiling: Tiling, problem: Problem, target: Target) -> float:
     group, core = tiling.workgroup(problem, target), target.core
     effort = _effort(tiling, problem, group, target)
     rounds = _ceil(problem.heads * _ceil(problem.queries, group.rows), target.cores)
-    by_registers = core.registers // (group.invocations * min(effort.registers, target.registers))
-    by_memory = _USABLE_SHARED_BYTES * core.shared_bytes // Core.shared_bytes // group.shared_bytes
-    resident = max(min(by_registers, by_memory), 1)
+    taken = effort.registers * (_TAKEN if isinstance(tiling, MatrixTiling) and not target.lean else 1)
+    by_registers = core.registers // (group.invocations * min(taken, target.registers))
+    resident = max(min(by_registers, core.shared_bytes // group.shared_bytes, rounds), 1)
     busy = effort.work * _ceil(rounds * _ceil(group.invocations, 32) * 32, core.products)
-    return math.hypot(busy, effort.waiting * max(rounds / resident, 1))
+    return math.hypot(busy * (1 + effort.lockstep / resident), effort.waiting * math.ceil(rounds / resident))
 
 
 @functools.lru_cache(32)

@@ -1,7 +1,8 @@
 """Works out, on the device, where each query's mask begins and ends, so that attention skips the keys outside.
 
 That is what makes a cache cost what it holds and not what it could hold, and what skips padding, the far side
-of a causal mask and what lies before a sliding window. One small reduction serves every layer that has the same mask.
+of a causal mask and what lies before a sliding window. It also finds the keys that the mask leaves alone, where
+attention need not read it. One small reduction serves every layer that has the same mask.
 """
 
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from pumice.ir import ops
 from pumice.ir.graph import ALL_KEYS, NO_KEYS, SCORE, Attention, Graph, Loops, Node, Role, Store, Tensor
 from pumice.ir.index import CommonAxes, Div, Expr, Index, Var
 from pumice.ir.index_ranges import at_most, interval
-from pumice.ir.rewrite import substitute
+from pumice.ir.rewrite import Rewriter, substitute
 from pumice.ir.scalar import Apply, Const, Load, Scalar, walk
 from pumice.ir.shared_bindings import bindings_needed
 from pumice.plan.dtypes import DType
@@ -24,21 +25,28 @@ _DEEPEST = 8  # Operators between a mask's constant and its use.
 
 def bound_keys(graph: Graph, target: Target) -> Graph:
     common = CommonAxes()
-    known: dict[tuple[Scalar, Var], Tensor] = {}
+    known: dict[tuple[Scalar, Scalar, Var], Tensor] = {}
     nodes: list[Node] = []
 
     def bounded(node: Attention, mask: Scalar) -> Attention:
         batch, i, _ = node.axes
-        heads = _heads_alike(mask, batch)
+        plain, untouched = _without_mask(node.score)
+        heads = _heads_alike(ops.where(untouched, 0.0, mask), batch)
         b, row, key = common((batch.extent // heads, i.extent, node.j.extent))
-        mask = substitute(mask, {batch: b * heads, i: row, node.j: key})
-        at = {axis: index for axis, index in ((b, batch // heads), (row, i)) if axis in mask.free}
-        if (mask, key) not in known:
-            axes = (*at, Var(2))
-            tensor = known[mask, key] = Tensor(f"visible{len(known)}", tuple(x.extent for x in axes), DType.I32)
-            store = Store(tensor, axes, ops.where(ops.less(axes[-1], 1), *_ends_of(mask, key)))
+        mask, untouched = map(Rewriter({batch: b * heads, i: row, node.j: key}), (mask, untouched))
+        at = {axis: index for axis, index in ((b, batch // heads), (row, i)) if axis in mask.free | untouched.free}
+        if (mask, untouched, key) not in known:
+            axes = (*at, which := Var(3))
+            tensor = Tensor(f"visible{len(known)}", tuple(x.extent for x in axes), DType.I32)
+            first, end = _ends_of(mask, key)
+            later = ops.where(ops.less(which, 2), end, _first_touched(untouched, key, first))
+            store = Store(tensor, axes, ops.where(ops.less(which, 1), first, later))
             nodes.append(Loops(axes=axes, stores=(store,), origins=node.origins, pinned=True))
-        return node.replace(hidden=known[mask, key][*at.values(), 0], visible=known[mask, key][*at.values(), 1])
+            known[mask, untouched, key] = tensor
+        hidden, visible, clear = (known[mask, untouched, key][*at.values(), number] for number in range(3))
+        return node.replace(
+            hidden=hidden, visible=visible, clear=NO_KEYS if untouched is ops.FALSE else clear, plain=plain
+        )
 
     for node in graph.nodes:
         if isinstance(node, Attention) and interval(node.j.extent)[1] > _FEWEST_KEYS and _has_room(node, target):
@@ -57,7 +65,7 @@ def unbound_few_keys(graph: Graph, target: Target) -> Graph:
         if isinstance(node, Attention) and node.visible is not ALL_KEYS and node.when == 1 and not node.overwrites:
             few = at_most(node.j.extent, _FEWEST_KEYS)
             if isinstance(few, Expr) and not target.software and all(x.role is not Role.STATE for x in node.reads):
-                yield node.replace(visible=ALL_KEYS, hidden=NO_KEYS, when=few)
+                yield node.replace(visible=ALL_KEYS, hidden=NO_KEYS, clear=NO_KEYS, when=few)
                 node = node.replace(when=1 - few)
         yield node
 
@@ -85,6 +93,22 @@ def _mask_in(score: Scalar) -> Scalar | None:
     # What is left scales or squashes the product, unless it hides another mask.
     hides = any(isinstance(x, Load) or _is_low(x) for x in walk(score))
     return None if hides else ops.const(0, score.dtype)
+
+
+def _without_mask(score: Scalar) -> tuple[Scalar, Scalar]:
+    """A function of the product alone, and a condition under which the score is just that."""
+    if score.free == {SCORE}:
+        return score, ops.TRUE
+    match score:
+        case Apply("select", (condition, chosen, otherwise)) if SCORE not in condition.free:
+            kept, condition = (chosen, condition) if SCORE in chosen.free else (otherwise, ~condition)
+            plain, untouched = _without_mask(kept)
+            return plain, untouched & condition
+        case Apply("add", (left, right)) if (SCORE in left.free) != (SCORE in right.free):
+            kept, term = (left, right) if SCORE in left.free else (right, left)
+            plain, untouched = _without_mask(kept)
+            return plain, untouched & ops.eq(term, 0.0)
+    return SCORE, ops.FALSE
 
 
 def _is_low(value: Scalar) -> bool:
@@ -140,3 +164,13 @@ def _ends_of(mask: Scalar, key: Var) -> tuple[Scalar, Scalar]:
 
     first = ops.reduce("min", (key.extent,), lambda at: unless_hidden(at[0], at[0], key.extent))
     return first, ops.reduce("max", (key.extent,), lambda at: unless_hidden(at[0], at[0] + 1, 0))
+
+
+def _first_touched(untouched: Scalar, key: Var, first: Scalar) -> Scalar:
+    """Of the keys from `first` on."""
+
+    def if_touched(at: Index) -> Scalar:
+        number = ops.scalar(at, DType.I32)
+        return ops.where(substitute(untouched, {key: at}) | (number < first), key.extent, number)
+
+    return ops.reduce("min", (key.extent,), lambda at: if_touched(at[0]))

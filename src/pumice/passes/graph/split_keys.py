@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 
 from pumice.ir import ops
 from pumice.ir.algebra import ceil_div, known_multiple
-from pumice.ir.graph import ALL_KEYS, PEAK, RESULT, WEIGHTS, Attention, Graph, Loops, Node, Store, Tensor
+from pumice.ir.graph import ALL_KEYS, NO_KEYS, PEAK, RESULT, WEIGHTS, Attention, Graph, Loops, Node, Store, Tensor
 from pumice.ir.index import Index, Var
 from pumice.ir.index_ranges import clamp, hint, interval
 from pumice.ir.rewrite import Rewriter
@@ -91,6 +91,7 @@ def _split(node: Attention, parts: int) -> tuple[Attention, Loops]:
         j=own,
         value=ops.where(exists, moved.value, 0.0),
         score=ops.where(exists, moved.score, -float("inf")),
+        clear=NO_KEYS,
         safe=True,
         stores=(
             Store(means, (row * column.extent + column,), RESULT),
