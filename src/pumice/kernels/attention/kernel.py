@@ -136,7 +136,7 @@ def _matrix_constants(kernel: KernelBuilder, problem: Problem, tiling: MatrixTil
     depth, width = tiling.depth_tiles(problem, shape), tiling.slices * tiling.own_tiles(problem, shape)
     kernel.define(f"#define IN_REGISTERS {tiling.in_registers:d}")
     # Mesa's software driver takes a subgroup's barrier for the workgroup's, so all subgroups must meet equally many.
-    in_step = kernel.target.software and tiling.subgroups * tiling.splits * tiling.slices > 1
+    in_step = kernel.target.driver.startswith("llvmpipe") and tiling.subgroups * tiling.splits * tiling.slices > 1
     kernel.define(f"#define VOTES {has_shuffles(kernel.target) and not in_step:d}")
     kernel.constants(M=shape.m, N=shape.n, SUBGROUP=kernel.target.subgroup_size, DEPTH_TILES=depth, WIDTH_TILES=width)
     kernel.constants(BANDS=tiling.bands, KEY_TILES=tiling.key_tiles, SLICES=tiling.slices, DEEP=tiling.deep)
