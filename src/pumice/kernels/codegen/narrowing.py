@@ -17,7 +17,7 @@ class Narrowing:
     def __init__(self, node: Node, target: Target, storage: Storage, push: Callable[[Index], str]) -> None:
         self._storage, self._push = storage, push
         self._shares_status = node.reports
-        self._rounds = (target.vendors or (target.vendor_id,)) != (NVIDIA,)  # Its conversion already does.
+        self.packing_rounds = (target.vendors or (target.vendor_id,)) == (NVIDIA,)  # To nearest even, by itself.
         # An infinity in a cache would outlive the call, and make NaN of a later one that gives it no weight.
         self._saturates = any(x.role is Role.STATE for x in node.writes)
         self._sites: list[Site] = []
@@ -29,7 +29,7 @@ class Narrowing:
 
     def converted(self, value: str, *, may_overflow: bool, coarse: bool) -> str:
         """What to pack for a float that may not be a half yet."""
-        wanted = {"saturated": self._saturates and may_overflow, "rounded": self._rounds and not coarse}
+        wanted = {"saturated": self._saturates and may_overflow, "rounded": not (self.packing_rounds or coarse)}
         for step in filter(wanted.get, wanted):
             value, self._used = f"halves::{step}({value})", True
         return value

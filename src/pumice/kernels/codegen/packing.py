@@ -42,6 +42,9 @@ def _word(body: Body, values: Sequence[Scalar], dtype: DType) -> str:
 
 def _field_of(body: Body, value: Scalar, dtype: DType) -> str:
     name: str = body.names[value]
+    match value, dtype:
+        case Apply("cast", (Scalar(dtype=DType.F32) as wide,), DType.F16), DType.F16:
+            return str(body.names[wide]) if body.kernel.narrowing.packing_rounds else name
     if not dtype.is_float or _is_half(value, dtype):
         return name
     if dtype is DType.BF16:
