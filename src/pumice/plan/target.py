@@ -104,8 +104,8 @@ class Target:
 
     def registers_for(self, threads: int) -> float:
         """Of each thread in a workgroup of this many, which must fit one core."""
-        if self.family == "gcn":  # Four SIMDs have a quarter each, and the one with the most subgroups of 64 decides.
-            threads += -threads % 256
+        if self.family in ("gcn", "nvidia"):  # Four SIMDs have a quarter each, and the one with most subgroups decides.
+            threads += -threads % (256 if self.family == "gcn" else 128)
         return min(self.registers, self.core.registers / threads)
 
     def has(self, *features: Feature) -> bool:

@@ -30,7 +30,7 @@ _BOOKKEEPING = 24  # Registers for positions, addresses and counters.
 _UNPACKING = 5, 30  # Cycles for a packed weight, and for a span's scale. They were fitted to 280 timings of Q4_K.
 _UNPACKING_REGISTERS = 8, 24  # As a rule, and at most.
 _OVERCOUNTED = 50  # Registers, for packed weights on NVIDIA. A tile of Q4_K that is counted at 304 takes 244.
-_WINDOW_REGISTERS = 3  # For each vector of a convolution's pixels: where it lies, and which of its taps are padding.
+_ROW_REGISTERS = 3  # For each vector of uneven rows: where it lies, and which of its taps are padding.
 _OVERLAPPED = 0.65  # The share of a step's stores that the matrix units still wait for, in a tiling that overlaps.
 _LINE_BYTES = 128
 _CYCLE = 0.57  # Nanoseconds.
@@ -204,7 +204,7 @@ def nanoseconds(problem: Problem, target: Target) -> NDArray[np.float64]:
     fetched = loaded - sum(sides) * depth * (itemsize - 0.7)
 
     staged = (rates.staged_registers[0] + rates.staged_registers[1] * stages) * (loaded / 4 + gathers)
-    staged += _WINDOW_REGISTERS * problem.windowed * matrix * rows * depth * itemsize / UNIT
+    staged += _ROW_REGISTERS * problem.uneven * matrix * rows * depth * itemsize / UNIT
     registers = rates.least_registers + (rates.sum_registers * rows * columns * slices + staged) / threads
     registers += rates.operand_registers * (1 + 0.11 * overlaps) * (rows / down + columns / across)
     registers += _UNPACKING_REGISTERS[0] * (any(problem.packed) and not matrix)

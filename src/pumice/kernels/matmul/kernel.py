@@ -65,8 +65,9 @@ def _sizeless(node: MatMul, target: Target) -> Problem:
     addends = len(loads(*(x for store in node.stores for x in store.expressions)))
     packed = _takes_spans(node, node.a), _takes_spans(node, node.b)
     windowed = node.window is not None and node.window.depth[-1] != node.k.extent
+    uneven = windowed or not isinstance(node.axes[1].extent, int)
     half, fixed_depth = _tiled_as(node, target)[2], isinstance(node.k.extent, int)
-    return Problem(1, 1, 1, 1, half, (len(a), len(b)), (sum(a), sum(b)), addends, packed, windowed, fixed_depth)
+    return Problem(1, 1, 1, 1, half, (len(a), len(b)), (sum(a), sum(b)), addends, packed, uneven, fixed_depth)
 
 
 def _is_transposed(node: MatMul, operand: Scalar, row: Var, target: Target) -> bool:

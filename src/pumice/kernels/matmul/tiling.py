@@ -47,7 +47,7 @@ class Problem:
     words: tuple[int, int] = (4, 4)  # The registers that those loads fill.
     addends: int = 0  # Loads that the epilogue makes for each result.
     packed: tuple[bool, bool] = (False, False)  # Whether each operand is unpacked on its way to shared memory.
-    windowed: bool = False  # The left operand is a convolution's pixels, with several taps.
+    uneven: bool = False  # Each row takes an address of its own: it is a window of pixels, or may lie past the end.
     fixed_depth: bool = True
 
 
