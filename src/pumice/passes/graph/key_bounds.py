@@ -5,12 +5,12 @@ of a causal mask and what lies before a sliding window. It also finds the keys t
 attention need not read it. One small reduction serves every layer that has the same mask.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from pumice.ir import ops
 from pumice.ir.graph import ALL_KEYS, NO_KEYS, SCORE, Attention, Graph, Loops, Node, Role, Store, Tensor
 from pumice.ir.index import CommonAxes, Div, Expr, Index, Var
-from pumice.ir.index_ranges import at_most, interval
+from pumice.ir.index_ranges import at_most, interval, maximum
 from pumice.ir.rewrite import Rewriter, substitute
 from pumice.ir.scalar import Apply, Const, Load, Scalar, walk
 from pumice.ir.shared_bindings import bindings_needed
@@ -30,8 +30,8 @@ def bound_keys(graph: Graph, target: Target) -> Graph:
 
     def bounded(node: Attention, mask: Scalar) -> Attention:
         batch, i, _ = node.axes
-        plain, untouched = _without_mask(node.score)
-        heads = _heads_alike(ops.where(untouched, 0.0, mask), batch)
+        plain, untouched = _without_mask(node.score) if i.extent != 1 else (SCORE, ops.FALSE)  # A step has no need.
+        heads, clears = _heads_alike(ops.where(untouched, 0.0, mask), batch), untouched is not ops.FALSE
         b, row, key = common((batch.extent // heads, i.extent, node.j.extent))
         mask, untouched = map(Rewriter({batch: b * heads, i: row, node.j: key}), (mask, untouched))
         at = {axis: index for axis, index in ((b, batch // heads), (row, i)) if axis in mask.free | untouched.free}
@@ -39,14 +39,12 @@ def bound_keys(graph: Graph, target: Target) -> Graph:
             axes = (*at, which := Var(3))
             tensor = Tensor(f"visible{len(known)}", tuple(x.extent for x in axes), DType.I32)
             first, end = _ends_of(mask, key)
-            later = ops.where(ops.less(which, 2), end, _first_touched(untouched, key, first))
+            later = ops.where(ops.less(which, 2), end, _end_of_clear(untouched, key, first) if clears else NO_KEYS)
             store = Store(tensor, axes, ops.where(ops.less(which, 1), first, later))
             nodes.append(Loops(axes=axes, stores=(store,), origins=node.origins, pinned=True))
             known[mask, untouched, key] = tensor
         hidden, visible, clear = (known[mask, untouched, key][*at.values(), number] for number in range(3))
-        return node.replace(
-            hidden=hidden, visible=visible, clear=NO_KEYS if untouched is ops.FALSE else clear, plain=plain
-        )
+        return node.replace(hidden=hidden, visible=visible, clear=clear if clears else NO_KEYS, plain=plain)
 
     for node in graph.nodes:
         if isinstance(node, Attention) and interval(node.j.extent)[1] > _FEWEST_KEYS and _has_room(node, target):
@@ -166,11 +164,16 @@ def _ends_of(mask: Scalar, key: Var) -> tuple[Scalar, Scalar]:
     return first, ops.reduce("max", (key.extent,), lambda at: unless_hidden(at[0], at[0] + 1, 0))
 
 
-def _first_touched(untouched: Scalar, key: Var, first: Scalar) -> Scalar:
-    """Of the keys from `first` on."""
+def _end_of_clear(untouched: Scalar, key: Var, first: Scalar) -> Scalar:
+    """Where the keys that the mask leaves alone end, if they begin at `first`. Neither search waits for another."""
 
-    def if_touched(at: Index) -> Scalar:
-        number = ops.scalar(at, DType.I32)
-        return ops.where(substitute(untouched, {key: at}) | (number < first), key.extent, number)
+    def earliest(found: Callable[[Index], Scalar]) -> Scalar:
+        return ops.reduce(
+            "min", (key.extent,), lambda at: ops.where(found(at[0]), ops.scalar(at[0], DType.I32), key.extent)
+        )
 
-    return ops.reduce("min", (key.extent,), lambda at: if_touched(at[0]))
+    def is_clear(at: Index) -> Scalar:
+        return substitute(untouched, {key: at})
+
+    end = earliest(lambda at: ~is_clear(at) & is_clear(maximum(at - 1, 0)))
+    return ops.where(ops.eq(earliest(is_clear), first), end, 0)
