@@ -17,7 +17,7 @@ device, fenced = open_device(), []
 wait = device.api.vkWaitForFences
 device.api.vkWaitForFences = lambda *arguments: fenced.append(1) or wait(*arguments)
 with Program(plans.bundle(plans.twice_plus()), device) as program:
-    for stream._POLL_SECONDS in (60, 0, 60):  # With no time to poll, the fence takes over.
+    for stream._SIGNAL_SECONDS in (60, 0, 60):  # With no time to poll, the fence takes over.
         fenced.clear()
         for step in range(20):
             x = np.full(300_000 if step % 2 else 10, step, np.float32)
