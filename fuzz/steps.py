@@ -45,13 +45,19 @@ def _siblings(d, x):
     return ", ".join(_linear(d, x, d.choice([width, width, None])) for _ in range(d.choice([2, 3])))
 
 
-def _halves_gated(d, x):
-    if not x.exact and d.program.loudest > 32:  # The gate's rounding would be multiplied by as much.
+def _require_quiet(d, x):
+    """A gate's rounding is multiplied by the value it gates. If that is loud, PyTorch's halves fail too."""
+    if not x.exact and d.program.loudest > 32:
         raise ValueError("too loud")
+
+
+def _halves_gated(d, x):
+    _require_quiet(d, x)
     return f"{x}.chunk(2, {(dim := d.choice([-1, 1]))})[0].clamp(0, 2) * {x}.chunk(2, {dim})[1]"
 
 
 def _gated(d, x):
+    _require_quiet(d, x)
     width = d.choice(WIDTHS)
     return f"{_linear(d, x, width)}.clamp(0, 2) * {_linear(d, x, width)}"
 
