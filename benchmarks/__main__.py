@@ -4,7 +4,7 @@ Each model and runtime gets a process. They all prepare at once, and then each i
 Without CUDA, only Pumice is timed. `networks`, `heavy` and `varied` each stand for a set of models.
 
   python -m benchmarks
-  python -m benchmarks networks heavy varied --variants fp16 --peers graph compile
+  python -m benchmarks heavy --variants fp16
   python -m benchmarks minilm resnet50:32 --variants fp16+tuned --peers graph
   python -m benchmarks minilm@fp16,fp16+no-matrix2,fp32+texture --peers
 """
@@ -37,7 +37,7 @@ def log(text):
     print(f"[{time.monotonic() - _START:4.0f} s] {text}", file=sys.stderr, flush=True)
 
 
-def parse_arguments(models, defaults):
+def parse_arguments():
     parser = argparse.ArgumentParser(
         "python -m benchmarks", None, __doc__, formatter_class=argparse.RawTextHelpFormatter
     )
@@ -53,10 +53,9 @@ def parse_arguments(models, defaults):
     add("--tune-jobs", type=int, default=1, help="processes that tune at once; more is faster and noisier")
     add("--prepare-seconds", type=float, default=1800, help="give up on what has not compiled by then")
     add("--tune-seconds", type=float, default=1800, help="give up on what has not been tuned by then")
-    parser.set_defaults(**defaults)
     arguments = parser.parse_args()
     arguments.work = {}
-    for item in (*arguments.items, *FULL * arguments.full) or models:
+    for item in (*arguments.items, *FULL * arguments.full) or STANDARD:
         model, _, variants = item.partition("@")
         try:
             parsed = [Variant.parse(text) for text in (variants.split(",") if variants else arguments.variants)]
@@ -85,8 +84,8 @@ def peer_workers(work, peers):
     return workers
 
 
-def main(models=STANDARD, **defaults):
-    arguments = parse_arguments(models, defaults)
+def main():
+    arguments = parse_arguments()
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     os.environ.setdefault("PYTHONWARNINGS", "ignore:resource_tracker")  # Workers are killed, not asked to leave.
     log(about := machine())

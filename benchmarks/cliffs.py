@@ -4,17 +4,20 @@
   python -m benchmarks.cliffs --seed 2 --count 64 --kinds convolution norm
 
 Both sides get the same half-precision tensors, and times are the GPU's alone, with CUDA's from a graph. Processes
-compile side by side, and then each is timed while the others sleep. The exit status is 1 if a layer fails, is wrong,
-or takes over 50 µs and is under a third of CUDA's speed.
+compile a batch of layers side by side, and then each is timed while the others sleep. The exit status is 1 if a layer
+fails, is wrong, or takes over 50 µs and is under a third of CUDA's speed.
 """
 
 import argparse
+import itertools
+import math
 import os
 import statistics
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+from benchmarks.suite import LayerRow
 from benchmarks.workers import Worker
 
 _NOTICEABLE, _CLIFF = 50, 1 / 3
@@ -48,21 +51,29 @@ def main():
     add("--kinds", nargs="+", default=(), help="those of benchmarks/layers.py; default: all")
     add("--worst", type=int, default=30, help="how many to list")
     add("--jobs", type=int, default=os.cpu_count(), help="processes that prepare at once")
-    add("--prepare-seconds", type=float, default=600, help="time only what has been compiled by then")
+    add("--batch", type=int, default=88, help="layers on the device at once; each takes up to a gigabyte")
+    add("--seconds", type=float, default=math.inf, help="time only what has been begun by then")
     options = parser.parse_args()
     os.environ.setdefault("OMP_NUM_THREADS", "1")
-    numbers, deadline = options.only or range(options.count), time.time() + options.prepare_seconds
-    shares = filter(None, (numbers[first :: options.jobs] for first in range(options.jobs)))
-    workers = [Worker("layers", options.seed, share, options.kinds, deadline) for share in shares]
+    numbers, deadline = options.only or range(options.count), time.monotonic() + options.seconds
+    workers = [Worker("layers", options.seed, options.kinds) for _ in numbers[: options.jobs]]
+
+    def prepare(worker, batch):
+        while not worker.stopped and time.monotonic() < deadline and (number := next(batch, None)) is not None:
+            worker.label = LayerRow(number, "", "")
+            worker.ask("add", number)
+
     try:
         with ThreadPoolExecutor(len(workers)) as pool:
-            list(pool.map(lambda worker: worker.ask("prepared", seconds=options.prepare_seconds + 30), workers))
-        for worker in workers:
-            worker.ask("time")
+            for first in range(0, len(numbers), options.batch):
+                list(pool.map(prepare, workers, itertools.repeat(iter(numbers[first : first + options.batch]))))
+                for worker in workers:
+                    worker.ask("time")
+                list(pool.map(lambda worker: worker.ask("clear"), workers))
     finally:
         for worker in workers:
             worker.stop()
-    rows = [row for worker in workers for row in worker.rows]
+    rows = [row for worker in workers for row in worker.rows if row.us or row.error]
     print(*summary(rows, options.worst), sep="\n")
     cliffs = sum(not row.error and row.us > _NOTICEABLE and (row.ratio or 1) < _CLIFF for row in rows)
     print(

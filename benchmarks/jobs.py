@@ -149,19 +149,20 @@ class PumiceJob(_Job):
 
 
 class LayersJob:
-    """Some of a seed's drawn layers, each under Pumice and as a CUDA graph."""
+    """Some of a seed's drawn layers, each under Pumice and as a CUDA graph. They are kept until they are timed."""
 
-    def __init__(self, seed, numbers, kinds, deadline):
+    def __init__(self, seed, kinds):
         torch.backends.cudnn.benchmark = True
-        self.rows, self.calls = {}, {}
-        for number in numbers:
-            if time.time() < deadline:
-                kind, layer = layers.draw(seed, number, kinds)
-                self.rows[number] = LayerRow(number, kind, layer.text)
-                try:
-                    self.calls[number] = self._prepare(layer, layer.example())
-                except Exception as error:
-                    self.rows[number] = dataclasses.replace(self.rows[number], error=describe(error))
+        self.seed, self.kinds, self.rows, self.calls = seed, kinds, {}, {}
+
+    def add(self, number):
+        kind, layer = layers.draw(self.seed, number, self.kinds)
+        self.rows[number] = LayerRow(number, kind, layer.text)
+        try:
+            self.calls[number] = self._prepare(layer, layer.example())
+        except Exception as error:
+            self.rows[number] = dataclasses.replace(self.rows[number], error=describe(error))
+        return list(self.rows.values())
 
     @staticmethod
     def _prepare(layer, inputs):
@@ -180,22 +181,29 @@ class LayersJob:
         torch.cuda.empty_cache()
         return program, inputs, replay
 
-    def prepared(self):
-        return list(self.rows.values())
-
     def time(self):
         from pumice.runtime.profiling import profile
 
         for number, (program, inputs, replay) in self.calls.items():
             found = profile(program, inputs, repeats=3, warm_up_seconds=0)
             longest = sorted(found.dispatches, key=lambda x: -x.seconds)[:3]
+            spilling = [kernel for kernel, built in found.compiled.items() if built.spills]
             self.rows[number] = dataclasses.replace(
                 self.rows[number],
                 us=1e6 * found.gpu_seconds,
                 cuda_us=replay and torch_cuda.microseconds(replay),
-                kernels=", ".join(f"{x.kernel.name} {1e6 * x.seconds:.0f}" for x in longest),
+                kernels=", ".join(
+                    f"{x.kernel.name} {1e6 * x.seconds:.0f}{' (spills)' * (x.kernel in spilling)}" for x in longest
+                ),
             )
-        return self.prepared()
+        return list(self.rows.values())
+
+    def clear(self):
+        for program, _, _ in self.calls.values():
+            program.close()
+        self.calls.clear()
+        torch.cuda.empty_cache()
+        return list(self.rows.values())
 
 
 class ContextJob:

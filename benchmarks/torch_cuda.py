@@ -111,7 +111,7 @@ def contenders(module, inputs, want, modes, precisions):
     """Yields (name, precision, a callable or the error that kept it from being one)."""
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
-    forms = ["fp32"] * ("fp32" in precisions or "eager" in modes) + ["half", "autocast"] * ("fp16" in precisions)
+    forms = ["fp32"] * ("fp32" in precisions) + ["half", "autocast"] * ("fp16" in precisions)
     models = {form: OnCuda(module, form) for form in forms}
 
     def attempt(mode, form):

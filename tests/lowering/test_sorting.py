@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch.export import Dim
 
-from tests.support import check
+from tests.support import check, kernels
+from tests.targets import bare
 
 NAN, INF = math.nan, math.inf
 AWKWARD = torch.tensor([[1, NAN, -0.0, 0.0, -INF, 1, -NAN, INF, -0.0], [3, 2, 2, 1e-30, -1e-30, 2, 5, 3, 3]])
@@ -161,3 +162,24 @@ def test_many_short_keys_carry_their_positions(dtype):
     x[::7, ::5] = x[0, 0].item()
     near = (torch.arange(1 << 16) + 100).to(torch.int16).view(dtype).view(256, 256)
     check(lambda x: sorts(x)[1::2], x, more_inputs=[(near,)])
+
+
+@pytest.mark.parametrize("shape", [(40_001,), (700, 49), (65, 517), (5, 7001), (517, 65)], ids=str)
+def test_many_keys_are_sorted_in_runs(shape):
+    """Runs are short, fill a workgroup or need merging. Some keys equal the padding."""
+    x, dim = few_values(*shape, dtype=torch.int32), 0 if shape[0] > shape[-1] > 50 else -1
+    x[x > 17] = torch.iinfo(torch.int32).max
+    program = check(lambda x: (*x.sort(dim=dim, stable=True), x.topk(30, dim, largest=False).values), x)
+    assert "sort" in kernels(program)
+
+
+@pytest.mark.parametrize("targets", [None, bare], ids=["local", "bare"])
+def test_many_wide_keys_in_rows_of_a_dynamic_count(targets):
+    inputs = [(few_values(rows, 3000, dtype=torch.int64) << 40,) for rows in (12, 1, 5)]
+    check(
+        lambda x: (x.argsort(stable=True), (x >> 40).int().argsort(descending=True, stable=True)),
+        *inputs[0],
+        dynamic_shapes=[{0: Dim("rows", max=16)}],
+        more_inputs=inputs[1:],
+        targets=targets and targets(),
+    )

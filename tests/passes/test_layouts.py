@@ -10,7 +10,7 @@ from torch import nn
 from torch.export import Dim
 
 import pumice
-from pumice.lowering.ops import sorting
+from pumice.lowering.ops import merging
 from pumice.vulkan import open_device
 from tests.support import assert_matches, check, kernels
 from tests.targets import as_a_gpu, bare
@@ -92,14 +92,18 @@ def test_the_parts_of_a_concatenation_are_written_in_place(precision, sizes):
     ("shape", "dim", "k"), [((3, 1001), 1, 5), ((700, 8), 0, 1), ((2500,), 0, 2500), ((700, 3), 0, 300)]
 )
 def test_the_best_of_many_and_their_ties(shape, dim, k, monkeypatch):
-    monkeypatch.setattr(sorting, "_LARGE", 500)
+    monkeypatch.setattr(merging, "_LARGE", 500)
+    monkeypatch.setattr(merging, "_HUGE", 4000)
     x = torch.randint(90, shape).float()
     x.view(-1)[[7, -1]] = torch.tensor([torch.nan, 100])
     values, places = pumice.compile(lambda x: x.topk(k, dim), (x,), fallback="error")(x)
     assert_matches((values, places), tuple(y.narrow(dim, 0, k) for y in x.sort(dim=dim, descending=True, stable=True)))
 
 
-def test_layers_of_a_graph_network_sort_their_edges_once():
+@pytest.mark.parametrize("large", [500, 50_000], ids=["in runs", "in passes"])
+def test_layers_of_a_graph_network_sort_their_edges_once(large, monkeypatch):
+    monkeypatch.setattr(merging, "_LARGE", large)
+
     def layers(x, edges, count):
         for _ in range(count):
             x = torch.zeros_like(x).index_add(0, edges[1], x[edges[0]]) / 100
@@ -107,6 +111,7 @@ def test_layers_of_a_graph_network_sort_their_edges_once():
 
     inputs, target = (torch.randn(32, 64), torch.randint(32, (2, 5000))), dataclasses.replace(bare()[0], cores=1)
     one, two = (check(partial(layers, count=n), *inputs, targets=[target]) for n in (1, 2))
+    assert kernels(two).count("sort") == (large == 500)
     assert len(kernels(two)) <= len(kernels(one)) + 3 < 2 * len(kernels(one))
     # A runtime would otherwise cut it into many submissions, as if each node had all the edges.
     assert one.plan.methods[0].stages[0].dispatches[-1].work < 100 * 5000 * 64
@@ -117,7 +122,7 @@ def test_the_weighted_messages_of_a_graph_are_never_stored(monkeypatch):
         totals = torch.zeros_like(weights[:600]).index_add(0, edges[1], weights)
         return x.index_add(0, edges[1], x[edges[0]] * weights[:, None]), totals
 
-    monkeypatch.setattr(sorting, "_LARGE", 500)
+    monkeypatch.setattr(merging, "_LARGE", 500)
     inputs = torch.randint(9, (600, 32)).float(), torch.randint(9, (9000,)).float(), torch.randint(600, (2, 9000))
     program = check(attend, *inputs, targets=[dataclasses.replace(open_device().target, cores=1)])
     assert sum(program.plan.segments[0].arenas) < 9000 * 32 * 4 / 2

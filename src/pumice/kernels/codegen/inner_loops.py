@@ -63,6 +63,8 @@ def _accumulate(
                 ops.where(exists, _steps(node, total, rewrites[node.var]), total)
                 for node, total in zip(group, running, strict=True)
             ]
+        if len(group) > 1:  # Or one total's steps would come first, and all that they load would wait for the others.
+            body.prepare(running)
     for total, name in zip(totals, body.values(running), strict=True):
         body.line(f"{body.names[total]} = {name};")
 

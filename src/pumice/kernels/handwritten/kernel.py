@@ -155,6 +155,7 @@ def _numbers(kernel: KernelBuilder, node: Handwritten) -> Iterator[str]:
         values = [*itertools.islice(remaining, 1 if count is None else count)]
         if values:
             widest = max((x.dtype for x in values), key=lambda dtype: (dtype.is_float, dtype.itemsize))
-            kind = "const " * all(isinstance(x, Const) for x in values) + type_name(widest)
+            known = all(isinstance(x, Const) for x in values) and widest.itemsize < 8  # Wider ones are made of words.
+            kind = "const " * known + type_name(widest)
             texts = ", ".join(spelled(ops.cast(x, widest)) for x in values)
             yield f"static {kind} {name} = {texts};" if count is None else f"static {kind} {name}[] = {{{texts}}};"

@@ -10,8 +10,9 @@ from pumice.lowering.core.registry import aten, lowers
 from pumice.lowering.core.value import Declined, Position, Value, generate, normalize_dim
 from pumice.lowering.ops.grouped_reductions import Bins
 from pumice.lowering.ops.indexing import with_an_axis
+from pumice.lowering.ops.merging import order_by
 from pumice.lowering.ops.selecting import Chosen
-from pumice.lowering.ops.sorting import order, sort_keys
+from pumice.lowering.ops.sorting import order
 from pumice.plan.dtypes import DType
 
 Runs = tuple[Value, Value | None, Value | None]
@@ -97,7 +98,7 @@ def _row_order(rows: Value) -> Value:
         earliest = ops.reduce("min", (width,), verdict)
         return ops.where(ops.eq(earliest, INT32_MAX), or_equal, ops.eq(earliest & 1, 0))
 
-    return sort_keys(generate((length,), DType.I32, lambda at: at[0]), 0, is_before=is_before).keys
+    return order_by(length, is_before)
 
 
 @lowers(aten.bincount.default)

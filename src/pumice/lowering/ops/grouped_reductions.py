@@ -16,9 +16,9 @@ from pumice.lowering.core.builder import check, checked_index, result, settle
 from pumice.lowering.core.registry import aten, lowers
 from pumice.lowering.core.value import Declined, Position, Value, generate, normalize_dim, replaced
 from pumice.lowering.ops.indexing import gathered
+from pumice.lowering.ops.merging import Sorted, sort_keys
 from pumice.lowering.ops.scans import is_little_work, scanned
 from pumice.lowering.ops.searching import bisect, searchsorted
-from pumice.lowering.ops.sorting import sort_keys
 from pumice.lowering.ops.views import narrowed
 from pumice.plan.dtypes import DType
 
@@ -35,17 +35,19 @@ _LONGEST_WALK = 8192
 _MOST_LEVELS = 2  # Of each size. The large ones bring any length down to that.
 
 
-def over_ranges(kind: ReduceKind, x: Value, dim: int, edges: Value) -> Value:
+def over_ranges(kind: ReduceKind, x: Value, dim: int, edges: Value, owners: Value | None = None) -> Value:
     """Reduces the elements between each edge and the next. The other axes of `edges` broadcast.
 
     A long range is its two ragged ends and the totals of the blocks between, so no thread has far to walk.
+    `owners` may say which range each element is in.
     """
     levels, sizes = [x.widened()], _block_bits(x.shape[dim], edges.shape[dim] - 1)
     for bits in sizes:
         rare = len(levels) == 1 and bits == _BLOCK_BITS and edges.numel == edges.shape[dim]
-        totals = (
-            _wanted_totals(kind, levels[0], dim, edges) if rare else _block_totals(kind, levels[-1], dim, 1 << bits)
-        )
+        if rare:
+            totals = _wanted_totals(kind, levels[0], dim, _blocks_inside(x.shape[dim], edges, owners))
+        else:
+            totals = _block_totals(kind, levels[-1], dim, 1 << bits)
         levels.append(settle(totals, pinned=True))
     nothing = ops.identity(kind, levels[0].dtype)
 
@@ -95,17 +97,24 @@ def _block_totals(kind: ReduceKind, x: Value, dim: int, block: int) -> Value:
     return Value(replaced(x.shape, dim, ceil_div(x.shape[dim], block)), x.dtype, element)
 
 
-def _wanted_totals(kind: ReduceKind, x: Value, dim: int, edges: Value) -> Value:
-    """Of the large blocks that lie inside one range. Where ranges are short there are few, and the rest is not read."""
+def _blocks_inside(length: Index, edges: Value, owners: Value | None) -> Value:
+    """Whether each large block lies inside one range."""
     block, count = 1 << _BLOCK_BITS, edges.numel
-    edges = edges.reshape((count,)).to(DType.I32)
+    shape, edges = (ceil_div(length, block),), edges.reshape((count,)).to(DType.I32)
+    if owners is not None:
+        line = owners.reshape((length,))
+        return Value(shape, DType.BOOL, lambda at: ops.eq(line[at[0] * block,], line[at[0] * block + block - 1,]))
 
     def is_inside(at: Position) -> Scalar:
         after = bisect(count, lambda i: edges[i,] <= at[0] * block)
         return (after < count) & (edges[ops.to_index(after, count),] - block >= at[0] * block)
 
-    blocks = ceil_div(x.shape[dim], block)
-    wanted = settle(Value((blocks,), DType.BOOL, is_inside), pinned=True)
+    return settle(Value(shape, DType.BOOL, is_inside), pinned=True)
+
+
+def _wanted_totals(kind: ReduceKind, x: Value, dim: int, wanted: Value) -> Value:
+    """Of some of the large blocks. Where ranges are short, few are wanted, and the rest is not read."""
+    block = 1 << _BLOCK_BITS
 
     def element(at: Position) -> Scalar:
         def step(k: Index, total: tuple[Scalar, ...]) -> list[Scalar]:
@@ -114,7 +123,7 @@ def _wanted_totals(kind: ReduceKind, x: Value, dim: int, edges: Value) -> Value:
         rounds = ops.to_index(ops.where(wanted[at[dim],], block, 0), block + 1)
         return ops.fold(block, [ops.identity(kind, x.dtype)], step, rounds, average=1)[0]
 
-    return Value(replaced(x.shape, dim, blocks), x.dtype, element)
+    return Value(replaced(x.shape, dim, wanted.numel), x.dtype, element)
 
 
 def from_zero(ends: Value, dim: int) -> Value:
@@ -137,22 +146,22 @@ class Bins:
 
     def __init__(self, slots: Value, dim: int, extent: Index, elements: Index) -> None:
         self._slots, self._dim, self._extent = slots, dim, extent
-        self._sorted: tuple[Value, Value] | None = None
+        self._sorted: tuple[Sorted, Value] | None = None
         length = slots.shape[dim]
         if not is_little_work(length, hint(elements * extent)):
-            keys, order = sort_keys(slots, dim)
+            found = sort_keys(slots, dim)
 
             def edge(at: Position) -> Scalar:
-                return bisect(length, lambda i: keys[replaced(at, dim, i)] < at[dim])
+                return bisect(length, lambda i: found.keys[replaced(at, dim, i)] < at[dim])
 
             edges = Value(replaced(slots.shape, dim, extent + 1), DType.I32, edge)
-            self._sorted = order, settle(edges, pinned=True)
+            self._sorted = found, settle(edges, pinned=True)
 
     def reduced(self, kind: ReduceKind, values: Value) -> Value:
         dim, values = self._dim, values.widened()
         if self._sorted is not None:
-            order, edges = self._sorted
-            return over_ranges(kind, gathered(values, dim, order), dim, edges)
+            (keys, order), edges = self._sorted
+            return over_ranges(kind, gathered(values, dim, order), dim, edges, keys)
         nothing = ops.identity(kind, values.dtype)
 
         def element(at: Position) -> Scalar:

@@ -73,9 +73,9 @@ def _largest(x: Value, windows: _Windows) -> tuple[Value, Value]:
 
 def _average(x: Value, windows: _Windows, divisor: Callable[[list[_Span]], Index]) -> Value:
     def element(at: Position) -> Scalar:
-        spans = _clipped(x, windows(at))
+        spans = _clipped(x, whole := windows(at))
         total = over_window("add", [s.taps for s in spans], lambda t: ops.where(*_tap(x, at, spans, t)[1:], 0))
-        return total / divisor(windows(at))
+        return total / divisor(whole)
 
     return generate(result().shape, x.dtype, element)
 

@@ -18,10 +18,10 @@ from pumice.lowering.core.registry import aten, lowers
 from pumice.lowering.core.value import Position, Value, generate, normalize_dim, replaced
 from pumice.lowering.ops.grouped_reductions import KINDS, Bins
 from pumice.lowering.ops.indexing import is_mask, select_by, with_an_axis
+from pumice.lowering.ops.merging import sort_keys
 from pumice.lowering.ops.scans import pairs_are_cheap
 from pumice.lowering.ops.searching import numbered
 from pumice.lowering.ops.selecting import without_masks
-from pumice.lowering.ops.sorting import sort_keys
 from pumice.plan.dtypes import DType
 from pumice.weights.questions import Values, question
 

@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from pumice.ir.forms import form_of
 from pumice.ir.graph import Graph, Loops, Node, Role, Tensor, replace_tensors
+from pumice.ir.handwritten import Handwritten
 
 
 def share_definitions(graph: Graph) -> Graph:
@@ -35,6 +36,8 @@ def share_definitions(graph: Graph) -> Graph:
 def _is_a_whole_step(node: Node) -> bool:
     """As of a sort, which each layer of a graph network would do again for the same edges."""
     temporary = all(type(x) is Tensor and x.role is Role.TEMPORARY for x in node.writes) and not node.overwrites
+    if isinstance(node, Handwritten):
+        return temporary and not node.code.author
     return isinstance(node, Loops) and node.pinned and node.has_loops and temporary
 
 
