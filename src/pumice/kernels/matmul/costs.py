@@ -23,7 +23,6 @@ from pumice.plan.target import SOFTWARE_LOOP_LIMIT, Core, Target
 _Column: TypeAlias = NDArray[np.float64]
 
 _CANDIDATES = 6
-_THREADS = 9  # Their row in the table of a `space`.
 _ALIKE = 2  # Candidates of one tile's shape.
 _LEAST_ROOM = 16  # Registers for sums and operands. Some tiling must remain, whatever the budget.
 _BOOKKEEPING = 24  # Registers for positions, addresses and counters.
@@ -150,15 +149,15 @@ def ranked(problem: Problem, target: Target) -> tuple[Tiling, ...]:
 
 def _within_budget(times: _Column, problem: Problem, target: Target, slack: int = 0) -> _Column:
     """Rules out the tilings that would spill. If all would, those that come closest stay."""
-    threads = space(target, problem.half)[1][_THREADS]
-    excess = live_registers(problem, target) - slack - np.minimum(target.registers, target.core.registers / threads)
+    *_, most = space(target, problem.half)[1]
+    excess = live_registers(problem, target) - slack - most
     return np.where(excess <= max(excess[np.isfinite(times)].min(), 0), times, np.inf)
 
 
 def live_registers(problem: Problem, target: Target) -> NDArray[np.float64]:
     """For each tiling of the target's `space`, the most words that a thread holds at once."""
     tilings, table = space(target, problem.half)
-    rows, columns, depth, down, across, slices, stages, _, overlaps, threads, _, passes = table
+    rows, columns, depth, down, across, slices, stages, _, overlaps, threads, _, passes, _ = table
     sums = rows * columns * slices / threads
     if tilings[0].form == "matrix":
         shape = target.fragment(DType.F16)
@@ -190,7 +189,7 @@ def _for_software(problem: Problem, target: Target) -> Tiling:
 def nanoseconds(problem: Problem, target: Target) -> NDArray[np.float64]:
     """The estimate for each tiling of the target's `space`."""
     tilings, table = space(target, problem.half)
-    rows, columns, depth, down, across, slices, stages, buffers, overlaps, threads, shared, passes = table
+    rows, columns, depth, down, across, slices, stages, buffers, overlaps, threads, shared, passes, most = table
     matrix = tilings[0].form == "matrix"
     core = target.core
     rates, itemsize = (MATRIX_RATES if matrix else _SCALAR).on(core, matrix=matrix), 2 if problem.half else 4
@@ -208,7 +207,6 @@ def nanoseconds(problem: Problem, target: Target) -> NDArray[np.float64]:
     registers = rates.least_registers + (rates.sum_registers * rows * columns * slices + staged) / threads
     registers += rates.operand_registers * (1 + 0.11 * overlaps) * (rows / down + columns / across)
     registers += _UNPACKING_REGISTERS[0] * (any(problem.packed) and not matrix)
-    most = np.minimum(target.registers, core.registers / threads)
     crowding = registers / most
     if target.lean:  # Its loops leave a compiler no way to take more than it must.
         registers, crowding = live_registers(problem, target), np.zeros_like(crowding)
@@ -259,7 +257,16 @@ def space(target: Target, half: bool, matrix: bool = True) -> tuple[tuple[Tiling
     found = [x for x in (Footprint(tiling, target) for tiling in _tilings(target, half, matrix)) if x.fits]
     if matrix and not found:
         return space(target, half, matrix=False)
-    table = [(*list(vars(x.tiling).values())[1:], x.invocations, x.shared_units * UNIT, x.passes) for x in found]
+    table = [
+        (
+            *[*vars(x.tiling).values()][1:],
+            x.invocations,
+            x.shared_units * UNIT,
+            x.passes,
+            target.registers_for(x.invocations),
+        )
+        for x in found
+    ]
     return tuple(x.tiling for x in found), np.array(table, np.float64).T
 
 

@@ -157,23 +157,25 @@ def _ends_of(mask: Scalar, key: Var) -> tuple[Scalar, Scalar]:
     """The first key that has weight, and one past the last. Where all are masked alike they all have, as in PyTorch."""
     highest = ops.reduce("max", (key.extent,), lambda at: substitute(mask, {key: at[0]}))
 
-    def unless_hidden(at: Index, number: Index, otherwise: Index) -> Scalar:
-        return ops.where(substitute(mask, {key: at}) < highest - _GAP, otherwise, ops.scalar(number, DType.I32))
+    def is_hidden(at: Index) -> Scalar:
+        return substitute(mask, {key: at}) < highest - _GAP
 
-    first = ops.reduce("min", (key.extent,), lambda at: unless_hidden(at[0], at[0], key.extent))
-    return first, ops.reduce("max", (key.extent,), lambda at: unless_hidden(at[0], at[0] + 1, 0))
+    end = ops.reduce("max", (key.extent,), lambda at: ops.where(is_hidden(at[0]), 0, ops.scalar(at[0] + 1, DType.I32)))
+    return _earliest(key, lambda at: ~is_hidden(at)), end
 
 
 def _end_of_clear(untouched: Scalar, key: Var, first: Scalar) -> Scalar:
     """Where the keys that the mask leaves alone end, if they begin at `first`. Neither search waits for another."""
 
-    def earliest(found: Callable[[Index], Scalar]) -> Scalar:
-        return ops.reduce(
-            "min", (key.extent,), lambda at: ops.where(found(at[0]), ops.scalar(at[0], DType.I32), key.extent)
-        )
-
     def is_clear(at: Index) -> Scalar:
         return substitute(untouched, {key: at})
 
-    end = earliest(lambda at: ~is_clear(at) & is_clear(maximum(at - 1, 0)))
-    return ops.where(ops.eq(earliest(is_clear), first), end, 0)
+    end = _earliest(key, lambda at: ~is_clear(at) & is_clear(maximum(at - 1, 0)))
+    return ops.where(ops.eq(_earliest(key, is_clear), first), end, 0)
+
+
+def _earliest(key: Var, found: Callable[[Index], Scalar]) -> Scalar:
+    """Or the number of keys, if there is none."""
+    return ops.reduce(
+        "min", (key.extent,), lambda at: ops.where(found(at[0]), ops.scalar(at[0], DType.I32), key.extent)
+    )
