@@ -51,8 +51,41 @@ def test_a_wide_layer_is_one_dispatch_a_step():
     others = [(torch.randn(1, 1, 6),), (torch.randn(9, 11, 6),)]
     model = nn.GRU(6, 198, bidirectional=True)
     program = check(model, torch.randn(4, 5, 6), dynamic_shapes=sizes, more_inputs=others)
-    (step,) = (x for segment in program.plan.segments for x in segment.dispatches if x.loops)
+    (step,) = steps_of(program)
     assert step.loops[0].step == 1 and program.report().dispatches <= 5
+
+
+def steps_of(program):
+    return [x for segment in program.plan.segments for x in segment.dispatches if x.loops]
+
+
+@pytest.mark.parametrize(
+    ("kind", "layers", "options"),
+    [
+        (nn.LSTM, 2, {"batch_first": True}),
+        (nn.GRU, 3, {}),
+        pytest.param(nn.RNN, 4, {"bias": False, "nonlinearity": "relu"}, marks=pytest.mark.slow),
+    ],
+)
+def test_a_stack_of_wide_layers_takes_its_steps_together(kind, layers, options):
+    """Also where it has more layers than steps."""
+
+    def inputs(length, batch):
+        x, state = torch.randn(length, batch, 6), torch.randn(2, layers, batch, 200)
+        return x.transpose(0, 1) if "batch_first" in options else x, tuple(state) if kind is nn.LSTM else state[0]
+
+    length, batch = Dim("length"), Dim("batch")
+    state = ({1: batch},) * 2 if kind is nn.LSTM else {1: batch}
+    sizes = {0: batch, 1: length} if "batch_first" in options else {0: length, 1: batch}, state
+    model = kind(6, 200, layers, **options)
+    program = check(model, *inputs(4, 3), dynamic_shapes=sizes, more_inputs=[inputs(1, 2), inputs(7, 9)])
+    assert len(steps_of(program)) == 1
+
+
+@pytest.mark.slow
+def test_a_stack_that_outgrows_a_binding_goes_layer_by_layer():
+    program = check(nn.RNN(6, 200, 2), torch.randn(60, 12, 6), targets=shrunken(buffer_range=1 << 19))
+    assert len(steps_of(program)) > 1
 
 
 @pytest.mark.slow
@@ -81,6 +114,16 @@ def test_a_wide_layer_on_the_matrix_units(kind, units, batch):
     model, x = kind(6, units, bidirectional=True), torch.randn(3, batch or 2, 6)
     program = check(model, x, precision="fp16", dynamic_shapes=sizes, more_inputs=others, atol=2e-3)
     assert any(x.name == "recurrent_step" and x.matrix_shapes for x in program.plan.kernels)
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("kind", [nn.GRU, pytest.param(nn.LSTM, marks=pytest.mark.slow)])
+def test_a_stack_on_the_matrix_units(kind):
+    if not fragment_for_steps(open_device(None).target, DType.F16):
+        pytest.skip("the device has no matrix units")
+    program = check(kind(6, 264, 2), torch.randn(3, 17, 6), precision="fp16", atol=2e-3)
+    (step,) = steps_of(program)
+    assert program.plan.kernels[step.kernel].matrix_shapes
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ from torch import nn
 from torch.export import Dim
 
 import pumice
+from pumice.kernels.loops import schedules
 from pumice.lowering.ops import merging
 from pumice.vulkan import open_device
 from tests.support import assert_matches, check, kernels
@@ -65,6 +66,23 @@ def test_transpositions_go_in_tiles():
     program = check(turned, torch.randn(2, 36, 5, 20), targets=as_a_gpu())
     (segment,) = program.plan.methods[0].stages
     assert segment.dispatches[0].groups[0] == 7  # Each takes two tiles of 200 pixels by 36 channels.
+
+
+@pytest.mark.parametrize(
+    ("layer", "channels", "band"),
+    [
+        (nn.Conv2d(48, 48, 5, padding=2, groups=48), 48, 24),
+        (nn.Conv2d(64, 64, 7, padding=3, groups=64), 64, 32),
+        (nn.MaxPool2d(5, 1, 2), 20, 0),
+    ],
+    ids=["written out", "in a loop", "odd channels"],
+)
+def test_windows_over_many_channels_go_in_bands(layer, channels, band, monkeypatch):
+    chosen, banded = set(), schedules.banded
+    monkeypatch.setattr(schedules, "banded", lambda node, band: chosen.add(band) or banded(node, band))
+    monkeypatch.setenv("PUMICE_CACHE_PROGRAMS", "0")
+    check(channels_last(layer.requires_grad_(False)), torch.randn(2, 13, 18, channels), targets=as_a_gpu())
+    assert chosen == {band}
 
 
 class Dense(nn.Module):

@@ -38,6 +38,7 @@ class Recurrence(Node):
     carry: Tensor  # Flat scratch of `carried` values for each sequence, so that a kernel can stop and go on.
     wide: bool  # The whole device takes each step, in a dispatch of its own. Or else a sequence has one workgroup.
     directions: tuple[Index, Index]  # How many runs of sequences share their weights, and how long each run is.
+    stacked: bool = False  # The runs are layers: `k` counts the units of the run before, if any, and then a run's own.
     precision: DType = DType.F32  # If it is a half, the hidden state is rounded to that for the matrix units.
 
     OPERANDS = ("weight",)

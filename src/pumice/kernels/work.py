@@ -25,7 +25,8 @@ def work_of(node: Node, launch: Launch) -> Index:
     if isinstance(node, Recurrence):
         sequence, time, unit = (axis.extent for axis in node.axes)
         if node.wide:
-            return (time + 1) * (_STEP + 4 * node.gate.extent * unit * unit * (sequence + 2 * node.directions[0]))
+            weights = node.gate.extent * unit * node.k.extent
+            return (time + 1) * (_STEP + 4 * weights * (sequence + 2 * node.directions[0]))
         return sequence * time * work_of_step(hint(unit), hint(node.gate.extent))
     scalars = list(walk(*node.expressions))
     loops: dict[object, Reduce | Fold] = {name: x for x in scalars if isinstance(x, Reduce | Fold) for name in x.bound}

@@ -4,14 +4,16 @@ from pumice.ir import ops
 from pumice.ir.algebra import ceil_div, unflatten
 from pumice.ir.graph import Loops, Role
 from pumice.ir.index import Atom, Index, Var, product
-from pumice.ir.index_ranges import step, typical
-from pumice.ir.scalar import Scalar
+from pumice.ir.index_ranges import evaluate, step, typical
+from pumice.ir.scalar import Reduce, Scalar
 from pumice.kernels.codegen.builder import stores_at_each
 
 _MOST_CHOICES = 8
 _SHARED_LOADS = 4
 _TILE = 32, 32  # Along the axis that is read contiguously, and along the one that is written so.
 _SHORTEST_SIDE = 16
+_BAND_BYTES = 128  # A line of the cache.
+_TURNS = 16  # Of a window's loop, which is enough to reach its second line.
 
 
 def choosing_axis(node: Loops) -> Var | None:
@@ -33,6 +35,37 @@ def stacked(node: Loops, count: int) -> Loops:
     places = (stack * count + i if stack.extent != 1 else i for i in range(count))
     stores = (x.guarded(ops.less(at, axis.extent)) for at in places for x in stores_at_each(node.stores, [{axis: at}]))
     return node.replace(axes=tuple(stack if x is axis else x for x in node.axes), stores=tuple(stores))
+
+
+def band_of(node: Loops) -> int:
+    """How many channels to take at a time, if they lie last and windows overlap along the third axis from the end."""
+    if len(node.axes) < 3 or not isinstance(channels := node.axes[-1].extent, int) or node.axes[-3].extent == 1:
+        return 0
+    image = max(node.reads, key=lambda tensor: typical(tensor.numel))
+    offsets = [load.index[0] for load in node.loads if load.tensor is image and not load.children]
+    loops = {x.var for x in node.steps if isinstance(x, Reduce)}
+
+    def overlaps(axis: Var) -> bool:
+        first, second = (
+            {evaluate(x, {axis: at} | dict.fromkeys(loops, turn)) for x in offsets for turn in range(_TURNS)}
+            for at in (0, 1)
+        )
+        return not first.isdisjoint(second)
+
+    if overlaps(node.axes[-1]) or not overlaps(node.axes[-3]):
+        return 0
+    most = _BAND_BYTES // image.dtype.itemsize
+    return next((band for band in range(most, most // 2 - 1, -8) if channels % band == 0), 0)
+
+
+def banded(node: Loops, band: int) -> Loops:
+    """A workgroup then takes a few channels of several lines of an image, and not all the channels of one line."""
+    if not band:
+        return node
+    *outer, line, column, channel = node.axes
+    block, within = Var(channel.extent // band), Var(band)
+    stores = stores_at_each(node.stores, [{channel: block * band + within}])
+    return node.replace(axes=(*outer, column, block, line, within), stores=tuple(stores))
 
 
 def turning_point(node: Loops) -> int | None:

@@ -15,7 +15,7 @@ from pumice.ir.index_ranges import ample, evaluate, longest, step, typical
 from pumice.ir.length import own_length
 from pumice.ir.scalar import Fold, Load, Reduce, Scalar, loads, walk
 from pumice.kernels.codegen.teams import has_shuffles
-from pumice.kernels.loops.arrangements import choosing_axis, stacked, tiled, turning_point
+from pumice.kernels.loops.arrangements import band_of, banded, choosing_axis, stacked, tiled, turning_point
 from pumice.plan.target import SOFTWARE_LOOP_LIMIT, Target
 
 _SHARED_FROM = 16  # A shorter reduction is not worth sharing among threads.
@@ -33,6 +33,7 @@ class Schedule:
     stack: int = 1  # Neighbours along the axis before the last that a thread takes too, as their windows overlap.
     interleaved: bool = False  # Neighbouring threads take neighbouring rows, so those of a team lie apart.
     tiled: bool = False  # For a transposition.
+    band: int = 0  # Channels after which threads go on to the next line of an image, if not all.
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ def length_along(values: Sequence[Scalar], rows: Sequence[Var]) -> int:
 
 
 def arranged(node: Loops, schedule: Schedule) -> Loops:
-    return stacked(tiled(node) if schedule.tiled else node, schedule.stack)
+    return banded(stacked(tiled(node) if schedule.tiled else node, schedule.stack), schedule.band)
 
 
 def default_schedule(node: Loops, target: Target) -> Schedule:
@@ -214,9 +215,9 @@ def _sliding(node: Loops, nest: Nest, target: Target) -> Schedule | None:
         return None
     each = typical(nest.row_count) / target.busy_threads
     if each >= 16:
-        return Schedule(rows=2, stack=4)
+        return Schedule(rows=2, stack=4, band=band_of(node))
     if each >= 4:
-        return Schedule(rows=2, stack=2)
+        return Schedule(rows=2, stack=2, band=band_of(node))
     return Schedule(team=4, rows=2, stack=4) if nest.reductions else None
 
 

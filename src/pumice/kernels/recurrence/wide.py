@@ -7,7 +7,7 @@ from pumice.ir import ops
 from pumice.ir.algebra import ceil_div
 from pumice.ir.graph import Store
 from pumice.ir.index import Index, Var
-from pumice.ir.index_ranges import hint, minimum, typical
+from pumice.ir.index_ranges import at_most, hint, maximum, minimum, typical
 from pumice.ir.recurrence import (
     CHUNK,
     FED_BACK,
@@ -27,6 +27,7 @@ from pumice.plan.dtypes import DType
 from pumice.plan.target import Target
 
 _LANES = 8  # Their chunks of float32 weights make a line of the cache.
+_SLAB, _MOST_SLABS = 256, 4  # Halves of the depth that the matrix units take in a round, and rounds that are in flight.
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ def tiles(node: Recurrence, target: Target) -> Iterator[Tile]:
         splits = min(MATRIX_THREADS // (target.subgroup_size or MATRIX_THREADS), 8)
         yield Tile(16 if node.gate.extent == 1 else _LANES, splits, MATRIX_ROWS, 1)
         return
-    limits, (directions, batch), units = target.limits, _runs(node), hint(node.k.extent)
+    limits, (directions, batch), units = target.limits, _runs(node), hint(node.axes[2].extent)
     batch = batch if isinstance(batch, int) else max(typical(batch), 4)
     fewest = typical(directions) * -(-units // _LANES)
 
@@ -74,38 +75,45 @@ def _runs(node: Recurrence) -> tuple[Index, Index]:
 def generate_step(node: Recurrence, target: Target, tile: Tile) -> Launch:
     kernel = KernelBuilder(node, target)
     (sequence, time, unit), (directions, batch) = node.axes, _runs(node)
-    units, gates = hint(unit.extent), hint(node.gate.extent)
+    units, depth, gates = hint(unit.extent), hint(node.k.extent), hint(node.gate.extent)
     shape = None if node.precision is DType.F32 else fragment_for_steps(target, node.precision)
     width, threads = (2 * CHUNK, MATRIX_THREADS) if shape else (CHUNK, tile.lanes * tile.splits * tile.teams)
-    direction, chunk, parity = Var(directions), Var(ceil_div(units, width)), Var(2)
-    ks = [chunk * width + i for i in range(width)]
-    stride = carried(units, wide=True)
+    direction, chunk, parity = Var(directions), Var(ceil_div(depth, width)), Var(2)
+    stride, below = carried(units, wide=True), (depth - units) // width  # The chunks that are of the layer below.
 
-    def carry(part: Index, at: Index) -> Load:
+    def carry(part: Index, at: Index, owner: Index = sequence) -> Load:
         """Two hidden states, and then the memory."""
-        return node.carry[(sequence * stride + part * (stride // 3) + at,)]
+        return node.carry[(owner * stride + part * (stride // 3) + at,)]
 
     def weights(gate: Index) -> list[Scalar]:
         place = {sequence: direction * batch, node.gate: minimum(gate, gates - 1)}
-        real = ops.less(gate, gates)
-        return [ops.where(real & ops.less(k, units), substitute(node.weight, place | {node.k: k}), 0) for k in ks]
+        first = maximum(chunk, below * at_most(direction, 0)) * width  # What meets only zeros need not be read.
+        return [
+            ops.where(ops.less(gate, gates) & ops.less(k, depth), substitute(node.weight, place | {node.k: k}), 0)
+            for k in (first + i for i in range(width))
+        ]
+
+    def last_hidden(i: int) -> Scalar:
+        is_below = at_most(chunk + 1, below)
+        owner, at = sequence - is_below * batch, (chunk - (1 - is_below) * below) * width + i
+        exists = ops.less(-1, owner) & ops.less(chunk * width + i, depth)
+        return ops.where(exists, carry(parity, at, maximum(owner, 0)), 0)
 
     kernel.constants(FIRST=FIRST, COUNT=COUNT, UNITS=units, GATES=gates, CHUNKS=chunk.extent, BATCH=batch)
     kernel.constants(LANES=tile.lanes, SPLITS=tile.splits, ROWS=tile.rows, TEAMS=tile.teams)
     kernel.define(f"#define FRAGMENT_K {shape.k if shape else 0}")
-    hidden = [ops.where(ops.less(k, units), carry(parity, k), 0) for k in ks]
+    hidden = [*map(last_hidden, range(width))]
     is_spared = target.lean or target.software  # It has too few registers to fetch ahead, or would build it slowly.
     if shape:
         kernel.define(f"#define DEPTH_LOOP {'loop' if target.software else 'ForceUnroll'}")
         slot = Var(1 if gates == 1 else len(FED_BACK))
-        kernel.constants(
-            FRAGMENT_M=shape.m, FRAGMENT_N=shape.n, SLOTS=slot.extent, AHEAD=1 + (units > 256 and not is_spared)
-        )
+        ahead = 1 if is_spared else min(-(-depth // _SLAB), _MOST_SLABS)
+        kernel.constants(FRAGMENT_M=shape.m, FRAGMENT_N=shape.n, SLOTS=slot.extent, AHEAD=ahead)
         kernel.packed_function("weights", (direction, unit, slot, chunk), weights(slot))
         kernel.packed_function("last_hidden", (sequence, parity, chunk), hidden)
     else:
         most = 1 if is_spared else 2 if threads > 256 else 4
-        kernel.constants(AHEAD=min(-(-units // (CHUNK * tile.splits)), most))
+        kernel.constants(AHEAD=min(-(-depth // (CHUNK * tile.splits)), most))
         kernel.function(
             "weights", (direction, unit, chunk), [x for gate in range(gates) for x in weights(gate)], parts=gates
         )
@@ -126,7 +134,7 @@ def generate_step(node: Recurrence, target: Target, tile: Tile) -> Launch:
         invocations=threads,
         subgroups=shape is not None,
         skeleton="recurrent_step",
-        flops=2 * sequence.extent * time.extent * gates * units * units,
+        flops=2 * sequence.extent * time.extent * gates * units * depth,
     )
     assert launch.constants[:2] == (FIRST, COUNT)
     return replace(

@@ -112,7 +112,7 @@ def _places(access: Load, parts: Sequence[Tensor], limits: Limits) -> Iterator[t
 def independent_axes(node: Node) -> tuple[Var, ...]:
     """Those along which a node may be cut anywhere, and its pieces run one after another."""
     if isinstance(node, Recurrence):
-        return node.axes[:1]
+        return () if node.stacked else node.axes[:1]
     return node.axes[:2] if isinstance(node, MatMul) and node.paired else node.axes
 
 
