@@ -78,6 +78,7 @@ class PeerJob(_Job):
             else:
                 self.calls[name] = call
         torch._dynamo.config.error_on_recompile = True
+        torch.cuda.empty_cache()  # Dozens of processes share the GPU.
 
     def time(self):
         pinned = [x.pin_memory() for x in self.inputs]
