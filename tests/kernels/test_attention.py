@@ -150,6 +150,16 @@ def test_workgroups_share_the_keys_of_a_lone_query(function):
     assert [x.groups[0] for x in segment.dispatches if program.plan.kernels[x.kernel].name == "attention"] == [4 * 16]
 
 
+@pytest.mark.parametrize("precision", FORMS)
+def test_workgroups_share_the_keys_of_a_few_queries(precision):
+    q, k, v = operands(70, 2100, heads=1)
+    ends = torch.arange(70)[:, None] * 31
+    masks = [(torch.arange(2100) < ends) & (torch.arange(2100) >= ends - reach) for reach in (3000, 100)]
+    others = [(q, k, v, masks[1]), (q, k, v, torch.ones_like(masks[0]))]
+    program = fused(sdpa, q, k, v, masks[0], more_inputs=others, precision=precision, targets=many_cores())
+    assert kernels(program)[-1] == "pointwise"
+
+
 def test_shared_keys_of_any_length_before_a_half_precision_product():
     def model(q, k, v, weight):
         return sdpa(q, k, v).flatten(1) @ weight

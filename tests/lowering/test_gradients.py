@@ -1,5 +1,6 @@
 """Backward operators, a table to a program. A line is a function and the shapes of its inputs."""
 
+import dataclasses
 from functools import partial
 
 import pytest
@@ -10,6 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import pumice
 from pumice.frontend.aten.attention_op import attention
 from pumice.frontend.aten.derivatives import differentiable
+from pumice.vulkan import open_device
 from tests.lowering.tables import assert_each_matches
 from tests.support import assert_matches
 
@@ -112,6 +114,11 @@ SLOW = {"more convolutions": MORE_CONVOLUTIONS, "more resizes": MORE_RESIZES, "m
 @pytest.mark.parametrize("name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)])
 def test_gradients(name):
     check_gradients((QUICK | SLOW)[name])
+
+
+def test_attention_whose_keys_are_shared_out():
+    table = {f"{count} queries": (sdpa, (1, 1, count, 8), (1, 1, 2100, 8), (1, 1, 2100, 8)) for count in (1, 3)}
+    check_gradients(table, targets=[dataclasses.replace(open_device().target, cores=64)])
 
 
 @pytest.mark.slow

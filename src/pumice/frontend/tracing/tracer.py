@@ -163,6 +163,7 @@ class Tracer:
         ):
             try:
                 program = example.exported(self.module, strict=self._strict)
+                _refuse_wrapped_constants(program)
                 attempt.trace = Trace(program, self, tuple(decisions))
             except Exception as error:
                 attempt.error = error
@@ -208,6 +209,14 @@ def _quiet() -> Iterator[None]:
             yield
     finally:
         logging.disable(level)
+
+
+def _refuse_wrapped_constants(program: ExportedProgram) -> None:
+    """Export loses track of what `torch.func` differentiates by, and takes it for a constant."""
+    if any(isinstance(x, torch.Tensor) and torch.func.debug_unwrap(x) is not x for x in program.constants.values()):
+        raise NotImplementedError(
+            "It takes derivatives with torch.func. Trace it with make_fx, and compile that graph."
+        )
 
 
 def _memory(tensor: Any) -> int | None:

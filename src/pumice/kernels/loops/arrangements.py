@@ -76,7 +76,7 @@ def turning_point(node: Loops) -> int | None:
         (offset,) = load.index
         if load.children or step(offset, moving[-1]) < _SHORTEST_SIDE:
             continue
-        for count, axis in enumerate(node.axes, start=1):
+        for count, axis in reversed([*enumerate(node.axes, start=1)]):  # An outer one may only shift the others.
             sides = (typical(product(x.extent for x in side)) for side in (node.axes[:count], node.axes[count:]))
             if axis.extent != 1 and step(offset, axis) == 1 and min(sides) >= _SHORTEST_SIDE:
                 return count

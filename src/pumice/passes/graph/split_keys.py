@@ -1,9 +1,9 @@
-"""Reshapes the attention of a lone query, as in a step of decoding, so that it fills the device and reads a cache once.
+"""Reshapes the attention of few queries, as in a step of decoding, so that it fills the device and reads a cache once.
 
-Heads that share their keys become the rows of one attention. Long keys are shared among workgroups: each part gives the
-mean of its values, with its highest score and the sum of its weights, and a plain loop joins them. Parts take blocks of
-keys in turn, so that they have equal work however much of a cache is filled. Where the count of keys is dynamic, the
-sizes of each call decide whether that is worth another dispatch.
+Heads that have a lone query and share their keys become the rows of one attention. Long keys are shared among
+workgroups: each part gives the mean of its values, with its highest score and the sum of its weights, and a plain loop
+joins them. Parts take blocks of keys in turn, so that they have equal work however much of a cache is filled. Where the
+count of keys is dynamic, the sizes of each call decide whether that is worth another dispatch.
 """
 
 import functools
@@ -14,7 +14,7 @@ from pumice.ir import ops
 from pumice.ir.algebra import ceil_div, known_multiple
 from pumice.ir.graph import ALL_KEYS, NO_KEYS, PEAK, RESULT, WEIGHTS, Attention, Graph, Loops, Node, Store, Tensor
 from pumice.ir.index import Index, Var
-from pumice.ir.index_ranges import clamp, hint, interval
+from pumice.ir.index_ranges import clamp, hint, interval, longest
 from pumice.ir.rewrite import Rewriter
 from pumice.ir.scalar import Scalar
 from pumice.ir.shared_bindings import fits_bindings
@@ -22,6 +22,7 @@ from pumice.plan.dtypes import DType
 from pumice.plan.target import Target
 
 _BLOCK = 64
+_ROWS = 64  # A workgroup with fewer queries than about this only waits for its keys.
 _JOINING = 1 << 16  # Elements of keys and values that one workgroup gets through in the time of the joining dispatch.
 _SHORTEST = 128  # A key and value of fewer elements take as long.
 _USUAL_FILL = 8  # Where a mask ends a fixed count of keys, one in this many is planned for: a cache starts empty.
@@ -31,15 +32,19 @@ _MOST_SHARERS = 32
 
 def share_out_keys(graph: Graph, target: Target, has_template: Callable[[Node], bool]) -> Graph:
     def reshaped(node: Node) -> Iterator[Node]:
-        if not isinstance(node, Attention) or node.axes[1].extent != 1:
+        if not isinstance(node, Attention):
             yield node
             return
-        grouped = _grouped(node)
-        grouped = grouped if grouped is not node and has_template(grouped) else node
-        heads = grouped.axes[0].extent
-        # A few heads are done sooner with a workgroup each, and then find each other's keys in the device's cache.
-        whole = node if isinstance(heads, int) and 4 * heads < target.cores else grouped
-        parts, long = min(target.cores // max(hint(heads), 1), _MOST_PARTS), _is_long(node)
+        if node.axes[1].extent == 1:
+            grouped = _grouped(node)
+            grouped = grouped if grouped is not node and has_template(grouped) else node
+            heads = grouped.axes[0].extent
+            # A few heads are done sooner with a workgroup each, and then find each other's keys in the device's cache.
+            whole, groups = node if isinstance(heads, int) and 4 * heads < target.cores else grouped, hint(heads)
+        else:
+            whole = grouped = node
+            groups = longest(node.axes[0].extent) * -(-longest(node.axes[1].extent) // _ROWS)
+        parts, long = min(target.cores // max(groups, 1), _MOST_PARTS), _is_long(node)
         split = _split(grouped, parts) if parts > 2 and long != 0 and not node.overwrites else ()
         if not split or not all(fits_bindings(x, target) for x in split):
             yield whole
@@ -53,9 +58,10 @@ def share_out_keys(graph: Graph, target: Target, has_template: Callable[[Node], 
 def _is_long(node: Attention) -> Index:
     """One for the sizes at which parts pay, and zero for the others."""
     keys, length = node.j.extent, interval(node.d.extent + node.axes[2].extent)[1]
-    most = max(_JOINING // max(length, _SHORTEST), 2 * _BLOCK)
+    is_lone = node.axes[1].extent == 1
+    most = max(_JOINING // max(length, _SHORTEST), 2 * _BLOCK) * (1 if is_lone else 2)  # More rows take longer to join.
     if isinstance(keys, int):
-        return int(keys // (1 if node.visible is ALL_KEYS else _USUAL_FILL) >= 2 * most)
+        return int(keys // (_USUAL_FILL if is_lone and node.visible is not ALL_KEYS else 1) >= 2 * most)
     return clamp(keys - most, 0, 1)
 
 
@@ -106,5 +112,5 @@ def _split(node: Attention, parts: int) -> tuple[Attention, Loops]:
     total = functools.reduce(operator.add, weights)
     scale = ops.where(ops.eq(total, 0.0), 0.0, 1 / total) if node.safe else 1 / total
     terms = (x * means[at * column.extent + column,] for x, at in zip(weights, places, strict=True))
-    joined = Rewriter({RESULT: functools.reduce(operator.add, terms) * scale})
+    joined = Rewriter({RESULT: functools.reduce(operator.add, terms) * scale, PEAK: highest, WEIGHTS: total})
     return partial, Loops(axes=node.axes, stores=tuple(x.rewritten(joined) for x in node.stores), origins=node.origins)
