@@ -103,6 +103,6 @@ def test_messages_name_the_function_and_its_line():
     with pytest.raises(pumice.LoweringError, match="could not capture <lambda>"):
         pumice.compile(lambda x: x if x.sum() > 0 else -x, (GAIN,))
     with pytest.raises(pumice.LoweringError, match="derivatives with torch.func"):
-        pumice.compile(lambda x: torch.func.grad(lambda y: y.sin().sum())(x), (GAIN,))
+        pumice.compile(lambda x: x - torch.func.grad(lambda y: y.sin().sum())(x), (GAIN,))
     with pytest.warns(pumice.PumiceWarning, match="A module that <lambda> uses is in training mode"):
         pumice.compile(lambda x: dropout(x) + 1, (GAIN,))
