@@ -100,6 +100,10 @@ def _norms_around_a_convolution(channels: int, side: int, window: int) -> tuple[
     return nn.Sequential(*layers), randn(1, 8, side, side)
 
 
+def _summed_by_index(rows: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+    return rows.new_zeros(9000, rows.shape[1]).index_add(0, index, rows)
+
+
 def _attention(heads: int, queries: int, keys: int, size: int, mask: str = "") -> tuple[Any, ...]:
     masks = {"masked": [randn(queries, keys) < 1], "biased": [randn(heads, queries, keys)]}.get(mask, [])
     attend = partial(F.scaled_dot_product_attention, is_causal=mask == "causal")
@@ -117,6 +121,7 @@ _ATTENTIONS = (
     (8, 512, 512, 256, "causal"),
     (12, 197, 197, 512, "masked"),
     (4, 5, 333, 128, "masked"),
+    (1, 49, 4096, 128, "masked"),
     (3, 7, 9, 17),
     (32, 1, 4096, 128, "masked"),
     (9, 1, 512, 64, "masked"),
@@ -148,6 +153,10 @@ _SHAPES: dict[str, Callable[[], tuple[Any, ...]]] = {
     "norms around a wide convolution": partial(_norms_around_a_convolution, 512, 64, 3),
     "norms around a narrow convolution": partial(_norms_around_a_convolution, 64, 256, 5),
     "long softmax": lambda: (nn.Softmax(-1), randn(64, 50257)),
+    "long sort": lambda: (partial(torch.sort, stable=True), randn(8, 50257)),
+    "sums by index": lambda: (_summed_by_index, randn(50_000, 64), torch.randint(9000, (50_000,))),
+    "stack of LSTMs": lambda: (nn.LSTM(80, 264, 2), randn(20, 8, 80)),
+    "wide LSTM, both ways": lambda: (nn.LSTM(80, 1024, bidirectional=True), randn(20, 16, 80)),
     "column statistics": lambda: (partial(torch.var_mean, dim=0), randn(4096, 1000)),
     **{f"attention {' '.join(map(str, sizes))}": partial(_attention, *sizes) for sizes in _ATTENTIONS},
 }
