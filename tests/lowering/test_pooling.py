@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from torch.export import Dim
 
 from tests.support import check
+from tests.targets import as_a_gpu
 
 
 def with_ties_and_specials(*shape):
@@ -75,3 +76,14 @@ def test_windows_that_are_far_longer_than_their_axes():
         return *averages, *F.max_pool2d(x, **wide, return_indices=True)
 
     check(pools, torch.randn(2, 3, 7, 5))
+
+
+def test_large_windows_that_overlap_pool_their_rows_first():
+    def pools(x):
+        averages = F.avg_pool2d(x, 13, 1, 6, count_include_pad=False), F.avg_pool2d(x.nan_to_num(0, 0, 0), (15, 11), 1)
+        return *averages, *F.max_pool2d(x, (13, 11), 1, (2, 5), (1, 2), return_indices=True)
+
+    x = torch.randn(2, 4, 31, 29)
+    x[0, :3, 20, 3] = torch.tensor([torch.nan, torch.inf, -torch.inf])
+    check(pools, x, targets=as_a_gpu())
+    assert check(torch.nn.MaxPool2d(13, 1, 6), x, targets=as_a_gpu()).report().dispatches == 2

@@ -5,7 +5,7 @@ import torch
 from torch.export import Dim
 
 from tests.support import check, kernels
-from tests.targets import bare
+from tests.targets import as_a_gpu, bare
 
 NAN, INF = math.nan, math.inf
 AWKWARD = torch.tensor([[1, NAN, -0.0, 0.0, -INF, 1, -NAN, INF, -0.0], [3, 2, 2, 1e-30, -1e-30, 2, 5, 3, 3]])
@@ -97,6 +97,11 @@ def test_scans():
 
 def test_long_scans_go_by_blocks():
     check(lambda x, y: (scans(x), y.logcumsumexp(0)), few_values(2, 70_001), few_values(3000))
+
+
+def test_scans_of_very_many_elements_go_by_narrow_blocks(monkeypatch):
+    monkeypatch.setattr("pumice.lowering.ops.scans._MANY", 500)
+    check(lambda x: (scans(x)[:4], (x > 0).cumsum(0), x.sign().cumprod(0)), few_values(77, 68), targets=as_a_gpu())
 
 
 def test_scans_of_an_unbounded_length():

@@ -5,10 +5,10 @@ from pumice.ir.algebra import ceil_div, unflatten
 from pumice.ir.graph import Loops, Role
 from pumice.ir.index import Atom, Index, Var, product
 from pumice.ir.index_ranges import evaluate, step, typical
-from pumice.ir.scalar import Reduce, Scalar
+from pumice.ir.scalar import Load, Reduce, Scalar
 from pumice.kernels.codegen.builder import stores_at_each
 
-_MOST_CHOICES = 8
+MOST_CHOICES = 8
 _SHARED_LOADS = 4
 _TILE = 32, 32  # Along the axis that is read contiguously, and along the one that is written so.
 _SHORTEST_SIDE = 16
@@ -17,11 +17,16 @@ _TURNS = 16  # Of a window's loop, which is enough to reach its second line.
 
 
 def choosing_axis(node: Loops) -> Var | None:
-    """A short axis that only chooses how to combine the same loads, as the rows of a small matrix do."""
+    """One whose next few places only choose how to combine the same loads, as the rows of a small matrix do."""
     moving = [axis for axis in node.axes if axis.extent != 1]
+
+    def is_shared(load: Load, axis: Var) -> bool:
+        if axis not in load.free:
+            return isinstance(axis.extent, int) and axis.extent <= MOST_CHOICES
+        return not load.children and evaluate(load.index[0], {axis: MOST_CHOICES - 1}) == evaluate(load.index[0], {})
+
     for axis in reversed(moving[:-1]):
-        short = isinstance(axis.extent, int) and axis.extent <= _MOST_CHOICES
-        if short and sum(x.free & set(moving) == set(moving) - {axis} for x in node.loads) >= _SHARED_LOADS:
+        if sum(x.free >= set(moving) - {axis} and is_shared(x, axis) for x in node.loads) >= _SHARED_LOADS:
             return axis
     return None
 

@@ -15,7 +15,15 @@ from pumice.ir.index_ranges import ample, evaluate, longest, step, typical
 from pumice.ir.length import own_length
 from pumice.ir.scalar import Fold, Load, Reduce, Scalar, loads, walk
 from pumice.kernels.codegen.teams import has_shuffles
-from pumice.kernels.loops.arrangements import band_of, banded, choosing_axis, stacked, tiled, turning_point
+from pumice.kernels.loops.arrangements import (
+    MOST_CHOICES,
+    band_of,
+    banded,
+    choosing_axis,
+    stacked,
+    tiled,
+    turning_point,
+)
 from pumice.plan.target import SOFTWARE_LOOP_LIMIT, Target
 
 _SHARED_FROM = 16  # A shorter reduction is not worth sharing among threads.
@@ -166,7 +174,7 @@ def _rearranging(node: Loops, target: Target) -> Schedule | None:
     if typical(node.size) < 2 * target.busy_threads:
         return None
     if (axis := choosing_axis(node)) is not None:
-        count = typical(axis.extent)
+        count = min(typical(axis.extent), MOST_CHOICES)
         each = sum(map(own_length, stacked(node, count).steps))
         return Schedule(rows=_fitting(2 if target.lean else 4, node.axes[-1].extent, each), stack=count)
     if 16 * steps <= _LONGEST_VECTOR and turning_point(node):

@@ -185,15 +185,15 @@ def _merged(parts: _Parts, dim: int, run: int, fan_in: int | None, keep: int, is
     else:
         group, span, width = own // (run * fan_in), run * fan_in, minimum(fan_in, ceil_div(total, run))
 
-    def precedes(i: Index) -> Scalar:
-        return is_before(keys[replaced(axes, dim, i)], key, ops.less(i, own))
+    def precedes(start: Index, i: Index) -> Scalar:
+        return is_before(keys[replaced(axes, dim, start + i)], key, ops.less(start, own))
 
     def ahead_in(number: Position) -> Scalar:
         start = group * span + number[0] * run
         if run == 1:
-            return ops.cast(ops.less(start, total) & precedes(start), DType.I32)
+            return ops.cast(ops.less(start, total) & precedes(start, 0), DType.I32)
         start += run * at_most(own - own % run, start)  # In its own run, it knows its place.
-        return bisect(run, lambda i: precedes(start + i), clamp(total - start, 0, run))
+        return bisect(run, functools.partial(precedes, start), clamp(total - start, 0, run))
 
     others = width if run == 1 else maximum(width - 1, 0)
     if run > 1 and isinstance(others, int) and 1 < others < _LARGE_FAN_IN and is_before is _is_less:

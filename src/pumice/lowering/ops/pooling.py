@@ -8,14 +8,16 @@ from typing import Any
 from pumice.ir import ops
 from pumice.ir.algebra import ceil_div, flatten, unflatten
 from pumice.ir.index import INT32_MAX, Index, Shape, product
-from pumice.ir.index_ranges import known_le, maximum, minimum
-from pumice.ir.scalar import Scalar
-from pumice.lowering.core.builder import require, result
+from pumice.ir.index_ranges import hint, known_le, maximum, minimum
+from pumice.ir.scalar import ReduceKind, Scalar
+from pumice.lowering.core.builder import current, require, result, settle
 from pumice.lowering.core.registry import aten, lowers
 from pumice.lowering.core.sliding import over_window, per_axis
 from pumice.lowering.core.value import Declined, Position, Value, generate
 from pumice.lowering.ops.scatter import scatter_add
 from pumice.plan.dtypes import DType
+
+_STORING = 16  # Taps that take as long as an element's trip through memory.
 
 
 @dataclass(frozen=True)
@@ -48,12 +50,31 @@ def _clipped(x: Value, spans: Sequence[_Span]) -> list[_Span]:
     ]
 
 
+def _pooled(kind: ReduceKind, x: Value, windows: _Windows) -> Value:
+    """Large windows that overlap share their rows, which are then pooled first."""
+    shape, dtype = result().shape, ops.computed_in(x.dtype)
+    nothing = ops.cast(ops.identity(kind, x.dtype), dtype)
+
+    def over(source: Value, shape: Shape, windows: _Windows) -> Value:
+        def element(at: Position) -> Scalar:
+            spans = _clipped(source, windows(at))
+            taps = [span.taps for span in spans]
+            return over_window(kind, taps, lambda tap: ops.where(*_tap(source, at, spans, tap)[1:], nothing))
+
+        return Value(shape, dtype, element)
+
+    *others, last = (hint(span.taps) for span in _clipped(x, windows((0,) * len(shape))))
+    of_rows, target = (*x.shape[:-1], shape[-1]), current().target
+    whole = hint(product(shape)) * math.prod(others) * last
+    in_turn = hint(product(of_rows)) * (last + _STORING) + whole // max(last, 1)
+    if whole < 2 * in_turn + target.core.dispatch_work * target.cores:
+        return over(x, shape, windows)
+    rows = settle(over(x, of_rows, lambda at: windows(at)[-1:]), pinned=True)
+    return over(rows, shape, lambda at: [*windows(at)[:-1], _Span(at[-1], shape[-1], 1)])
+
+
 def _largest(x: Value, windows: _Windows) -> tuple[Value, Value]:
     lowest = ops.cast(ops.identity("max", x.dtype), ops.computed_in(x.dtype))
-
-    def value(at: Position) -> Scalar:
-        spans = _clipped(x, windows(at))
-        return over_window("max", [s.taps for s in spans], lambda t: ops.where(*_tap(x, at, spans, t)[1:], lowest))
 
     def offset(at: Position) -> Scalar:
         """Of the first of equals, or of the last NaN."""
@@ -68,16 +89,12 @@ def _largest(x: Value, windows: _Windows) -> tuple[Value, Value]:
 
         return ops.fold(product(taps), (lowest, ops.const(-1, DType.I32)), step)[1]
 
-    return generate(result().shape, x.dtype, value), generate(result().shape, DType.I64, offset)
+    return generate(result().shape, x.dtype, _pooled("max", x, windows).at), generate(result().shape, DType.I64, offset)
 
 
 def _average(x: Value, windows: _Windows, divisor: Callable[[list[_Span]], Index]) -> Value:
-    def element(at: Position) -> Scalar:
-        spans = _clipped(x, whole := windows(at))
-        total = over_window("add", [s.taps for s in spans], lambda t: ops.where(*_tap(x, at, spans, t)[1:], 0))
-        return total / divisor(whole)
-
-    return generate(result().shape, x.dtype, element)
+    totals = _pooled("add", x, windows)
+    return generate(result().shape, x.dtype, lambda at: totals[at] / divisor(windows(at)))
 
 
 def _covered(spans: Sequence[_Span]) -> Index:

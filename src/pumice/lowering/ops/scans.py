@@ -9,12 +9,13 @@ from typing import Literal, TypeAlias
 from pumice.ir import ops
 from pumice.ir.algebra import ceil_div
 from pumice.ir.index import Index
-from pumice.ir.index_ranges import hint, interval
+from pumice.ir.index_ranges import hint, interval, known_le
 from pumice.ir.scalar import ReduceKind, Scalar
 from pumice.lowering.core import functions as fn
 from pumice.lowering.core.along_dims import combine, mapped, merit, positions
 from pumice.lowering.core.builder import result, settle
 from pumice.lowering.core.registry import aten, lowers
+from pumice.lowering.core.sliding import over_window
 from pumice.lowering.core.value import Position, Value, normalize_dim, replaced
 from pumice.lowering.ops.indexing import gathered, with_an_axis
 from pumice.lowering.ops.reductions import summands
@@ -22,6 +23,7 @@ from pumice.lowering.ops.reductions import summands
 ScanKind: TypeAlias = ReduceKind | Literal["logaddexp"]
 
 _BLOCK = 32
+_NARROW_BLOCK, _MANY = 8, 1 << 21  # Each element reads its whole block, which for so many costs more than a level.
 _WIDE_BLOCK = 128  # Two levels of these serve any length, so an unbounded axis does not cost a dozen dispatches.
 _LONGEST_PAIRED = 4096
 _SPARE_WORK = 1 << 22  # A GPU does this many steps in about the time that two more dispatches would take.
@@ -46,7 +48,8 @@ def scanned(kind: ScanKind, x: Value, dim: int) -> Value:
 
 
 def _scanned(kind: ScanKind, x: Value, dim: int, block: int, levels: int) -> Value:
-    length = x.shape[dim]
+    length, usual = x.shape[dim], block
+    block = _NARROW_BLOCK if block == _BLOCK and hint(x.numel) >= _MANY else block
     nothing = ops.const(-math.inf, x.dtype) if kind == "logaddexp" else ops.identity(kind, x.dtype)
 
     def span(at: Position, start: Index, width: Index, end: Index) -> Scalar:
@@ -55,13 +58,15 @@ def _scanned(kind: ScanKind, x: Value, dim: int, block: int, levels: int) -> Val
 
         if kind == "logaddexp":
             return ops.fold(width, [nothing], lambda k, total: [_join(kind, total[0], term(k))])[0]
+        if block == _NARROW_BLOCK and known_le(width, block):  # Written out, a block's elements share their loads.
+            return over_window(kind, (width,), lambda k: term(k[0]))
         return combine(kind, (width,), lambda k: term(k[0]), x.dtype)
 
-    if levels == 0 or pairs_are_cheap(x, dim):
+    if levels == 0 or known_le(length, block) or (pairs_are_cheap(x, dim) and block != _NARROW_BLOCK):
         return Value(x.shape, x.dtype, lambda at: span(at, 0, length, at[dim] + 1))
     blocks = replaced(x.shape, dim, ceil_div(length, block))
     totals = settle(Value(blocks, x.dtype, lambda at: span(at, at[dim] * block, block, length)), pinned=True)
-    carries = settle(_scanned(kind, totals, dim, block, levels - 1), pinned=True)
+    carries = settle(_scanned(kind, totals, dim, usual, levels - 1), pinned=True)
 
     def element(at: Position) -> Scalar:
         number = at[dim] // block

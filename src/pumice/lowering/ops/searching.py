@@ -20,6 +20,18 @@ from pumice.plan.dtypes import DType
 
 def bisect(extent: Index, precedes: Callable[[Index], Scalar], length: Index | None = None) -> Scalar:
     """How many of the first `length` positions precede, given that those come first. `extent` is its bound."""
+    bits = longest(extent).bit_length()
+
+    def add_bit(number: Index, found: tuple[Scalar, ...]) -> list[Scalar]:
+        more = found[0] + (ops.const(1 << bits - 1, DType.I32) >> number)
+        holds = (more <= (extent if length is None else length)) & precedes(ops.to_index(more - 1, extent))
+        return [ops.where(holds, more, found[0])]
+
+    return ops.fold(bits, [ops.const(0, DType.I32)], add_bit)[0] if bits else ops.const(0, DType.I32)
+
+
+def _by_halving(extent: Index, precedes: Callable[[Index], Scalar]) -> Scalar:
+    """As `bisect`, with PyTorch's own probes. They decide the answer where a sequence has NaNs, or is not sorted."""
     if extent == 0:
         return ops.const(0, DType.I32)
 
@@ -29,7 +41,7 @@ def bisect(extent: Index, precedes: Callable[[Index], Scalar], length: Index | N
         above = (low < high) & precedes(ops.to_index(middle, extent))
         return ops.where(above, middle + 1, low), ops.where(above, high, middle)
 
-    start = ops.const(0, DType.I32), ops.scalar(extent if length is None else length, DType.I32)
+    start = ops.const(0, DType.I32), ops.scalar(extent, DType.I32)
     return ops.fold(longest(extent).bit_length(), start, halve)[0]
 
 
@@ -50,7 +62,7 @@ def searchsorted(
             boundary = ops.cast(sequence[*at[: sequence.rank - 1], i], dtype)
             return ~(boundary > wanted[at] if right or side == "right" else boundary >= wanted[at])
 
-        return bisect(length, precedes)
+        return _by_halving(length, precedes)
 
     return Value(wanted.shape, DType.I32, element)
 
