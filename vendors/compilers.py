@@ -36,9 +36,7 @@ class Compiler:
         request = json.dumps([to_json(dataclasses.replace(kernel, source="")), spirv.tobytes().hex()])
         key = cache.key(self.target.name, self.target.driver, request)
         if not (stored := cache.read("statistics", key)):
-            if not self._process:
-                self._start()
-            stored = json.dumps(self._exchange(request + "\n")).encode()
+            stored = json.dumps(self._built(request + "\n")).encode()
             cache.write("statistics", key, stored)
         if not (statistics := interpreted(counts := json.loads(stored))):
             raise Crash(f"its statistics have names that Pumice does not know: {', '.join(counts)}")
@@ -49,6 +47,14 @@ class Compiler:
             with contextlib.suppress(BrokenPipeError), self._messages, self._process:
                 self._process.kill()
             self._process = None
+
+    def _built(self, request: str) -> Any:
+        """A kernel is blamed only in a new process. On its shim, RADV dies after some hundreds, whichever they are."""
+        if self._process:
+            with contextlib.suppress(Crash):
+                return self._exchange(request)
+        self._start()
+        return self._exchange(request)
 
     def _start(self) -> Any:
         command, environment = self.chip.python()

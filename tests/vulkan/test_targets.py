@@ -67,6 +67,7 @@ MOLTENVK = {"driverID": "VK_DRIVER_ID_MOLTENVK", "subgroupSize": 32}
     ("vendor", "name", "widths", "more", "expected"),
     [
         (0x10DE, "NVIDIA H100", (32, 32), {"shaderSMCount": 132}, ("nvidia", 32, 255, 132, 512)),
+        (0x10DE, "NVIDIA GeForce RTX 3090 (NVK GA102)", (32, 32), {"shaderSMCount": 82}, ("nvk", 32, 224, 82, 512)),
         (0x1002, "AMD Radeon RX 7600", (32, 64), {**PINS, "activeComputeUnitCount": 32}, ("rdna", 32, 224, 32, 512)),
         (0x1002, "AMD Radeon RX 9060 XT", (32, 64), PINS, ("rdna4", 32, 224, 8, 512)),
         (0x1002, "Radeon RX 580", (64, 64), {"activeComputeUnitCount": 36}, ("gcn", 64, 224, 36, 512)),

@@ -37,6 +37,7 @@ FAMILIES = {
     family.name: family
     for family in (
         Family("nvidia", 32, 255, Core()),
+        Family("nvk", 32, 224, Core()),  # The same GPUs under Mesa, whose compiler needs more for the same tiles.
         # Of AMD's 256 registers, its compiler needs some slack.
         Family("rdna", 32, 224, _core(65536, 64, 64, 256, 128, 130)),
         Family("rdna4", 32, 224, _core(65536, 64, 64, 512, 128, 115)),
@@ -92,6 +93,8 @@ def family_of(vendor: int, name: str, narrowest_subgroup: int, *, software: bool
         return FAMILIES["gcn" if narrowest_subgroup == 64 else "rdna4" if newer else "rdna"]
     if vendor == INTEL:
         return FAMILIES["xe2" if narrowest_subgroup >= 16 else "xe"]
+    if vendor == NVIDIA and "NVK" in name:
+        return FAMILIES["nvk"]
     if name.startswith("Apple "):  # Mesa's driver for them gives its own number as the vendor's.
         return FAMILIES["apple"]
     return FAMILIES[_VENDORS.get(vendor, "phone")]

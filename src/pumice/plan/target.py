@@ -104,7 +104,8 @@ class Target:
 
     def registers_for(self, threads: int) -> float:
         """Of each thread in a workgroup of this many, which must fit one core."""
-        if self.family in ("gcn", "nvidia"):  # Four SIMDs have a quarter each, and the one with most subgroups decides.
+        # Four SIMDs have a quarter each, and the one with most subgroups decides.
+        if self.family in ("gcn", "nvidia", "nvk"):
             threads += -threads % (256 if self.family == "gcn" else 128)
         return min(self.registers, self.core.registers / threads)
 

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from pumice.ir import ops
 from pumice.ir.index import Index, Var
 from pumice.ir.rewrite import Rewriter
-from pumice.ir.scalar import Apply, Fold, Placeholder, Reduce, Scalar, walk
+from pumice.ir.scalar import Apply, Fold, Placeholder, Reduce, Scalar, loads, walk
 from pumice.kernels.codegen.body import Body
 from pumice.kernels.codegen.spelling import literal, type_name
 from pumice.kernels.codegen.teams import Team, has_shuffles
@@ -54,6 +54,9 @@ def _accumulate(
     width: int,
 ) -> None:
     running: list[Scalar] = list(totals)
+    # One total's steps come first, which starts all loads early. But the other totals' parts then wait in registers.
+    read = {load for node in group for load in loads(node.body) if node.var in load.free}
+    is_crowded = len(group) > 1 and len(positions) * len(read) > 2 * body.kernel.target.registers
     for start in range(0, len(positions), width):
         for exists, run in itertools.groupby(positions[start : start + width], key=lambda position: position[1]):
             # A variable at a time, since one reduction of the group may also occur inside another.
@@ -63,7 +66,7 @@ def _accumulate(
                 ops.where(exists, _steps(node, total, rewrites[node.var]), total)
                 for node, total in zip(group, running, strict=True)
             ]
-        if len(group) > 1:  # Or one total's steps would come first, and all that they load would wait for the others.
+        if is_crowded:
             body.prepare(running)
     for total, name in zip(totals, body.values(running), strict=True):
         body.line(f"{body.names[total]} = {name};")

@@ -20,7 +20,8 @@ _TYPES = {
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^", "eq": "==", "lt": "<", "le": "<="}
 _INFIX["accumulate"] = "+"
 _ARITHMETIC = ("add", "sub", "mul", "mad")
-_FUSING_FAMILIES = ("nvidia", "apple", "xe", "xe2")  # Mesa splits a multiply-add on Adreno, and on AMD before RDNA 2.
+# Mesa splits a multiply-add on Adreno, and on AMD before RDNA 2.
+_FUSING_FAMILIES = ("nvidia", "nvk", "apple", "xe", "xe2")
 _FLUSHING_FAMILIES = ("", "phone", "adreno", "mali")  # They may take a subnormal half for zero.
 _WRAPS = {DType.U8: "({} & 255)", DType.I8: "({} << 24 >> 24)", DType.I16: "({} << 16 >> 16)"}
 _ROUNDS = {DType.F16: "math::round_to_half({})", DType.BF16: "math::round_to_bfloat16({})"}

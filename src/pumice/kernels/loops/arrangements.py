@@ -23,7 +23,7 @@ def choosing_axis(node: Loops) -> Var | None:
     def is_shared(load: Load, axis: Var) -> bool:
         if axis not in load.free:
             return isinstance(axis.extent, int) and axis.extent <= MOST_CHOICES
-        return not load.children and evaluate(load.index[0], {axis: MOST_CHOICES - 1}) == evaluate(load.index[0], {})
+        return not load.children and len({evaluate(load.index[0], {axis: i}) for i in (0, 1, MOST_CHOICES - 1)}) == 1
 
     for axis in reversed(moving[:-1]):
         if sum(x.free >= set(moving) - {axis} and is_shared(x, axis) for x in node.loads) >= _SHARED_LOADS:
