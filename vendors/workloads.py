@@ -153,7 +153,7 @@ _SHAPES: dict[str, Callable[[], tuple[Any, ...]]] = {
     "norms around a wide convolution": partial(_norms_around_a_convolution, 512, 64, 3),
     "norms around a narrow convolution": partial(_norms_around_a_convolution, 64, 256, 5),
     "long softmax": lambda: (nn.Softmax(-1), randn(64, 50257)),
-    "long sort": lambda: (partial(torch.sort, stable=True), randn(8, 50257)),
+    "sort of a vocabulary": lambda: (partial(torch.sort, stable=True), randn(8, 50257)),
     "sums by index": lambda: (_summed_by_index, randn(50_000, 64), torch.randint(9000, (50_000,))),
     "stack of LSTMs": lambda: (nn.LSTM(80, 264, 2), randn(20, 8, 80)),
     "wide LSTM, both ways": lambda: (nn.LSTM(80, 1024, bidirectional=True), randn(20, 16, 80)),
