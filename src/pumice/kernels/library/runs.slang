@@ -2,7 +2,7 @@
 //
 // A team of threads takes a run. Each thread sorts EACH keys in its registers, and then the team merges pairs of sorted
 // parts in shared memory until one is left. EACH is odd, so neighbouring threads use different banks. Ties keep their
-// order, which leaves the padding behind every real key.
+// order, which leaves the padding behind every real key. Choices are `select`s, since Slang makes a branch of each `?:`.
 
 static const int SPAN = TEAM * EACH, SLOTS = WORKGROUP * EACH;
 static const int RUNS = (LENGTH + RUN - 1) / RUN; // In a row.
@@ -26,7 +26,7 @@ struct Slot
     }
 
     property int position { get { return run * RUN + within; } }
-    property bool is_real { get { return row < keys.size(0) && within < RUN && position < LENGTH; } }
+    property bool is_real { get { return and(row < keys.size(0), and(within < RUN, position < LENGTH)); } }
 };
 
 // A thread's keys. Drivers drop the places where nothing reads them.
@@ -44,10 +44,10 @@ struct Hand
             keys_t first = key[k], second = key[k + 1];
             int first_place = place[k], second_place = place[k + 1];
             bool swaps = second < first;
-            key[k] = swaps ? second : first;
-            key[k + 1] = swaps ? first : second;
-            place[k] = swaps ? second_place : first_place;
-            place[k + 1] = swaps ? first_place : second_place;
+            key[k] = select(swaps, second, first);
+            key[k + 1] = select(swaps, first, second);
+            place[k] = select(swaps, second_place, first_place);
+            place[k + 1] = select(swaps, first_place, second_place);
         }
     }
 
@@ -64,25 +64,25 @@ struct Hand
         {
             int guess = (low + high) >> 1;
             bool more = tile[start + guess] <= tile[middle + before - 1 - guess];
-            low = more ? guess + 1 : low;
-            high = more ? high : guess;
+            low = select(more, guess + 1, low);
+            high = select(more, high, guess);
         }
 
         int a = start + low, b = middle + before - low;
         keys_t first = tile[a], second = tile[b];
         [ForceUnroll] for (int k = 0; k < EACH; k++)
         {
-            bool takes_first = (b >= end) | ((a < middle) & (first <= second));
-            int taken = takes_first ? a : b;
-            key[k] = takes_first ? first : second;
+            bool takes_first = or(b >= end, and(a < middle, first <= second));
+            int taken = select(takes_first, a, b);
+            key[k] = select(takes_first, first, second);
 #if PLACED
             place[k] = places[taken];
 #endif
             keys_t next = tile[taken + 1];
-            a += takes_first ? 1 : 0;
-            b += takes_first ? 0 : 1;
-            first = takes_first ? next : first;
-            second = takes_first ? second : next;
+            a += int(takes_first);
+            b += int(!takes_first);
+            first = select(takes_first, next, first);
+            second = select(takes_first, second, next);
         }
     }
 
@@ -106,7 +106,7 @@ void sort_runs()
     {
         Slot slot = Slot(k * WORKGROUP + local_id);
         keys_t key = keys[min(slot.row, keys.size(0) - 1), min(slot.position, LENGTH - 1)];
-        tile[k * WORKGROUP + local_id] = slot.is_real ? key : GREATEST;
+        tile[k * WORKGROUP + local_id] = select(slot.is_real, key, GREATEST);
     }
     GroupMemoryBarrierWithGroupSync();
 
@@ -128,7 +128,7 @@ void sort_runs()
     for (int number = local_id; number < SLOTS; number += WORKGROUP)
     {
         Slot slot = Slot(number);
-        if (!slot.is_real || slot.within >= KEPT) continue;
+        if (or(!slot.is_real, slot.within >= KEPT)) continue;
         sorted[slot.row, slot.run * KEPT + slot.within] = tile[number];
 #if PLACED
         order[slot.row, slot.run * KEPT + slot.within] = places[number];
