@@ -178,6 +178,17 @@ def test_many_keys_are_sorted_in_runs(shape):
     assert "sort" in kernels(program)
 
 
+@pytest.mark.parametrize(("shape", "k"), [((70_001,), 9000), ((3, 13_000), 500), ((20_000, 2), 7000)], ids=str)
+def test_very_many_keys_are_merged_in_pairs(monkeypatch, shape, k):
+    """A run has no partner, pairs are cut short, and one run is wholly before the other."""
+    monkeypatch.setattr("pumice.lowering.ops.merging._HUGE", 1000)
+    x, dim = few_values(*shape, dtype=torch.int32), shape.index(max(shape))
+    x[x > 17] = torch.iinfo(torch.int32).max
+    rising = torch.arange(x.numel(), dtype=torch.int32).view(shape)
+    run = lambda x: (*x.sort(dim=dim, stable=True), x.topk(k, dim, largest=False).values)
+    assert "merge" in kernels(check(run, x, more_inputs=[(rising,), (-rising,)]))
+
+
 @pytest.mark.parametrize("targets", [None, bare], ids=["local", "bare"])
 def test_many_wide_keys_in_rows_of_a_dynamic_count(targets):
     inputs = [(few_values(rows, 3000, dtype=torch.int64) << 40,) for rows in (12, 1, 5)]

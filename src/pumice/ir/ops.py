@@ -317,6 +317,13 @@ def identity(kind: ReduceKind, dtype: DType) -> Const:
     return const(low if kind == "max" else high, dtype)
 
 
+def joined(kind: ReduceKind, total: Scalar, term: Scalar) -> Scalar:
+    """One step of a reduction. A product joins a sum in one instruction."""
+    if kind == "add" and term.dtype is DType.F32 and isinstance(term, Apply) and term.op == "mul":
+        return apply("mad", *term.arguments, total)
+    return apply(kind, total, term)
+
+
 def reduce(kind: ReduceKind, shape: Sequence[Index], body: Callable[[tuple[Index, ...]], Scalar]) -> Scalar:
     """Combines `body` over every position of a shape. Narrow types accumulate, and come back, in 32 bits."""
     var = Var(product(shape), "r")

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from pumice.ir import ops
 from pumice.ir.index import Index, Var
 from pumice.ir.rewrite import Rewriter
-from pumice.ir.scalar import Apply, Fold, Placeholder, Reduce, Scalar, loads, walk
+from pumice.ir.scalar import Apply, Fold, Load, Placeholder, Reduce, Scalar, walk
 from pumice.kernels.codegen.body import Body
 from pumice.kernels.codegen.spelling import literal, type_name
 from pumice.kernels.codegen.teams import Team, has_shuffles
@@ -29,7 +29,7 @@ def emit_reductions(body: Body, reductions: Sequence[Reduce]) -> None:
         for total, node in zip(totals, group, strict=True):
             body.names[total] = body.let(type_name(node.dtype), literal(ops.identity(node.kind, node.dtype)))
         width = team.width_for(extent) if team else 1
-        if team and not any(map(_has_inner_loop, group)) and (positions := team.unrolled(extent)):
+        if team and (positions := team.unrolled(extent)) and _may_be_written_out(body, group, len(positions)):
             _accumulate(body, group, totals, positions, width)
         else:
             var = Var(extent // width, "r")
@@ -41,9 +41,14 @@ def emit_reductions(body: Body, reductions: Sequence[Reduce]) -> None:
             body.names[node] = body.names[total]
 
 
-def _has_inner_loop(node: Reduce) -> bool:
-    """Copies of such a body share nothing, and dozens of loops take drivers minutes to compile."""
-    return any(isinstance(x, Reduce | Fold) and node.var in x.free for x in walk(node.body))
+def _may_be_written_out(body: Body, group: Sequence[Reduce], copies: int) -> bool:
+    """Drivers start all the loads of straight-line code at once, and spill what they then cannot hold.
+
+    Copies of a body that has a loop share nothing, and dozens of loops take drivers minutes to compile.
+    """
+    steps = {x for node in group for x in walk(node.body) if node.var in x.free}
+    halves = copies * sum(isinstance(x, Load) for x in steps)
+    return halves <= 2 * body.kernel.target.registers and not any(isinstance(x, Reduce | Fold) for x in steps)
 
 
 def _accumulate(
@@ -54,9 +59,6 @@ def _accumulate(
     width: int,
 ) -> None:
     running: list[Scalar] = list(totals)
-    # One total's steps come first, which starts all loads early. But the other totals' parts then wait in registers.
-    read = {load for node in group for load in loads(node.body) if node.var in load.free}
-    is_crowded = len(group) > 1 and len(positions) * len(read) > 2 * body.kernel.target.registers
     for start in range(0, len(positions), width):
         for exists, run in itertools.groupby(positions[start : start + width], key=lambda position: position[1]):
             # A variable at a time, since one reduction of the group may also occur inside another.
@@ -66,8 +68,6 @@ def _accumulate(
                 ops.where(exists, _steps(node, total, rewrites[node.var]), total)
                 for node, total in zip(group, running, strict=True)
             ]
-        if is_crowded:
-            body.prepare(running)
     for total, name in zip(totals, body.values(running), strict=True):
         body.line(f"{body.names[total]} = {name};")
 
@@ -77,14 +77,11 @@ def _steps(node: Reduce, total: Scalar, places: Sequence[Rewriter]) -> Scalar:
 
 
 def _step(node: Reduce, total: Scalar, term: Scalar) -> Scalar:
-    match node.kind, node.dtype, term:
-        case "add", DType.F32, Apply("mul", factors):
-            return ops.apply("mad", *factors, total)
-        case "add", DType.F32, Apply("add" | "sub"):  # A small difference must be taken before it joins the total.
-            return total + term
-        case "add", DType.F32, _:
-            return ops.apply("accumulate", total, term)
-    return ops.apply(node.kind, total, term)
+    """A small difference must be taken before it joins the total, so only other terms may be regrouped."""
+    is_plain = not isinstance(term, Apply) or term.op not in ("mul", "add", "sub")
+    if is_plain and (node.kind, node.dtype) == ("add", DType.F32):
+        return ops.apply("accumulate", total, term)
+    return ops.joined(node.kind, total, term)
 
 
 def _combine(body: Body, team: Team, group: Sequence[Reduce], totals: Sequence[Placeholder]) -> None:

@@ -2,7 +2,7 @@
 
 One pass merges many sorted runs at once: each element counts, by binary search in every other run, the elements that go
 before it, and writes itself there. The first pass has runs of one element, and for a short axis it is the only one.
-Where keys are many, workgroups make long runs in shared memory first: see `runs.slang`. If only the first k keys are
+Where keys are many, workgroups make long runs in shared memory first: see `runs.py`. If only the first k keys are
 wanted, each run drops the rest, and of many elements only the most promising blocks are sorted.
 """
 
@@ -15,36 +15,30 @@ from typing import NamedTuple, TypeAlias
 from pumice.ir import ops
 from pumice.ir.algebra import ceil_div
 from pumice.ir.graph import Loops, Store
-from pumice.ir.handwritten import Code
 from pumice.ir.index import INT32_MAX, Index, Var, product
 from pumice.ir.index_ranges import at_most, clamp, hint, known_le, longest, maximum, minimum
 from pumice.ir.rewrite import substitute
 from pumice.ir.scalar import Scalar
 from pumice.lowering.core.along_dims import positions
-from pumice.lowering.core.builder import Spec, current, settle
-from pumice.lowering.core.handwritten import handwritten
+from pumice.lowering.core.builder import current, settle
 from pumice.lowering.core.value import Position, Value, generate, replaced, stored
+from pumice.lowering.ops.runs import Parts, can_compare, merged_pairs, sorted_runs
 from pumice.lowering.ops.scans import pairs_are_cheap
 from pumice.lowering.ops.searching import bisect
 from pumice.lowering.ops.views import narrowed
 from pumice.plan.dtypes import DType
-from pumice.plan.target import Feature
 
 _FIRST_FAN_IN = 128
 _FAN_IN = 32  # With the first, three passes sort a vocabulary of 130,000.
 _MOST_PASSES = 4  # The last merges all that is left, so an unbounded axis costs no more dispatches than this.
 _LARGE = 1 << 15  # From so many elements on, the searches take longer than the dispatches.
 _HUGE = 1 << 18  # And from so many on, they fill the device.
-_LARGE_FAN_IN, _HUGE_FAN_IN = 9, 5
+_LARGE_FAN_IN = 9
 _SHORTEST_RUN = 48  # That a workgroup sorts sooner than each key is compared with all the others.
-_MOST_THREADS, _USUAL_THREADS = 512, 128
 _SELECTIVE = 32
 
 Comparison: TypeAlias = Callable[[Scalar, Scalar, Scalar], Scalar]
 """Whether one key goes before another. The third operand is the answer if they are equal."""
-
-_Parts: TypeAlias = tuple[Value, ...]
-"""The keys, and then where each was, if that is wanted."""
 
 
 class Sorted(NamedTuple):
@@ -76,56 +70,39 @@ def _is_less(a: Scalar, b: Scalar, or_equal: Scalar) -> Scalar:
     return ops.where(or_equal, a <= b, a < b)
 
 
-def _sorted(keys: Value, dim: int, keep: int, *, placed: bool) -> _Parts:
-    length, parts = longest(keys.shape[dim]), (keys, positions(keys, [dim]))[: 1 + placed]
+def _unsorted(keys: Value, dim: int, placed: bool) -> Parts:
+    return (keys, positions(keys, [dim]))[: 1 + placed]
+
+
+def _sorted(keys: Value, dim: int, keep: int, *, placed: bool) -> Parts:
+    length, parts = longest(keys.shape[dim]), _unsorted(keys, dim, placed)
     if length <= 1 or keys.numel == 0 or keep == 0:
         return parts
     if is_large(keys, dim) and length >= max(_SELECTIVE * keep, _FIRST_FAN_IN) and hint(keys.numel) >= _HUGE:
         return _from_best_blocks(keys, dim, keep, placed=placed)
-    comparable = keys.dtype is not DType.I64 or current().target.has(Feature.INT64)
-    if is_large(keys, dim) and length >= _SHORTEST_RUN and comparable:
+    if is_large(keys, dim) and length >= _SHORTEST_RUN:
         return _along_rows(keys, dim, keep, placed=placed)
     return _in_passes(parts, dim, keep)
 
 
-def _along_rows(keys: Value, dim: int, keep: int, *, placed: bool) -> _Parts:
+def _along_rows(keys: Value, dim: int, keep: int, *, placed: bool) -> Parts:
     """Neighbouring threads then read, and search, the same run."""
     order = [*(other for other in range(keys.rank) if other != dim), dim]
     moved = keys.permute(order)
     *others, length = moved.shape
     if product(keys.shape[dim + 1 :]) != 1:  # The copy is flat, so that no other layout is chosen for it.
         moved = settle(moved.reshape((moved.numel,)), pinned=True)
-    parts, run = _in_runs(moved.reshape((product(others), length)), keep, placed=placed)
+    rows = moved.reshape((product(others), length))
+    parts, run = sorted_runs(rows, keep, placed=placed) if can_compare(keys) else (_unsorted(rows, 1, placed), 1)
+    while 1 < run < hint(parts[0].shape[1]) and hint(parts[0].numel) >= _HUGE:
+        parts, run = merged_pairs(parts, run, keep)
     if parts[0].shape[1] != run:
         parts = _in_passes(parts, 1, keep, run)
     back = [order.index(axis) for axis in range(keys.rank)]
     return tuple(part.reshape((*others, part.shape[1])).permute(back) for part in parts)
 
 
-def _in_runs(keys: Value, keep: int, *, placed: bool) -> tuple[_Parts, int]:
-    """Rows in as few sorted runs as shared memory allows, and the length that all but a row's last have."""
-    target, rows, length = current().target, keys.shape[0], hint(keys.shape[1])
-    each = 7 if target.lean else 11
-    room = (target.limits.shared_bytes // (keys.dtype.itemsize + 4 * placed) - 1) // each
-    run = -(-length // -(-length // (each * min(room, _MOST_THREADS, target.most_threads))))
-    team, kept = -(-run // each), min(run, keep)
-    teams = max(min(room, _USUAL_THREADS) // team, 1)
-    shape = rows, length // run * kept + min(length % run, kept)
-    outputs = {"sorted": Spec(shape, keys.dtype)} | ({"order": Spec(shape, DType.I32)} if placed else {})
-    header = f'#define PLACED {int(placed)}\n#include "runs.slang"'
-    sizes = {"LENGTH": length, "RUN": run, "KEPT": kept, "TEAM": team, "EACH": each}
-    parts = handwritten(
-        Code("sort", "sort_runs();", header, team * teams),
-        inputs={"keys": keys},
-        outputs=outputs,
-        numbers=sizes | {"GREATEST": ops.identity("min", keys.dtype)},
-        groups=ceil_div(rows * ceil_div(length, run), teams),
-        rounds=each + team.bit_length() * run.bit_length(),
-    )
-    return tuple(parts), kept
-
-
-def _in_passes(parts: _Parts, dim: int, keep: int, run: int = 1, is_before: Comparison = _is_less) -> _Parts:
+def _in_passes(parts: Parts, dim: int, keep: int, run: int = 1, is_before: Comparison = _is_less) -> Parts:
     """From sorted runs of this length."""
     keys = parts[0]
     runs, large = -(-longest(keys.shape[dim]) // run), is_large(keys, dim)
@@ -133,9 +110,7 @@ def _in_passes(parts: _Parts, dim: int, keep: int, run: int = 1, is_before: Comp
     def fan_in() -> int:
         if run == 1:
             return _FIRST_FAN_IN
-        if not is_large(parts[0], dim):
-            return _FAN_IN
-        return _HUGE_FAN_IN if hint(parts[0].numel) >= _HUGE else _LARGE_FAN_IN
+        return _LARGE_FAN_IN if is_large(parts[0], dim) else _FAN_IN
 
     for _ in range(runs.bit_length() if large else _MOST_PASSES - 1):
         if runs <= (merged := fan_in()) or (run == 1 and pairs_are_cheap(keys, dim)):
@@ -145,7 +120,7 @@ def _in_passes(parts: _Parts, dim: int, keep: int, run: int = 1, is_before: Comp
     return _merged(parts, dim, run, None, keep, is_before)
 
 
-def _from_best_blocks(keys: Value, dim: int, keep: int, *, placed: bool) -> _Parts:
+def _from_best_blocks(keys: Value, dim: int, keep: int, *, placed: bool) -> Parts:
     """The first few keys all lie in as many blocks: those whose own least keys come first."""
     length = hint(keys.shape[dim])
     block = max(1 << math.isqrt(length // keep).bit_length() - 1, 8)
@@ -173,7 +148,7 @@ def _from_best_blocks(keys: Value, dim: int, keep: int, *, placed: bool) -> _Par
     return found, *map(places, order)
 
 
-def _merged(parts: _Parts, dim: int, run: int, fan_in: int | None, keep: int, is_before: Comparison) -> _Parts:
+def _merged(parts: Parts, dim: int, run: int, fan_in: int | None, keep: int, is_before: Comparison) -> Parts:
     """Merges each `fan_in` runs into one, or else all of them. Only the last run may be short."""
     keys, total = parts[0], parts[0].shape[dim]
     axes = tuple(0 if extent == 1 else Var(extent) for extent in keys.shape)
