@@ -7,7 +7,7 @@ from torch import nn
 from torch.export import Dim
 
 from pumice.vulkan import open_device
-from tests.support import check
+from tests.support import check, kernels
 
 
 class Each(nn.Module):
@@ -64,6 +64,18 @@ CASES = {
 def test_layers(name):
     shape, *layers = CASES[name]()
     check(Each(*layers), torch.randn(shape))
+
+
+def test_phases_that_have_their_own_products(monkeypatch):
+    monkeypatch.setattr("pumice.lowering.ops.convolution._MOST_ZEROS", 1)
+    model = Each(
+        nn.ConvTranspose2d(18, 16, 3, 2, 1, output_padding=1, groups=2),
+        nn.ConvTranspose2d(18, 3, (3, 1), (2, 3), (2, 0), (1, 2), dilation=(2, 1)),
+        nn.ConvTranspose2d(18, 5, (3, 4), (4, 3), (5, 1), dilation=(6, 2), bias=False),
+    )
+    sizes = ({0: Dim.DYNAMIC, 2: Dim.DYNAMIC},)
+    program = check(model, torch.randn(2, 18, 5, 4), dynamic_shapes=sizes, more_inputs=[(torch.randn(3, 18, 8, 4),)])
+    assert kernels(program).count("matmul") > len(model.layers)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.int64])

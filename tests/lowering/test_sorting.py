@@ -185,7 +185,10 @@ def test_very_many_keys_are_merged_in_pairs(monkeypatch, shape, k):
     x, dim = few_values(*shape, dtype=torch.int32), shape.index(max(shape))
     x[x > 17] = torch.iinfo(torch.int32).max
     rising = torch.arange(x.numel(), dtype=torch.int32).view(shape)
-    run = lambda x: (*x.sort(dim=dim, stable=True), x.topk(k, dim, largest=False).values)
+
+    def run(x):
+        return *x.sort(dim=dim, stable=True), x.topk(k, dim, largest=False).values
+
     assert "merge" in kernels(check(run, x, more_inputs=[(rising,), (-rising,)]))
 
 

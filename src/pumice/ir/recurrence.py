@@ -38,7 +38,6 @@ class Recurrence(Node):
     carry: Tensor  # Flat scratch of `carried` values for each sequence, so that a kernel can stop and go on.
     wide: bool  # The whole device takes each step, in a dispatch of its own. Or else a sequence has one workgroup.
     directions: tuple[Index, Index]  # How many runs of sequences share their weights, and how long each run is.
-    stacked: bool = False  # The runs are layers: `k` counts the units of the run before, if any, and then a run's own.
     precision: DType = DType.F32  # If it is a half, the hidden state is rounded to that for the matrix units.
 
     OPERANDS = ("weight",)
@@ -47,6 +46,11 @@ class Recurrence(Node):
     @property
     def writes(self) -> tuple[Tensor, ...]:
         return *super().writes, self.carry
+
+    @property
+    def stacked(self) -> bool:
+        """Whether the runs are layers: `k` then counts the units of the run before, if any, and then a run's own."""
+        return self.k.extent != self.axes[2].extent
 
 
 def carried(units: int, *, wide: bool) -> int:

@@ -223,7 +223,8 @@ def _sliding(node: Loops, nest: Nest, target: Target) -> Schedule | None:
         return None
     each = typical(nest.row_count) / target.busy_threads
     if each >= 16:
-        return Schedule(rows=2, stack=4, band=band_of(node))
+        is_long = each >= 32 and nest.reductions and known_multiple(outer[-1].extent, 8)
+        return Schedule(rows=2, stack=8 if is_long else 4, band=band_of(node))
     if each >= 4:
         return Schedule(rows=2, stack=2, band=band_of(node))
     return Schedule(team=4, rows=2, stack=4) if nest.reductions else None

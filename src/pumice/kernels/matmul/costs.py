@@ -11,7 +11,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -149,15 +149,15 @@ def ranked(problem: Problem, target: Target) -> tuple[Tiling, ...]:
 
 def _within_budget(times: _Column, problem: Problem, target: Target, slack: int = 0) -> _Column:
     """Rules out the tilings that would spill. If all would, those that come closest stay."""
-    *_, most = space(target, problem.half)[1]
-    excess = live_registers(problem, target) - slack - most
+    excess = live_registers(problem, target) - slack - space(target, problem.half)[1].most_registers
     return np.where(excess <= max(excess[np.isfinite(times)].min(), 0), times, np.inf)
 
 
 def live_registers(problem: Problem, target: Target) -> NDArray[np.float64]:
     """For each tiling of the target's `space`, the most words that a thread holds at once."""
     tilings, table = space(target, problem.half)
-    rows, columns, depth, down, across, slices, stages, _, overlaps, threads, _, passes, _ = table
+    rows, columns, depth, down, across = table.rows, table.columns, table.depth, table.down, table.across
+    slices, stages, overlaps, threads, passes = table.slices, table.stages, table.overlaps, table.threads, table.passes
     sums = rows * columns * slices / threads
     if tilings[0].form == "matrix":
         shape = target.fragment(DType.F16)
@@ -251,9 +251,27 @@ def _unpacking(rows: _Column, vectors: _Column, threads: _Column, width: int, ta
     return times
 
 
+class Table(NamedTuple):
+    """The numbers of many tilings side by side: first a `Tiling`'s own, and then what follows from them."""
+
+    rows: _Column
+    columns: _Column
+    depth: _Column
+    down: _Column
+    across: _Column
+    slices: _Column
+    stages: _Column
+    buffers: _Column
+    overlaps: _Column
+    threads: _Column
+    shared_bytes: _Column
+    passes: _Column
+    most_registers: _Column
+
+
 @functools.lru_cache(16)
-def space(target: Target, half: bool, matrix: bool = True) -> tuple[tuple[Tiling, ...], NDArray[np.float64]]:
-    """Every sensible tiling that fits the target, and a table with a column of numbers for each."""
+def space(target: Target, half: bool, matrix: bool = True) -> tuple[tuple[Tiling, ...], Table]:
+    """Every sensible tiling that fits the target."""
     found = [x for x in (Footprint(tiling, target) for tiling in _tilings(target, half, matrix)) if x.fits]
     if matrix and not found:
         return space(target, half, matrix=False)
@@ -267,7 +285,7 @@ def space(target: Target, half: bool, matrix: bool = True) -> tuple[tuple[Tiling
         )
         for x in found
     ]
-    return tuple(x.tiling for x in found), np.array(table, np.float64).T
+    return tuple(x.tiling for x in found), Table(*np.array(table, np.float64).T)
 
 
 def _tilings(target: Target, half: bool, matrix: bool) -> Iterator[Tiling]:

@@ -13,7 +13,6 @@ typealias FragmentB = CoopMat<Element, MemoryScope.Subgroup, FRAGMENT_K, FRAGMEN
 typealias Sum = CoopMat<float, MemoryScope.Subgroup, FRAGMENT_M, FRAGMENT_N, CoopMatMatrixUse.MatrixAccumulator>;
 
 static const int COLUMNS = LANES * SLOTS, DOWN = ROWS / FRAGMENT_M, ACROSS = COLUMNS / FRAGMENT_N;
-static const int SLAB = 32;                                  // In chunks of eight halves.
 static const int STRIDE = SLAB + 1, PITCH = COLUMNS / 4 + 1; // Odd, so that a fragment's rows lie in different banks.
 static const int LINES = INVOCATIONS / SLAB;                 // Rows or columns that the threads load together.
 static const int LOADS = (ROWS + COLUMNS) / LINES;

@@ -27,7 +27,7 @@ from pumice.plan.dtypes import DType
 from pumice.plan.target import Target
 
 _LANES = 8  # Their chunks of float32 weights make a line of the cache.
-_SLAB, _MOST_SLABS = 256, 4  # Halves of the depth that the matrix units take in a round, and rounds that are in flight.
+_SLAB, _MOST_SLABS = 32, 4  # Chunks of the depth that the matrix units take in a round, and rounds that are in flight.
 
 
 @dataclass(frozen=True)
@@ -107,8 +107,8 @@ def generate_step(node: Recurrence, target: Target, tile: Tile) -> Launch:
     if shape:
         kernel.define(f"#define DEPTH_LOOP {'loop' if target.software else 'ForceUnroll'}")
         slot = Var(1 if gates == 1 else len(FED_BACK))
-        ahead = 1 if is_spared else min(-(-depth // _SLAB), _MOST_SLABS)
-        kernel.constants(FRAGMENT_M=shape.m, FRAGMENT_N=shape.n, SLOTS=slot.extent, AHEAD=ahead)
+        ahead = 1 if is_spared else min(-(-depth // (width * _SLAB)), _MOST_SLABS)
+        kernel.constants(FRAGMENT_M=shape.m, FRAGMENT_N=shape.n, SLOTS=slot.extent, SLAB=_SLAB, AHEAD=ahead)
         kernel.packed_function("weights", (direction, unit, slot, chunk), weights(slot))
         kernel.packed_function("last_hidden", (sequence, parity, chunk), hidden)
     else:

@@ -1,5 +1,6 @@
 """Convolutions of any rank, as matrix products whose operands are gathered by index arithmetic."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -16,58 +17,21 @@ from pumice.lowering.core.builder import contract, result
 from pumice.lowering.core.registry import aten, lowers
 from pumice.lowering.core.sliding import over_window, per_axis
 from pumice.lowering.core.value import Position, Value, constant, generate, replaced
+from pumice.lowering.ops.convolution_axes import Axis, Phases
 from pumice.lowering.ops.integer_products import integer_layer
 from pumice.weights.recipes import Reads, padded
 from pumice.weights.steps import step as weight_step
 
 _VECTOR = 8  # The most elements that a kernel loads at once.
 _UPSAMPLINGS = (8, 5, 4, 3, 2)
-
-
-@dataclass(frozen=True)
-class _Axis:
-    """How the outputs along one spatial axis meet the input and the kernel.
-
-    An output is `step * phases + phase`. Only a transposed convolution has several phases: each meets one tap in
-    `stride` and is an ordinary convolution with those, so no time goes on the zeros between the inputs.
-    """
-
-    size: Index
-    kernel: Index
-    stride: Index
-    padding: Index
-    dilation: Index
-    transposed: bool
-
-    @property
-    def phases(self) -> Index:
-        return self.stride if self.transposed and self.dilation == 1 else 1
-
-    @property
-    def taps(self) -> Index:
-        return ceil_div(self.kernel, self.phases)
-
-    def weight_tap(self, phase: Index, tap: Index) -> Index:
-        return tap * self.phases + (phase + self.padding) % self.phases
-
-    def source(self, step: Index, phase: Index, tap: Index) -> tuple[Index, Scalar]:
-        """The input that a tap reads, and whether there is one."""
-        real = ops.less(self.weight_tap(phase, tap), self.kernel)
-        if not self.transposed:
-            index = step * self.stride + tap * self.dilation - self.padding
-        elif self.dilation == 1:
-            index = step + (phase + self.padding) // self.stride - tap
-        else:
-            spread = step + self.padding - tap * self.dilation
-            index, real = spread // self.stride, ops.less(spread % self.stride, 1)
-        return index, real & ops.within(index, self.size)
+_MOST_ZEROS = 600  # Multiplications that take as long as it does to copy an output.
 
 
 @dataclass(frozen=True)
 class _Convolution:
     x: Value
     weight: Value
-    axes: tuple[_Axis, ...]
+    axes: tuple[Axis, ...]
     groups: Index
     transposed: bool
     shape: Shape
@@ -127,7 +91,7 @@ def convolution(
     x, weight = x.widened(), weight.widened() if weight.data is None else weight
     settings = (per_axis(values, x.rank - 2) for values in (stride, padding, dilation))
     along = zip(x.shape[2:], weight.shape[2:], *settings, strict=True)
-    axes = tuple(_Axis(n, k, s, p, d, transposed) for n, k, s, p, d in along)
+    axes = tuple(Axis(n, k, s, p, d, transposed) for n, k, s, p, d in along)
     problem = _Convolution(x, weight, axes, groups, transposed, shape)
     if x.numel == 0 or product(shape) == 0:
         y = generate(shape, x.dtype, lambda _: 0)
@@ -139,7 +103,8 @@ def convolution(
         )
         y = Value(shape, x.dtype, lambda at: layer.rescaled(sums[at], (0,) * x.rank, at[1]))
     else:
-        y = _as_product(_with_aligned_channels(_before_upsampling(problem)))
+        problem = _with_aligned_channels(_before_upsampling(problem))
+        y = _by_phases(problem) if _zeros_met(problem) >= _MOST_ZEROS else _as_product(problem)
     return y if bias is None else Value(shape, y.dtype, lambda at: y[at] + ops.cast(bias[at[1:2]], y.dtype))
 
 
@@ -162,7 +127,7 @@ def _before_upsampling(problem: _Convolution) -> _Convolution:
         problem,
         x=x.reindex(small, lambda at: (*at[:2], *(i * factor for i, factor in zip(at[2:], factors, strict=True)))),
         weight=summed,
-        axes=tuple(_Axis(n, k, factor, old.kernel - 1 - old.padding, 1, True) for n, k, factor, old in along),
+        axes=tuple(Axis(n, k, factor, old.kernel - 1 - old.padding, 1, True) for n, k, factor, old in along),
         transposed=True,
     )
 
@@ -284,12 +249,56 @@ def _as_product(problem: _Convolution, *, integers: bool = False) -> Value:
     return y.reindex(problem.shape, source)
 
 
+def _zeros_met(problem: _Convolution) -> float:
+    """How many zeros of the stride an output is multiplied by, on average, if one product takes all phases."""
+    axes = problem.axes
+    static = all(isinstance(n, int) for a in axes for n in (a.kernel, a.stride, a.padding, a.dilation))
+    if not problem.transposed or not static:
+        return 0
+    real = math.prod(hint(axis.kernel) / hint(axis.stride) for axis in axes)
+    return hint(problem.inputs) * (hint(product(problem.taps)) - real)
+
+
+def _by_phases(problem: _Convolution) -> Value:
+    """A transposed convolution, with a product for each size of window. Their results are then interleaved."""
+    x, axes, inputs, outputs = problem.x, problem.axes, problem.inputs, problem.outputs
+    weight = problem.weight.laid_out([1, *range(2, x.rank), 0])
+    rows = (problem.shape[0], *(ceil_div(size, a.stride) for size, a in zip(problem.shape[2:], axes, strict=True)))
+
+    def product_of(kinds: Sequence[Phases]) -> Value:
+        def left(batch: Position, row: Position, at: Position) -> Scalar:
+            place = [kind.source(*where) for kind, *where in zip(kinds, row[1:], batch[1:], at[:-1], strict=True)]
+            inside = ops.all_of([ops.within(i, n) for i, n in zip(place, x.shape[2:], strict=True)])
+            return ops.where(inside, x[row[0], batch[0] * inputs + at[-1], *place], 0)
+
+        def right(batch: Position, column: Position, at: Position) -> Scalar:
+            taps = (kind.tap(*where) for kind, *where in zip(kinds, batch[1:], at[:-1], strict=True))
+            return weight[batch[0] * inputs + at[-1], *column, *taps]
+
+        batch, depth = (problem.groups, *(kind.count for kind in kinds)), (*(kind.taps for kind in kinds), inputs)
+        return contract(batch, rows, (outputs,), depth, left, right)
+
+    products = {kinds: product_of(kinds) for kinds in itertools.product(*map(Phases.along, axes))}
+    dtype = ops.computed_in(x.dtype)
+
+    def element(at: Position) -> Scalar:
+        steps = [i // axis.stride for i, axis in zip(at[2:], axes, strict=True)]
+        found: Scalar = ops.const(0, dtype)
+        for kinds, sums in products.items():
+            phases, are_own = zip(*map(Phases.phase, kinds, at[2:]), strict=True)
+            own = sums[at[1] // outputs, *phases, at[0], *steps, at[1] % outputs]
+            found = ops.where(ops.all_of(are_own), own, found)
+        return found
+
+    return Value(problem.shape, dtype, element)
+
+
 def _sliding(
     sizes: Shape, kernel: Sequence[Index], dilation: Sequence[Index], padding: Sequence[Index], stride: Sequence[Index]
-) -> tuple[list[_Axis], Shape]:
+) -> tuple[list[Axis], Shape]:
     """The two axes of an image that is cut into patches, and the number of patches along each."""
     settings = (per_axis(values, 2) for values in (kernel, stride, padding, dilation))
-    axes = [_Axis(n, k, s, p, d, transposed=False) for n, k, s, p, d in zip(sizes, *settings, strict=True)]
+    axes = [Axis(n, k, s, p, d, transposed=False) for n, k, s, p, d in zip(sizes, *settings, strict=True)]
     return axes, tuple((a.size + 2 * a.padding - a.dilation * (a.kernel - 1) - 1) // a.stride + 1 for a in axes)
 
 
@@ -311,7 +320,7 @@ def col2im(x: Value, _size: object, *settings: Sequence[Index]) -> Value:
     """Each pixel gathers from the patches that cover it, as in a transposed convolution."""
     shape = result().shape
     sliding, counts = _sliding(shape[-2:], *settings)
-    axes = [_Axis(n, a.kernel, a.stride, a.padding, a.dilation, True) for a, n in zip(sliding, counts, strict=True)]
+    axes = [Axis(n, a.kernel, a.stride, a.padding, a.dilation, True) for a, n in zip(sliding, counts, strict=True)]
     patches = x.reshape((*shape[:-2], *(axis.kernel for axis in axes), *counts))
 
     def element(at: Position) -> Scalar:

@@ -1,9 +1,6 @@
 """The gradients of convolutions of any rank, as matrix products whose operands are gathered by index arithmetic."""
 
-import itertools
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from pumice.ir import ops
 from pumice.ir.algebra import ceil_div, round_up, unflatten
@@ -16,21 +13,11 @@ from pumice.lowering.core.registry import aten, lowers
 from pumice.lowering.core.sliding import per_axis
 from pumice.lowering.core.value import Position, Value, generate
 from pumice.lowering.ops.convolution import convolution
+from pumice.lowering.ops.convolution_axes import Axis
 
 _FEW_CHANNELS = 8  # Fewer fill neither a matrix tile nor a wide load.
 _TILE = 128  # The side of a product's tile, at its fastest.
 _GRAIN, _SHORTEST_PART = 64, 512  # Of a product's depth.
-
-
-@dataclass(frozen=True)
-class _Axis:
-    """Output o meets tap t at the input o * stride + t * dilation - padding."""
-
-    size: Index
-    kernel: Index
-    stride: Index
-    padding: Index
-    dilation: Index
 
 
 @lowers(aten.convolution_backward.default)
@@ -50,12 +37,11 @@ def convolution_backward(
     """A transposed convolution is the gradient of an ordinary one, whose input and output have changed places."""
     image, made = (gradient, x) if transposed else (x, gradient)
     settings = [per_axis(values, x.rank - 2) for values in (stride, padding, dilation)]
-    axes = [_Axis(*axis) for axis in zip(image.shape[2:], weight.shape[2:], *settings, strict=True)]
+    along = zip(image.shape[2:], weight.shape[2:], *settings, strict=True)
+    axes = [Axis(n, k, s, p, d, transposed=False) for n, k, s, p, d in along]
 
     def of_input() -> Value:
-        if transposed or _is_depthwise(x, groups) or not _has_uneven_phases(axes) or gradient.numel == 0:
-            return convolution(gradient, weight, None, stride, padding, dilation, not transposed, None, groups)
-        return _by_phases(gradient, weight, x.shape, axes, groups)
+        return convolution(gradient, weight, None, stride, padding, dilation, not transposed, None, groups)
 
     def of_weight() -> Value:
         if image.numel == 0 or made.numel == 0:
@@ -73,85 +59,7 @@ def _is_depthwise(x: Value, groups: Index) -> bool:
     return groups != 1 and hint(x.shape[1] // groups) < _FEW_CHANNELS
 
 
-def _has_uneven_phases(axes: Sequence[_Axis]) -> bool:
-    """Whether a stride leaves some inputs with fewer taps than others."""
-    static = all(isinstance(n, int) for a in axes for n in (a.kernel, a.stride, a.padding, a.dilation))
-    return static and any(a.stride != 1 and (a.kernel % a.stride != 0 or a.dilation != 1) for a in axes)
-
-
-@dataclass(frozen=True)
-class _Phases:
-    """Inputs that lie a stride apart meet the same taps, every `period`-th from one that is their phase.
-
-    These are `count` phases from `first` on, which all have as many taps.
-    """
-
-    axis: _Axis
-    period: int
-    first: int
-    count: int
-    taps: int
-
-    @classmethod
-    def along(cls, axis: _Axis) -> list["_Phases"]:
-        period = hint(axis.stride) // math.gcd(hint(axis.stride), hint(axis.dilation))
-        taps, longer = divmod(hint(axis.kernel), period)
-        kinds = cls(axis, period, 0, longer, taps + 1), cls(axis, period, longer, period - longer, taps)
-        return [kind for kind in kinds if kind.count and kind.taps]
-
-    def tap(self, phase: Index, number: Index) -> Index:
-        return self.first + phase + number * self.period
-
-    def output(self, step: Index, phase: Index, number: Index) -> Index:
-        """That meets this tap at the phase's input in this stride of the axis."""
-        a = self.axis
-        return (
-            step
-            - (self.tap(phase, 0) * a.dilation - a.padding) // a.stride
-            - number * self.period * a.dilation // a.stride
-        )
-
-    def phase(self, i: Index) -> tuple[Index, Scalar]:
-        """Of an input, and whether it is one of these."""
-        place, common = i + self.axis.padding, hint(self.axis.stride) // self.period
-        inverse = pow(hint(self.axis.dilation) // common, -1, self.period)
-        phase = place // common * inverse % self.period - self.first
-        return phase, ops.less(place % common, 1) & ops.within(phase, self.count)
-
-
-def _by_phases(gradient: Value, weight: Value, shape: Shape, axes: Sequence[_Axis], groups: Index) -> Value:
-    """The input's gradient, with a product for each size of window, so that none multiplies a zero of the stride."""
-    inputs, outputs = shape[1] // groups, gradient.shape[1] // groups
-    weight = weight.laid_out([1, *range(2, weight.rank), 0])
-
-    def product_of(kinds: Sequence[_Phases]) -> Value:
-        def left(batch: Position, row: Position, at: Position) -> Scalar:
-            place = [kind.output(*where) for kind, *where in zip(kinds, row[1:], batch[1:], at[:-1], strict=True)]
-            inside = ops.all_of([ops.within(i, n) for i, n in zip(place, gradient.shape[2:], strict=True)])
-            return ops.where(inside, gradient[row[0], batch[0] * outputs + at[-1], *place], 0)
-
-        def right(batch: Position, column: Position, at: Position) -> Scalar:
-            taps = (kind.tap(*where) for kind, *where in zip(kinds, batch[1:], at[:-1], strict=True))
-            return weight[batch[0] * outputs + at[-1], *column, *taps]
-
-        batch, depth = (groups, *(kind.count for kind in kinds)), (*(kind.taps for kind in kinds), outputs)
-        return contract(batch, (shape[0], *(ceil_div(a.size, a.stride) for a in axes)), (inputs,), depth, left, right)
-
-    products = {kinds: product_of(kinds) for kinds in itertools.product(*map(_Phases.along, axes))}
-    dtype = ops.computed_in(gradient.dtype)
-
-    def element(at: Position) -> Scalar:
-        steps = [i // axis.stride for i, axis in zip(at[2:], axes, strict=True)]
-        found: Scalar = ops.const(0, dtype)
-        for kinds, sums in products.items():
-            phases, are_own = zip(*map(_Phases.phase, kinds, at[2:]), strict=True)
-            found = ops.where(ops.all_of(are_own), sums[at[1] // inputs, *phases, at[0], *steps, at[1] % inputs], found)
-        return found
-
-    return Value(shape, dtype, element)
-
-
-def _of_weight(image: Value, made: Value, shape: Shape, axes: Sequence[_Axis], groups: Index) -> Value:
+def _of_weight(image: Value, made: Value, shape: Shape, axes: Sequence[Axis], groups: Index) -> Value:
     """Rows are output channels, columns are taps and input channels, and the depth is every output pixel."""
     outputs, inputs, kernel = shape[0] // groups, shape[1], shape[2:]
     pixels = (made.shape[0], *made.shape[2:])

@@ -50,10 +50,13 @@ def _clipped(x: Value, spans: Sequence[_Span]) -> list[_Span]:
     ]
 
 
+def _nothing(kind: ReduceKind, x: Value) -> Scalar:
+    return ops.cast(ops.identity(kind, x.dtype), ops.computed_in(x.dtype))
+
+
 def _pooled(kind: ReduceKind, x: Value, windows: _Windows) -> Value:
     """Large windows that overlap share their rows, which are then pooled first."""
-    shape, dtype = result().shape, ops.computed_in(x.dtype)
-    nothing = ops.cast(ops.identity(kind, x.dtype), dtype)
+    shape, nothing = result().shape, _nothing(kind, x)
 
     def over(source: Value, shape: Shape, windows: _Windows) -> Value:
         def element(at: Position) -> Scalar:
@@ -61,7 +64,7 @@ def _pooled(kind: ReduceKind, x: Value, windows: _Windows) -> Value:
             taps = [span.taps for span in spans]
             return over_window(kind, taps, lambda tap: ops.where(*_tap(source, at, spans, tap)[1:], nothing))
 
-        return Value(shape, dtype, element)
+        return Value(shape, nothing.dtype, element)
 
     *others, last = (hint(span.taps) for span in _clipped(x, windows((0,) * len(shape))))
     of_rows, target = (*x.shape[:-1], shape[-1]), current().target
@@ -74,8 +77,6 @@ def _pooled(kind: ReduceKind, x: Value, windows: _Windows) -> Value:
 
 
 def _largest(x: Value, windows: _Windows) -> tuple[Value, Value]:
-    lowest = ops.cast(ops.identity("max", x.dtype), ops.computed_in(x.dtype))
-
     def offset(at: Position) -> Scalar:
         """Of the first of equals, or of the last NaN."""
         spans = _clipped(x, windows(at))
@@ -87,7 +88,7 @@ def _largest(x: Value, windows: _Windows) -> tuple[Value, Value]:
             wins = counts & ((element > best) | ops.isnan(element) | (found < 0))
             return ops.where(wins, element, best), ops.where(wins, flatten(place, x.shape[-len(spans) :]), found)
 
-        return ops.fold(product(taps), (lowest, ops.const(-1, DType.I32)), step)[1]
+        return ops.fold(product(taps), (_nothing("max", x), ops.const(-1, DType.I32)), step)[1]
 
     return generate(result().shape, x.dtype, _pooled("max", x, windows).at), generate(result().shape, DType.I64, offset)
 

@@ -96,7 +96,7 @@ def _in_one_loop(
 
     shape = (len(layers), x.shape[0] + len(layers) - 1, *first.shape[2:])
     cell = _stacked_gru_cell if cell is _gru_cell else cell
-    layer = Layer(cell, Value(shape, first.dtype, given), initial, weight, hidden_bias, None, stacked=True)
+    layer = Layer(cell, Value(shape, first.dtype, given), initial, weight, hidden_bias, None)
     steps, final = looped(layer, wide=True)
     return steps.reshape(steps.shape[1:]), *final
 

@@ -83,5 +83,5 @@ def _runs(
     kept = min(run, keep, length)
     shape = keys.shape[0], length // run * kept + min(length % run, kept)
     outputs = {"sorted": Spec(shape, keys.dtype)} | ({"order": Spec(shape, DType.I32)} if placed else {})
-    numbers = {**sizes, "LENGTH": length, "KEPT": kept, "GREATEST": ops.identity("min", keys.dtype)}
+    numbers = {**sizes, "LENGTH": length, "KEPT": kept} | {"GREATEST": ops.identity("min", keys.dtype)}
     return tuple(handwritten(code, inputs=inputs, outputs=outputs, numbers=numbers, groups=groups, rounds=rounds)), kept

@@ -47,9 +47,9 @@ def scanned(kind: ScanKind, x: Value, dim: int) -> Value:
     return _scanned(kind, x.widened(), dim, _BLOCK, levels=6)
 
 
-def _scanned(kind: ScanKind, x: Value, dim: int, block: int, levels: int) -> Value:
-    length, usual = x.shape[dim], block
-    block = _NARROW_BLOCK if block == _BLOCK and hint(x.numel) >= _MANY else block
+def _scanned(kind: ScanKind, x: Value, dim: int, widest: int, levels: int) -> Value:
+    is_narrow = widest == _BLOCK and hint(x.numel) >= _MANY
+    length, block = x.shape[dim], _NARROW_BLOCK if is_narrow else widest
     nothing = ops.const(-math.inf, x.dtype) if kind == "logaddexp" else ops.identity(kind, x.dtype)
 
     def span(at: Position, start: Index, width: Index, end: Index) -> Scalar:
@@ -58,15 +58,15 @@ def _scanned(kind: ScanKind, x: Value, dim: int, block: int, levels: int) -> Val
 
         if kind == "logaddexp":
             return ops.fold(width, [nothing], lambda k, total: [_join(kind, total[0], term(k))])[0]
-        if block == _NARROW_BLOCK and known_le(width, block):  # Written out, a block's elements share their loads.
+        if is_narrow and known_le(width, block):  # Written out, a block's elements share their loads.
             return over_window(kind, (width,), lambda k: term(k[0]))
         return combine(kind, (width,), lambda k: term(k[0]), x.dtype)
 
-    if levels == 0 or known_le(length, block) or (pairs_are_cheap(x, dim) and block != _NARROW_BLOCK):
+    if levels == 0 or known_le(length, block) or (pairs_are_cheap(x, dim) and not is_narrow):
         return Value(x.shape, x.dtype, lambda at: span(at, 0, length, at[dim] + 1))
     blocks = replaced(x.shape, dim, ceil_div(length, block))
     totals = settle(Value(blocks, x.dtype, lambda at: span(at, at[dim] * block, block, length)), pinned=True)
-    carries = settle(_scanned(kind, totals, dim, usual, levels - 1), pinned=True)
+    carries = settle(_scanned(kind, totals, dim, widest, levels - 1), pinned=True)
 
     def element(at: Position) -> Scalar:
         number = at[dim] // block

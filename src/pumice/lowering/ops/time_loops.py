@@ -48,7 +48,7 @@ def _as_data(step: int, length: int) -> Index:
 
 @dataclass(frozen=True)
 class Layer:
-    """Everything leads with the direction, so that both run at once."""
+    """Everything leads with what runs at once: both directions, or the layers of a stack as in `Recurrence`."""
 
     cell: Cell
     given: Value  # The input's share of the gates: (direction, time, batch, gates * units).
@@ -56,7 +56,6 @@ class Layer:
     weight: Value
     bias: Value | None
     projection: Value | None
-    stacked: bool = False  # What leads is then the layers of a stack, as in `Recurrence`.
 
     @property
     def units(self) -> Index:
@@ -147,7 +146,7 @@ def looped(layer: Layer, *, wide: bool) -> tuple[Value, Sequence[Value]]:
     k, gate = variables((layer.weight.shape[2], layer.weight.shape[1] // layer.units))
     first = [value.widened()[direction, row, unit] for value in layer.initial]
     updated = layer.advanced((direction, time, row, unit), FED_BACK.__getitem__, STATE)
-    lag = directions - 1 if layer.stacked else 0
+    lag = directions - 1 if k.extent != layer.units else 0
     if lag:  # A layer keeps its state until its first step, and after its last.
         is_due = ops.within(time - direction, length - lag)
         updated = [ops.where(is_due, new, old) for new, old in zip(updated, STATE, strict=False)]
@@ -171,7 +170,6 @@ def looped(layer: Layer, *, wide: bool) -> tuple[Value, Sequence[Value]]:
         wide=wide,
         precision=_precision(layer.weight, batch) if wide else DType.F32,
         directions=(directions, batch),
-        stacked=layer.stacked,
         stores=tuple(stores),
     )
     steps = stored(hidden).reshape((directions - lag, batch, length - lag, layer.units)).permute((0, 2, 1, 3))

@@ -22,7 +22,7 @@ from pumice.plan.dtypes import DType
 from pumice.plan.target import Target
 
 _BLOCK = 64
-_ROWS = 64  # A workgroup with fewer queries than about this only waits for its keys.
+_ROWS = 128  # A workgroup with fewer queries than about this only waits for its keys.
 _JOINING = 1 << 16  # Elements of keys and values that one workgroup gets through in the time of the joining dispatch.
 _SHORTEST = 128  # A key and value of fewer elements take as long.
 _USUAL_FILL = 8  # Where a mask ends a fixed count of keys, one in this many is planned for: a cache starts empty.
