@@ -79,7 +79,7 @@ CASES = {
     ),
     "norm and softmax": Case(lambda: (nn.Sequential(nn.LayerNorm(384), nn.Softmax(-1)), randn(50, 384))),
     "scan and sort": Case(lambda: (lambda x: (x.cumsum(1), *x.sort(1), *x.topk(5)), randn(5, 300))),
-    "long sort": Case(lambda: (lambda x: (*x.sort(stable=True),), randn(5, 7000))),
+    "long sort": Case(lambda: (lambda x: (*x.sort(stable=True),), randn(40, 7000))),
     "gather and scatter": Case(lambda: (_look_up, randn(50, 24), torch.randint(0, 50, (200,)))),
     **{name: Case(make) for name, make in _TEMPLATES.items()},
     **{f"{name}, fp16": Case(make, {"precision": "fp16"}) for name, make in _TEMPLATES.items()},
