@@ -144,6 +144,7 @@ _SHAPES: dict[str, Callable[[], tuple[Any, ...]]] = {
     "depthwise convolution, channels last": _depthwise_after_a_product,
     "transposed convolution": lambda: (nn.ConvTranspose2d(128, 64, 4, 2, 1), randn(1, 128, 32, 32)),
     "grouped convolution": partial(_convolution, (256, 256), 28, 3, 2, 1, groups=32),
+    "narrow groups": lambda: (nn.Conv2d(192, 192, 7, padding=3, groups=32), randn(8, 192, 99, 99)),
     "3-d convolution": lambda: (nn.Conv3d(16, 32, 3, padding=1), randn(1, 16, 16, 32, 32)),
     "1-d convolution": lambda: (nn.Sequential(nn.Conv1d(80, 384, 3, 1, 1), nn.Mish()), randn(1, 80, 3000)),
     "decoder 128": partial(_decoder, 8, 128),

@@ -92,8 +92,9 @@ def test_dynamic_lengths_with_padding(precision):
     fused(sdpa, *inputs(9, 11), dynamic_shapes=shapes, more_inputs=others, precision=precision)
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(1, 2048), (7, 8192), (1, 32768)])
+@pytest.mark.parametrize(("queries", "keys"), [(1, 2048), (7, 32768), (1, 32768)])
 def test_keys_past_the_mask_are_never_read(queries, keys):
+    """But for each workgroup's first step. Where they share the keys, that can be thousands."""
     q, k, v = operands(queries, keys)
     mask = torch.arange(keys) <= 20 + torch.arange(queries)[:, None]
     program = fused(sdpa, q, k, v, mask, targets=many_cores())
@@ -103,7 +104,7 @@ def test_keys_past_the_mask_are_never_read(queries, keys):
 
 
 @pytest.mark.parametrize("precision", FORMS)
-@pytest.mark.parametrize(("queries", "keys"), [(7, 8192), (1, 32768)])
+@pytest.mark.parametrize(("queries", "keys"), [(7, 32768), (1, 32768)])
 def test_keys_before_a_window_are_never_read(queries, keys, precision):
     q, k, v = operands(queries, keys, heads=4, key_heads=2)
     behind = keys - 40 + torch.arange(queries)[:, None] - torch.arange(keys)

@@ -8,6 +8,7 @@ from torch.export import Dim
 
 from pumice.vulkan import open_device
 from tests.support import check, kernels
+from tests.targets import as_a_gpu
 
 
 class Each(nn.Module):
@@ -17,6 +18,11 @@ class Each(nn.Module):
 
     def forward(self, x):
         return [layer(x) for layer in self.layers]
+
+
+class Turned(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x.movedim(-1, 1)).movedim(1, -1).contiguous()
 
 
 CASES = {
@@ -91,6 +97,22 @@ def test_depthwise_windows_that_share_their_loads(kernel, stride, size):
     model = torch.nn.Sequential(torch.nn.Conv2d(2, 8, 1), torch.nn.Conv2d(8, 8, kernel, stride, kernel // 2, groups=8))
     model.append(torch.nn.Conv2d(8, 2, 1))
     check(model, torch.randn(1, 2, size, size), targets=[dataclasses.replace(open_device().target, cores=1)])
+
+
+@pytest.mark.parametrize("channels_last", [False, True], ids=["planes", "channels last"])
+@pytest.mark.parametrize("size", [(24, 32), (27, 33)], ids=str)
+def test_large_windows_of_narrow_groups(size, channels_last):
+    """A thread takes several lines and several columns, neither of which need come out even."""
+    layers = (
+        nn.Conv2d(9, 9, 5, padding=2, groups=3),
+        nn.Conv2d(9, 18, 4, groups=3),
+        nn.ConvTranspose2d(9, 18, 7, 2, 3, groups=3),
+        nn.Conv2d(9, 18, 7, padding=6, dilation=2, groups=9),
+    )
+    x = torch.randn(3, 9, *size)
+    if channels_last:
+        layers, x = [Turned(layer) for layer in layers], x.movedim(1, -1).contiguous()
+    check(Each(*layers), x, targets=as_a_gpu())
 
 
 def test_dynamic_sizes():

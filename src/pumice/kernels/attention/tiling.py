@@ -272,7 +272,10 @@ def estimate(tiling: Tiling, problem: Problem, target: Target) -> float:
     effort = _effort(tiling, problem, group, target)
     rounds = _ceil(problem.heads * _ceil(problem.queries, group.rows), target.cores)
     taken = effort.registers * (_TAKEN if isinstance(tiling, MatrixTiling) and not target.lean else 1)
-    by_registers = core.registers // (group.invocations * min(taken, target.registers))
+    threads = core.registers // min(taken, target.registers)
+    if isinstance(tiling, MatrixTiling) and not target.lean:  # Each part of a core has registers for whole subgroups.
+        threads -= threads % core.products
+    by_registers = threads // group.invocations
     resident = max(min(by_registers, core.shared_bytes // group.shared_bytes, rounds), 1)
     busy = effort.work * _ceil(rounds * _ceil(group.invocations, 32) * 32, core.products)
     return math.hypot(busy * (1 + effort.lockstep / resident), effort.waiting * math.ceil(rounds / resident))

@@ -1,8 +1,8 @@
 """The same node with other axes, so that a thread's positions share their loads, or a subgroup's share lines."""
 
 from pumice.ir import ops
-from pumice.ir.algebra import ceil_div, unflatten
-from pumice.ir.graph import Loops, Role
+from pumice.ir.algebra import ceil_div, known_multiple, round_up, unflatten
+from pumice.ir.graph import Loops, Role, Tensor
 from pumice.ir.index import Atom, Index, Var, product
 from pumice.ir.index_ranges import evaluate, step, typical
 from pumice.ir.scalar import Load, Reduce, Scalar
@@ -42,24 +42,39 @@ def stacked(node: Loops, count: int) -> Loops:
     return node.replace(axes=tuple(stack if x is axis else x for x in node.axes), stores=tuple(stores))
 
 
+def padded(node: Loops, multiple: int) -> Loops:
+    """With idle places at the end of the last axis, so that a thread's neighbours along it are of one line."""
+    *outer, last = node.axes
+    if known_multiple(last.extent, multiple):
+        return node
+    longer = Var(round_up(last.extent, multiple))
+    stores = (x.guarded(ops.less(longer, last.extent)) for x in stores_at_each(node.stores, [{last: longer}]))
+    return node.replace(axes=(*outer, longer), stores=tuple(stores))
+
+
+def _image(node: Loops) -> Tensor:
+    return max(node.reads, key=lambda tensor: typical(tensor.numel))
+
+
+def slides_along(node: Loops, axis: Var) -> bool:
+    """Whether places that are close along an axis read some of the same elements of the largest tensor, but not all."""
+    image = _image(node)
+    offsets = [load.index[0] for load in node.loads if load.tensor is image and not load.children]
+    loops = {x.var for x in node.steps if isinstance(x, Reduce)}
+    first, *others = (
+        {evaluate(x, {axis: at} | dict.fromkeys(loops, turn)) for x in offsets for turn in range(_TURNS)}
+        for at in (0, 1, 2)
+    )
+    return any(other != first and not first.isdisjoint(other) for other in others)
+
+
 def band_of(node: Loops) -> int:
     """How many channels to take at a time, if they lie last and windows overlap along the third axis from the end."""
     if len(node.axes) < 3 or not isinstance(channels := node.axes[-1].extent, int) or node.axes[-3].extent == 1:
         return 0
-    image = max(node.reads, key=lambda tensor: typical(tensor.numel))
-    offsets = [load.index[0] for load in node.loads if load.tensor is image and not load.children]
-    loops = {x.var for x in node.steps if isinstance(x, Reduce)}
-
-    def overlaps(axis: Var) -> bool:
-        first, second = (
-            {evaluate(x, {axis: at} | dict.fromkeys(loops, turn)) for x in offsets for turn in range(_TURNS)}
-            for at in (0, 1)
-        )
-        return not first.isdisjoint(second)
-
-    if overlaps(node.axes[-1]) or not overlaps(node.axes[-3]):
+    if slides_along(node, node.axes[-1]) or not slides_along(node, node.axes[-3]):
         return 0
-    most = _BAND_BYTES // image.dtype.itemsize
+    most = _BAND_BYTES // _image(node).dtype.itemsize
     return next((band for band in range(most, most // 2 - 1, -8) if channels % band == 0), 0)
 
 

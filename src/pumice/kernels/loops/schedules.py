@@ -20,6 +20,8 @@ from pumice.kernels.loops.arrangements import (
     band_of,
     banded,
     choosing_axis,
+    padded,
+    slides_along,
     stacked,
     tiled,
     turning_point,
@@ -27,7 +29,8 @@ from pumice.kernels.loops.arrangements import (
 from pumice.plan.target import SOFTWARE_LOOP_LIMIT, Target
 
 _SHARED_FROM = 16  # A shorter reduction is not worth sharing among threads.
-_WINDOW_LOADS = 12
+_WINDOW_LOADS, _ROW_LOADS = 12, 8  # The fewest of a whole window, and of a part that a loop takes at a time.
+_MOST_WINDOW_ROWS = 64
 _LINE_BYTES = 128
 _LONGEST_VECTOR = 2400  # Longer code costs more to compile and to fetch than wide loads save.
 
@@ -41,6 +44,7 @@ class Schedule:
     stack: int = 1  # Neighbours along the axis before the last that a thread takes too, as their windows overlap.
     interleaved: bool = False  # Neighbouring threads take neighbouring rows, so those of a team lie apart.
     tiled: bool = False  # For a transposition.
+    ragged: bool = False  # The last axis is padded to a multiple of `rows`.
     band: int = 0  # Channels after which threads go on to the next line of an image, if not all.
 
 
@@ -81,7 +85,8 @@ def length_along(values: Sequence[Scalar], rows: Sequence[Var]) -> int:
 
 
 def arranged(node: Loops, schedule: Schedule) -> Loops:
-    return banded(stacked(tiled(node) if schedule.tiled else node, schedule.stack), schedule.band)
+    node = stacked(tiled(node) if schedule.tiled else node, schedule.stack)
+    return banded(padded(node, schedule.rows) if schedule.ragged else node, schedule.band)
 
 
 def default_schedule(node: Loops, target: Target) -> Schedule:
@@ -115,7 +120,7 @@ def _fastest(node: Loops, nest: Nest, target: Target) -> Schedule:
     if target.lean and nest.reductions and length < _SHARED_FROM:
         # Compilers write a short reduction out, and start all its loads at once: for each row, a window's worth.
         across = min(across, target.registers // max(64, length * len(node.loads)) or 1)
-    elif across > 1 and length < _SHARED_FROM and not nest.inner and (schedule := _sliding(node, nest, target)):
+    elif not nest.inner and (schedule := _sliding(node, nest, across, length, target)):
         return schedule
     most = min(256, target.most_threads)
     if along == 1 or (length < _SHARED_FROM and not nest.inner):
@@ -211,22 +216,27 @@ def _columns(node: Loops, nest: Nest, across: int, length: int, target: Target) 
     return Schedule(team, width, across, invocations, interleaved=team * spacing > 32)
 
 
-def _sliding(node: Loops, nest: Nest, target: Target) -> Schedule | None:
+def _sliding(node: Loops, nest: Nest, across: int, length: int, target: Target) -> Schedule | None:
     """For windows that overlap, as a depthwise convolution's do. A thread takes several, and loads each element once.
 
     That makes its code longer, and a small kernel mostly waits for its code to be fetched. So those take fewer.
     """
-    *outer, last = node.axes
-    if not outer or len(node.loads) < _WINDOW_LOADS or not known_multiple(last.extent, 2) or outer[-1].extent == 1:
+    if len(node.axes) < 2 or len(node.loads) < (_ROW_LOADS if nest.reductions else _WINDOW_LOADS):
+        return None
+    *_, line, last = node.axes
+    each, is_even = typical(nest.row_count) / target.busy_threads, known_multiple(last.extent, 2)
+    has_large_loops = bool(nest.reductions) and each >= 8 and length <= _MOST_WINDOW_ROWS and not target.lean
+    if line.extent == 1 or not (has_large_loops or (across > 1 and is_even and length < _SHARED_FROM)):
         return None
     if 2 * len(stacked(node, 2).loads) > 3 * len(node.loads) or any(x.dtype.itemsize == 1 for x in node.writes):
         return None
-    each = typical(nest.row_count) / target.busy_threads
-    if each >= 16:
-        is_long = each >= 32 and nest.reductions and known_multiple(outer[-1].extent, 8)
-        return Schedule(rows=2, stack=8 if is_long else 4, band=band_of(node))
+    if has_large_loops and slides_along(node, last):  # An image that lies by planes.
+        rows = 8 if each >= 32 and known_multiple(last.extent, 8) else 4
+        return Schedule(rows=rows, stack=4 if each >= 32 and rows == 4 else 2, ragged=True)
     if each >= 4:
-        return Schedule(rows=2, stack=2, band=band_of(node))
+        is_long = each >= 32 and nest.reductions and known_multiple(line.extent, 8)
+        stack = 8 if is_long else 4 if each >= 16 or not is_even else 2
+        return Schedule(rows=1 + is_even, stack=stack, band=band_of(node))
     return Schedule(team=4, rows=2, stack=4) if nest.reductions else None
 
 

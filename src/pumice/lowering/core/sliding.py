@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from pumice.ir import ops
 from pumice.ir.index import Index, product
+from pumice.ir.index_ranges import hint
 from pumice.ir.scalar import ReduceKind, Scalar
 from pumice.lowering.core.value import Position
 
@@ -29,5 +30,11 @@ def over_window(kind: ReduceKind, taps: Sequence[Index], term: Callable[[Positio
         if extents[last] > _WRITTEN_ROW:
             return ops.reduce(kind, taps, term)
         return ops.reduce(kind, taps[:last], lambda row: over_window(kind, taps[last:], lambda at: term(row + at)))
-    values = (ops.cast(x, ops.computed_in(x.dtype)) for x in map(term, itertools.product(*map(range, extents))))
+    return written_out(kind, extents, term)
+
+
+def written_out(kind: ReduceKind, taps: Sequence[Index], term: Callable[[Position], Scalar]) -> Scalar:
+    """Of static extents."""
+    places = itertools.product(*(range(hint(extent)) for extent in taps))
+    values = (ops.cast(x, ops.computed_in(x.dtype)) for x in map(term, places))
     return functools.reduce(functools.partial(ops.joined, kind), values)

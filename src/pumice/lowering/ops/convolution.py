@@ -15,7 +15,7 @@ from pumice.ir.index_ranges import hint
 from pumice.ir.scalar import Operand, Scalar
 from pumice.lowering.core.builder import contract, result
 from pumice.lowering.core.registry import aten, lowers
-from pumice.lowering.core.sliding import over_window, per_axis
+from pumice.lowering.core.sliding import over_window, per_axis, written_out
 from pumice.lowering.core.value import Position, Value, constant, generate, replaced
 from pumice.lowering.ops.convolution_axes import Axis, Phases
 from pumice.lowering.ops.integer_products import integer_layer
@@ -24,6 +24,7 @@ from pumice.weights.steps import step as weight_step
 
 _VECTOR = 8  # The most elements that a kernel loads at once.
 _UPSAMPLINGS = (8, 5, 4, 3, 2)
+_LOOPED_ROWS, _LONGEST_ROW = 5, 49  # A large window is written out a row at a time, with all of a group's channels.
 _MOST_ZEROS = 600  # Multiplications that take as long as it does to copy an output.
 
 
@@ -191,7 +192,12 @@ def _directly(problem: _Convolution) -> Value:
             pixel = problem.pixel(at[0], group * problem.inputs + channel, steps, phases, taps)
             return pixel * ops.cast(coefficient(group, output, channel, phases, taps), pixel.dtype)
 
-        return over_window("add", (*problem.taps, problem.inputs), term)
+        *outer, last = problem.taps
+        row = (last, problem.inputs)
+        is_short = isinstance(terms := product(row), int) and terms <= _LONGEST_ROW
+        if hint(product(outer)) >= _LOOPED_ROWS and problem.inputs != 1 and is_short:
+            return ops.reduce("add", outer, lambda rows: written_out("add", row, lambda rest: term(rows + rest)))
+        return over_window("add", (*outer, *row), term)
 
     return Value(problem.shape, problem.x.dtype, element)
 
