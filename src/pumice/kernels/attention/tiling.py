@@ -18,6 +18,7 @@ _VECTOR_BYTES = 16
 _SPARE_BYTES = 16  # For the words in which a workgroup agrees where its keys begin and end.
 _TYPICAL_FILL = 256
 _LOCKSTEP = 0.4  # A lone workgroup's subgroups multiply together and then weigh together, which takes this much longer.
+_WAITS_FOR_SLICES = 1.25  # What the deep form's further barriers cost it on an H100, with heads of 256.
 _TAKEN = 1.17  # Of the registers that the matrix form needs, where a compiler has them to spare.
 _MOST_STAGED = 96  # Halves of keys and values that a thread fetches. Past that, their addresses and masks tell.
 _MOST_HELD = 256  # Floats of queries and results in one thread. More would only spill, and take long to compile.
@@ -186,9 +187,10 @@ def matrix_tilings(problem: Problem, target: Target) -> Iterator[MatrixTiling]:
     if not matrix_shape(target):
         return
     head, in_registers = max(problem.depth, problem.width), target.has(Feature.MATRIX2)
+    most_repeats = 8 if _slices_matrices(target) else 2 if head > _LONGEST_SHALLOW else 1  # Of the same scores.
     for subgroups, bands, splits, key_tiles in itertools.product(range(1, 9), (1, 2), (1, 2, 3, 4, 8), (1, 2, 4)):
         for slices in (x for x in (1, 2, 4, 8, 16) if subgroups * splits * x <= 16):
-            if head <= _MOST_HELD and slices <= (8 if _slices_matrices(target) else 1):
+            if head <= _MOST_HELD and slices <= most_repeats:
                 yield MatrixTiling(subgroups, bands, splits, key_tiles, in_registers, slices)
             if slices > 1 and _LONGEST_SHALLOW < head <= slices * _MOST_HELD:
                 yield MatrixTiling(subgroups, bands, splits, key_tiles, in_registers, slices, deep=True)
@@ -215,6 +217,7 @@ def _matrix_effort(tiling: MatrixTiling, problem: Problem, group: Workgroup, tar
     tile += 20 * (tiling.slices + 1) if tiling.deep else 0  # A tile of floats into shared memory, and each slice's out.
     step = tiling.bands * (tiling.key_tiles * tile + 37) + 0.29 * tiling.key_tiles * (depth + width) + 4.5 * staged
     work = steps * step + merges(problem, group) * (190 + 4 * group.parts) + 160
+    work *= _WAITS_FOR_SLICES if tiling.deep and not _slices_matrices(target) else 1
     # The words of a tile of floats in one thread, as a share of the H100's eight.
     size = shape.m * shape.n / target.subgroup_size / 8 * target.core.fragment_percent / 100
     if target.lean:

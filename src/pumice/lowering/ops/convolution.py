@@ -25,7 +25,7 @@ from pumice.weights.steps import step as weight_step
 _VECTOR = 8  # The most elements that a kernel loads at once.
 _UPSAMPLINGS = (8, 5, 4, 3, 2)
 _LOOPED_ROWS, _LONGEST_ROW = 5, 49  # A large window is written out a row at a time, with all of a group's channels.
-_MOST_ZEROS = 600  # Multiplications that take as long as it does to copy an output.
+_MOST_ZEROS = 300  # Multiplications that take as long as it does to copy an output.
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ def convolution(
         y = Value(shape, x.dtype, lambda at: layer.rescaled(sums[at], (0,) * x.rank, at[1]))
     else:
         problem = _with_aligned_channels(_before_upsampling(problem))
-        y = _by_phases(problem) if _zeros_met(problem) >= _MOST_ZEROS else _as_product(problem)
+        y = _by_phases(problem) if _meets_many_zeros(problem) else _as_product(problem)
     return y if bias is None else Value(shape, y.dtype, lambda at: y[at] + ops.cast(bias[at[1:2]], y.dtype))
 
 
@@ -255,14 +255,15 @@ def _as_product(problem: _Convolution, *, integers: bool = False) -> Value:
     return y.reindex(problem.shape, source)
 
 
-def _zeros_met(problem: _Convolution) -> float:
-    """How many zeros of the stride an output is multiplied by, on average, if one product takes all phases."""
+def _meets_many_zeros(problem: _Convolution) -> bool:
+    """Whether one product, which pads each phase to the longest window, wastes more than parting them costs."""
     axes = problem.axes
     static = all(isinstance(n, int) for a in axes for n in (a.kernel, a.stride, a.padding, a.dilation))
     if not problem.transposed or not static:
-        return 0
+        return False
     real = math.prod(hint(axis.kernel) / hint(axis.stride) for axis in axes)
-    return hint(problem.inputs) * (hint(product(problem.taps)) - real)
+    zeros = hint(product(problem.taps)) - real
+    return 2 * zeros >= real and hint(problem.inputs) * zeros >= _MOST_ZEROS
 
 
 def _by_phases(problem: _Convolution) -> Value:
