@@ -6,8 +6,8 @@
 // A peak need only be near its row's highest score. It stays as it is until some score is more than SLACK above it, so
 // that most steps neither reduce along rows nor scale the results.
 //
-// Where registers are few, SLICES subgroups work out the same scores, and each takes some of the result's columns. A
-// LEAN kernel also leaves its queries in shared memory, and fetches nothing ahead.
+// Where registers are few for the head, SLICES subgroups work out the same scores, and each takes some of the result's
+// columns. A LEAN kernel also leaves its queries in shared memory, and fetches nothing ahead.
 //
 // A DEEP head is more than a subgroup can hold. Each slice then has only some columns of the queries too, and the
 // slices add up their products in shared memory. To leave room for that, a step's values take the place of its keys.

@@ -30,7 +30,7 @@ from pumice.plan.target import SOFTWARE_LOOP_LIMIT, Target
 
 _SHARED_FROM = 16  # A shorter reduction is not worth sharing among threads.
 _WINDOW_LOADS, _ROW_LOADS = 12, 8  # The fewest of a whole window, and of a part that a loop takes at a time.
-_MOST_WINDOW_ROWS = 64
+_MOST_WINDOW_ROWS = 64  # A longer reduction is no window, and its threads should read side by side.
 _LINE_BYTES = 128
 _LONGEST_VECTOR = 2400  # Longer code costs more to compile and to fetch than wide loads save.
 

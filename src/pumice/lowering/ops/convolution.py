@@ -182,6 +182,9 @@ def _with_aligned_channels(problem: _Convolution) -> _Convolution:
 def _directly(problem: _Convolution) -> Value:
     """Depthwise, or nearly: a group has too few outputs to fill a matrix tile."""
     coefficient = problem.coefficients([*range(2, problem.x.rank), 1, 0])
+    outer, row = problem.taps[:-1], (problem.taps[-1], problem.inputs)
+    is_short = isinstance(terms := product(row), int) and terms <= _LONGEST_ROW
+    by_rows = is_short and problem.inputs != 1 and hint(product(outer)) >= _LOOPED_ROWS
 
     def element(at: Position) -> Scalar:
         group, output = at[1] // problem.outputs, at[1] % problem.outputs
@@ -192,10 +195,7 @@ def _directly(problem: _Convolution) -> Value:
             pixel = problem.pixel(at[0], group * problem.inputs + channel, steps, phases, taps)
             return pixel * ops.cast(coefficient(group, output, channel, phases, taps), pixel.dtype)
 
-        *outer, last = problem.taps
-        row = (last, problem.inputs)
-        is_short = isinstance(terms := product(row), int) and terms <= _LONGEST_ROW
-        if hint(product(outer)) >= _LOOPED_ROWS and problem.inputs != 1 and is_short:
+        if by_rows:
             return ops.reduce("add", outer, lambda rows: written_out("add", row, lambda rest: term(rows + rest)))
         return over_window("add", (*outer, *row), term)
 
@@ -298,45 +298,3 @@ def _by_phases(problem: _Convolution) -> Value:
         return found
 
     return Value(problem.shape, dtype, element)
-
-
-def _sliding(
-    sizes: Shape, kernel: Sequence[Index], dilation: Sequence[Index], padding: Sequence[Index], stride: Sequence[Index]
-) -> tuple[list[Axis], Shape]:
-    """The two axes of an image that is cut into patches, and the number of patches along each."""
-    settings = (per_axis(values, 2) for values in (kernel, stride, padding, dilation))
-    axes = [Axis(n, k, s, p, d, transposed=False) for n, k, s, p, d in zip(sizes, *settings, strict=True)]
-    return axes, tuple((a.size + 2 * a.padding - a.dilation * (a.kernel - 1) - 1) // a.stride + 1 for a in axes)
-
-
-@lowers(aten.im2col.default, linear=True)
-def im2col(x: Value, *settings: Sequence[Index]) -> Value:
-    axes, counts = _sliding(x.shape[-2:], *settings)
-
-    def element(at: Position) -> Scalar:
-        channel, *taps = unflatten(at[-2], (x.shape[-3], *(axis.kernel for axis in axes)))
-        steps = unflatten(at[-1], counts)
-        (row, has_row), (column, has_column) = (a.source(i, 0, t) for a, i, t in zip(axes, steps, taps, strict=True))
-        return ops.where(has_row & has_column, x[*at[:-2], channel, row, column], 0)
-
-    return Value(result().shape, x.dtype, element)
-
-
-@lowers(aten.col2im.default, linear=True)
-def col2im(x: Value, _size: object, *settings: Sequence[Index]) -> Value:
-    """Each pixel gathers from the patches that cover it, as in a transposed convolution."""
-    shape = result().shape
-    sliding, counts = _sliding(shape[-2:], *settings)
-    axes = [Axis(n, a.kernel, a.stride, a.padding, a.dilation, True) for a, n in zip(sliding, counts, strict=True)]
-    patches = x.reshape((*shape[:-2], *(axis.kernel for axis in axes), *counts))
-
-    def element(at: Position) -> Scalar:
-        def term(taps: Position) -> Scalar:
-            along = list(zip(axes, at[-2:], taps, strict=True))
-            kernel = [axis.weight_tap(i % axis.phases, tap) for axis, i, tap in along]
-            (row, has_row), (column, has_column) = (a.source(i // a.phases, i % a.phases, t) for a, i, t in along)
-            return ops.where(has_row & has_column, patches[*at[:-2], *kernel, row, column], 0)
-
-        return over_window("add", [axis.taps for axis in axes], term)
-
-    return generate(shape, x.dtype, element)
