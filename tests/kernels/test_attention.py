@@ -186,7 +186,7 @@ TILINGS = [
     pytest.param(
         MatrixTiling(subgroups=2, bands=2, splits=2, key_tiles=2, in_registers=True), marks=pytest.mark.matrix
     ),
-    pytest.param(MatrixTiling(2, 1, 1, 2, in_registers=True, slices=2), marks=pytest.mark.matrix),
+    pytest.param(MatrixTiling(2, 1, 1, 2, in_registers=False, slices=2), marks=pytest.mark.matrix),
     pytest.param(MatrixTiling(2, 1, 1, 1, in_registers=True, slices=4, deep=True), marks=pytest.mark.matrix),
     pytest.param(MatrixTiling(1, 2, 2, 2, in_registers=False, slices=2, deep=True), marks=pytest.mark.matrix),
 ]
