@@ -116,6 +116,12 @@ def test_gradients(name):
     check_gradients((QUICK | SLOW)[name])
 
 
+def test_strides_whose_phases_have_their_own_products(monkeypatch):
+    monkeypatch.setattr("pumice.lowering.ops.convolution._MOST_ZEROS", 1)
+    table = CONVOLUTIONS | MORE_CONVOLUTIONS
+    check_gradients({name: table[name] for name in ("a stride of two", "a stride past the kernel", "dilated")})
+
+
 def test_attention_whose_keys_are_shared_out():
     table = {f"{count} queries": (sdpa, (1, 1, count, 8), (1, 1, 2100, 8), (1, 1, 2100, 8)) for count in (1, 3)}
     check_gradients(table, targets=[dataclasses.replace(open_device().target, cores=64)])

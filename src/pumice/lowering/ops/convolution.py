@@ -15,9 +15,9 @@ from pumice.ir.index_ranges import hint
 from pumice.ir.scalar import Operand, Scalar
 from pumice.lowering.core.builder import contract, result
 from pumice.lowering.core.registry import aten, lowers
-from pumice.lowering.core.sliding import over_window, per_axis, written_out
+from pumice.lowering.core.sliding import over_window, written_out
 from pumice.lowering.core.value import Position, Value, constant, generate, replaced
-from pumice.lowering.ops.convolution_axes import Axis, Phases
+from pumice.lowering.ops.convolution_axes import Axis, Phases, axes_of
 from pumice.lowering.ops.integer_products import integer_layer
 from pumice.weights.recipes import Reads, padded
 from pumice.weights.steps import step as weight_step
@@ -90,9 +90,7 @@ def convolution(
 ) -> Value:
     shape = result().shape
     x, weight = x.widened(), weight.widened() if weight.data is None else weight
-    settings = (per_axis(values, x.rank - 2) for values in (stride, padding, dilation))
-    along = zip(x.shape[2:], weight.shape[2:], *settings, strict=True)
-    axes = tuple(Axis(n, k, s, p, d, transposed) for n, k, s, p, d in along)
+    axes = axes_of(x.shape[2:], weight.shape[2:], stride, padding, dilation, transposed=transposed)
     problem = _Convolution(x, weight, axes, groups, transposed, shape)
     if x.numel == 0 or product(shape) == 0:
         y = generate(shape, x.dtype, lambda _: 0)

@@ -1,6 +1,7 @@
 """Which input and which weight each tap of a convolution meets, along one spatial axis."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pumice.ir import ops
@@ -8,6 +9,7 @@ from pumice.ir.algebra import ceil_div
 from pumice.ir.index import Index
 from pumice.ir.index_ranges import hint
 from pumice.ir.scalar import Scalar
+from pumice.lowering.core.sliding import per_axis
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,13 @@ class Axis:
             spread = step + self.padding - tap * self.dilation
             index, real = spread // self.stride, ops.less(spread % self.stride, 1)
         return index, real & ops.within(index, self.size)
+
+
+def axes_of(
+    sizes: Sequence[Index], *kernel_stride_padding_dilation: Sequence[Index], transposed: bool = False
+) -> tuple[Axis, ...]:
+    settings = (per_axis(values, len(sizes)) for values in kernel_stride_padding_dilation)
+    return tuple(Axis(n, k, s, p, d, transposed) for n, k, s, p, d in zip(sizes, *settings, strict=True))
 
 
 @dataclass(frozen=True)

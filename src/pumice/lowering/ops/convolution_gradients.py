@@ -10,10 +10,9 @@ from pumice.ir.scalar import Scalar
 from pumice.lowering.core.along_dims import reduced
 from pumice.lowering.core.builder import contract, current
 from pumice.lowering.core.registry import aten, lowers
-from pumice.lowering.core.sliding import per_axis
 from pumice.lowering.core.value import Position, Value, generate
 from pumice.lowering.ops.convolution import convolution
-from pumice.lowering.ops.convolution_axes import Axis
+from pumice.lowering.ops.convolution_axes import Axis, axes_of
 
 _FEW_CHANNELS = 8  # Fewer fill neither a matrix tile nor a wide load.
 _TILE = 128  # The side of a product's tile, at its fastest.
@@ -36,9 +35,7 @@ def convolution_backward(
 ) -> list[Value | None]:
     """A transposed convolution is the gradient of an ordinary one, whose input and output have changed places."""
     image, made = (gradient, x) if transposed else (x, gradient)
-    settings = [per_axis(values, x.rank - 2) for values in (stride, padding, dilation)]
-    along = zip(image.shape[2:], weight.shape[2:], *settings, strict=True)
-    axes = [Axis(n, k, s, p, d, transposed=False) for n, k, s, p, d in along]
+    axes = axes_of(image.shape[2:], weight.shape[2:], stride, padding, dilation)
 
     def of_input() -> Value:
         return convolution(gradient, weight, None, stride, padding, dilation, not transposed, None, groups)
@@ -65,9 +62,8 @@ def _of_weight(image: Value, made: Value, shape: Shape, axes: Sequence[Axis], gr
     pixels = (made.shape[0], *made.shape[2:])
 
     def met(pixel: Position, channel: Index, taps: Position) -> Scalar:
-        place = [i * a.stride + t * a.dilation - a.padding for a, i, t in zip(axes, pixel[1:], taps, strict=True)]
-        inside = ops.all_of([ops.within(i, a.size) for i, a in zip(place, axes, strict=True)])
-        return ops.where(inside, image[pixel[0], channel, *place], 0)
+        place, inside = zip(*(a.source(i, 0, t) for a, i, t in zip(axes, pixel[1:], taps, strict=True)), strict=True)
+        return ops.where(ops.all_of(inside), image[pixel[0], channel, *place], 0)
 
     if _is_depthwise(made, groups) and _is_depthwise(image, groups):
         wide = ops.computed_in(made.dtype)

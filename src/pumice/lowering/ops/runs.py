@@ -4,6 +4,7 @@ All but the last run of a row have one length. Only the first `keep` keys of eac
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TypeAlias
 
 from pumice.ir import ops
@@ -36,7 +37,7 @@ def sorted_runs(keys: Value, keep: int, *, placed: bool) -> tuple[Parts, int]:
     run = -(-length // -(-length // (each * min(room, _MOST_THREADS))))
     team = -(-run // each)
     teams = max(min(room, _USUAL_THREADS) // team, 1)
-    code = Code("sort", "sort_runs();", f'#define PLACED {int(placed)}\n#include "runs.slang"', team * teams)
+    code = Code("sort", "sort_runs();", '#include "runs.slang"', team * teams)
     sizes = {"RUN": run, "TEAM": team, "EACH": each}
     groups, rounds = ceil_div(rows * ceil_div(length, run), teams), each + team.bit_length() * run.bit_length()
     return _runs(code, {"keys": keys}, run, keep, sizes, placed=placed, groups=groups, rounds=rounds)
@@ -50,7 +51,7 @@ def merged_pairs(parts: Parts, run: int, keep: int) -> tuple[Parts, int]:
     probes, stride = min(_PROBES, threads // 2), 1
     while stride * probes < run:
         stride *= probes
-    code = Code("merge", "merge_pairs();", f'#define PLACED {int(placed)}\n#include "pairs.slang"', threads)
+    code = Code("merge", "merge_pairs();", '#include "pairs.slang"', threads)
     sizes = {"RUN": run, "EACH": each, "PROBES": probes, "FIRST_STRIDE": stride}
     tiles = ceil_div(min(2 * run, keep, length), each * threads)
     groups = keys.shape[0] * ceil_div(length, 2 * run) * tiles
@@ -83,5 +84,6 @@ def _runs(
     kept = min(run, keep, length)
     shape = keys.shape[0], length // run * kept + min(length % run, kept)
     outputs = {"sorted": Spec(shape, keys.dtype)} | ({"order": Spec(shape, DType.I32)} if placed else {})
+    code = replace(code, header=f"#define PLACED {int(placed)}\n{code.header}")
     numbers = {**sizes, "LENGTH": length, "KEPT": kept} | {"GREATEST": ops.identity("min", keys.dtype)}
     return tuple(handwritten(code, inputs=inputs, outputs=outputs, numbers=numbers, groups=groups, rounds=rounds)), kept

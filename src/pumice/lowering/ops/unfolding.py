@@ -8,17 +8,16 @@ from pumice.ir.index import Index, Shape
 from pumice.ir.scalar import Scalar
 from pumice.lowering.core.builder import result
 from pumice.lowering.core.registry import aten, lowers
-from pumice.lowering.core.sliding import over_window, per_axis
+from pumice.lowering.core.sliding import over_window
 from pumice.lowering.core.value import Position, Value, generate
-from pumice.lowering.ops.convolution_axes import Axis
+from pumice.lowering.ops.convolution_axes import Axis, axes_of
 
 
 def _sliding(
     sizes: Shape, kernel: Sequence[Index], dilation: Sequence[Index], padding: Sequence[Index], stride: Sequence[Index]
-) -> tuple[list[Axis], Shape]:
+) -> tuple[Sequence[Axis], Shape]:
     """The two axes of an image that is cut into patches, and the number of patches along each."""
-    settings = (per_axis(values, 2) for values in (kernel, stride, padding, dilation))
-    axes = [Axis(n, k, s, p, d, transposed=False) for n, k, s, p, d in zip(sizes, *settings, strict=True)]
+    axes = axes_of(sizes, kernel, stride, padding, dilation)
     return axes, tuple((a.size + 2 * a.padding - a.dilation * (a.kernel - 1) - 1) // a.stride + 1 for a in axes)
 
 
